@@ -1,0 +1,121 @@
+"""The bytes of a log: a header, then checksummed frames.
+
+Each frame says how much of the log was known to be on disk when it was written. Damage below
+any such mark is corruption. Other damage is a torn tail, which nobody was ever told about.
+"""
+
+import struct
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+from zlib import crc32
+
+from trialog_wire.codec import MAX_MESSAGE
+
+FORMAT = 1
+MAGIC = b"\x89trialog"
+MARKER = b"\xc1tl\xfe"
+
+_HEADER = struct.Struct("<8sI16s")  # magic, format, log id
+_HEAD = struct.Struct("<4sIQQd")  # marker, length, seq, durable, time
+_SUM = struct.Struct("<I")
+_CHECKED_HEAD = struct.Struct(_HEAD.format + "II")  # then the head's checksum and the body's
+_CHUNK = 1 << 18
+
+HEADER_SIZE = _HEADER.size + _SUM.size
+SEAL_SIZE = _CHECKED_HEAD.size
+
+ReadAt = Callable[[int, int], bytes]
+"""Takes an offset and a size, and gives fewer bytes only at the end of the file."""
+
+
+class NotALogError(ValueError):
+    pass
+
+
+class NewerFormatError(ValueError):
+    pass
+
+
+class DamageError(ValueError):
+    def __init__(self, offset: int) -> None:
+        super().__init__(offset)
+        self.offset = offset
+
+
+class Cursor(NamedTuple):
+    """Where a frame starts, and the number of the next event."""
+
+    offset: int = HEADER_SIZE
+    seq: int = 0
+
+
+Frame = tuple[int, float, bytes, int]
+"""seq, time, body and the offset of its end. A seal has no body and uses up no number."""
+
+
+def header(log_id: bytes) -> bytes:
+    fields = _HEADER.pack(MAGIC, FORMAT, log_id)
+    return fields + _SUM.pack(crc32(fields))
+
+
+def read_header(data: bytes) -> bytes:
+    """Return the log's id."""
+    # One wrong byte in the magic is damage to a log of ours; more is some other file.
+    if sum(a == b for a, b in zip(data, MAGIC, strict=False)) < len(MAGIC) - 1:
+        raise NotALogError
+    fields = data[: _HEADER.size]
+    if data[_HEADER.size : HEADER_SIZE] != _SUM.pack(crc32(fields)):
+        raise DamageError(0)
+    _, version, log_id = _HEADER.unpack(fields)
+    if version > FORMAT:
+        raise NewerFormatError(version)
+    return bytes(log_id)
+
+
+def frame(log_id: bytes, at: Cursor, durable: int, time: float, body: bytes) -> bytes:
+    head = _HEAD.pack(MARKER, len(body), at.seq, durable, time)
+    head_sum = crc32(head, crc32(log_id))
+    body_sum = crc32(body, (head_sum + at.offset) & 0xFFFFFFFF)
+    return b"".join((head, _SUM.pack(head_sum), _SUM.pack(body_sum), body))
+
+
+def scan(log_id: bytes, read_at: ReadAt, start: Cursor, size: int) -> Iterator[Frame]:
+    """Yield the intact frames from `start` up to `size`, or up to a torn tail."""
+    salt = crc32(log_id)
+    offset, expected = start
+    buffer, base = b"", offset
+    while offset + SEAL_SIZE <= size:
+        if offset + SEAL_SIZE > base + len(buffer):
+            buffer, base = read_at(offset, max(_CHUNK, SEAL_SIZE)), offset
+            if len(buffer) < SEAL_SIZE:
+                return
+        at = offset - base
+        _, length, seq, _, time, head_sum, body_sum = _CHECKED_HEAD.unpack_from(buffer, at)
+        end = offset + SEAL_SIZE + length
+        if crc32(buffer[at : at + _HEAD.size], salt) != head_sum or length > MAX_MESSAGE:
+            break
+        if end <= base + len(buffer):
+            body = buffer[at + SEAL_SIZE : end - base]
+        else:
+            body = read_at(offset + SEAL_SIZE, length)
+        intact = crc32(body, (head_sum + offset) & 0xFFFFFFFF) == body_sum
+        if not intact or seq != expected or end > size:
+            break
+        yield seq, time, body, end
+        offset = end
+        expected += length > 0
+    if _called_durable(salt, read_at, offset, size):
+        raise DamageError(offset)
+
+
+def _called_durable(salt: int, read_at: ReadAt, damage: int, size: int) -> bool:
+    # A head's checksum leaves the offset out, so it still speaks after bytes before it were lost.
+    for base in range(damage, size, _CHUNK):
+        buffer = read_at(base, min(_CHUNK + SEAL_SIZE, size - base))
+        at = buffer.find(MARKER)
+        while 0 <= at <= len(buffer) - SEAL_SIZE:
+            _, _, _, durable, _, head_sum, _ = _CHECKED_HEAD.unpack_from(buffer, at)
+            if durable > damage and crc32(buffer[at : at + _HEAD.size], salt) == head_sum:
+                return True
+            at = buffer.find(MARKER, at + 1)
+    return False

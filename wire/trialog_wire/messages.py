@@ -1,0 +1,182 @@
+"""What the coordinator says to workers and to the fork server, and what they say back."""
+
+from typing import Any
+
+from attrs import frozen
+
+from trialog_wire.workloads import (
+    Failure,
+    Saved,
+    Shape,
+    Suspended,
+    Trained,
+    Validated,
+    Workload,
+)
+
+
+@frozen
+class StoredCheckpoint:
+    uuid: str
+    path: str
+    files: dict[str, str]
+    batches: int
+
+
+@frozen
+class Start:
+    """Build the trial, and restore it if there is a checkpoint."""
+
+    trial_id: str
+    config: dict[str, Any]
+    first_config: dict[str, Any]
+    root: str
+    code: str
+    output_dir: str
+    threads: int
+    checkpoint: StoredCheckpoint | None
+    replaying: bool
+
+
+@frozen
+class Execute:
+    """Run a step or a validation. A step that is open goes on from where it is."""
+
+    workload: Workload
+    replaying: bool = False
+    suspend_at: int | None = None
+
+
+@frozen
+class Save:
+    """Take a snapshot and answer. Then write it to `path` in the background, and report."""
+
+    uuid: str
+    path: str
+    replaying: bool = False
+
+
+@frozen
+class Announce:
+    """Run the hooks that follow a checkpoint's commit."""
+
+    uuid: str
+    path: str
+
+
+@frozen
+class Terminate:
+    """Run the shutdown hooks."""
+
+
+Command = Start | Execute | Save | Announce | Terminate
+
+
+@frozen
+class Request:
+    """Numbered from 1 in each launch, so that it may safely arrive twice."""
+
+    number: int
+    command: Command
+
+
+@frozen
+class Suspend:
+    """Stop the step of request `number` after the current batch."""
+
+    number: int
+
+
+@frozen
+class Ready:
+    shape: Shape
+    environment: dict[str, str]
+    has_callbacks: bool
+
+
+@frozen
+class Damaged:
+    """The checkpoint to restore is not what was committed."""
+
+    reason: str
+
+
+@frozen
+class Done:
+    pass
+
+
+Result = Ready | Damaged | Trained | Suspended | Validated | Saved | Done | Failure
+
+
+@frozen
+class Reply:
+    number: int
+    result: Result
+
+
+@frozen
+class Hello:
+    """The worker is connected, so requests now reach it."""
+
+
+@frozen
+class Progress:
+    """A batch of training or validation ended. `batches` counts those of training."""
+
+    batches: int
+
+
+@frozen
+class Written:
+    uuid: str
+    digest: str
+    files: dict[str, str]
+
+
+@frozen
+class WriteFailed:
+    uuid: str
+    failure: Failure
+
+
+ToWorker = Request | Suspend
+FromWorker = Hello | Reply | Progress | Written | WriteFailed
+
+
+@frozen
+class Fork:
+    launch: str
+    address: str
+    device: str
+    output: str
+    """The file that takes what the worker prints."""
+
+
+@frozen
+class Kill:
+    launch: str
+    want_stack: bool
+
+
+@frozen
+class Serving:
+    gpus: int
+
+
+@frozen
+class Forked:
+    launch: str
+    pid: int
+
+
+@frozen
+class Exited:
+    launch: str
+    returncode: int
+    batch_idx: int | None = None
+    stack: str = ""
+
+
+ToServer = Fork | Kill
+FromServer = Serving | Forked | Exited
