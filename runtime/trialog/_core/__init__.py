@@ -1,0 +1,1 @@
+"""All the policy, as pure functions over frozen values."""

@@ -1,0 +1,196 @@
+"""The only code that changes a trial's state."""
+
+import math
+from typing import assert_never
+
+from attrs import evolve
+
+from trialog._core.parsing import recorded
+from trialog._core.restarts import extend, verdict
+from trialog._core.settings import Searcher, Settings
+from trialog._core.state import Checkpoint, Revision, State, Streak, Validation
+from trialog_wire import events
+from trialog_wire.workloads import RUNTIME, Failure, Position, Saved, Trained, Validated, Workload
+
+_NO_FAILURES = Streak()
+
+
+def begin(event: events.TrialCreated) -> State:
+    start = Position(event.seq, 0)
+    return State((Revision(recorded(event.config), event.code, event.trial_id, start),), event.seq)
+
+
+def apply(state: State, event: events.Event) -> State:
+    match event:
+        case events.WorkloadIssued():
+            return state
+        case events.WorkloadCompleted():
+            return _completed(state, event)
+        case events.WorkloadSuspended(workload, response):
+            batches = workload.total_batches_processed + response.batches_done
+            return state._replace(answered=event.seq, steps_completed=batches, suspended=workload)
+        case events.CheckpointCommitted():
+            return _committed(state, event)
+        case events.CheckpointDropped(uuid):
+            kept = tuple(each for each in state.checkpoints if each.uuid != uuid)
+            return state._replace(checkpoints=kept)
+        case events.WorkloadFailed(workload, failure) if failure.kind == "invalid_hp":
+            # Weights are only worth saving if the error did not come from changing or saving them.
+            validating = workload and workload.kind is Workload.Kind.COMPUTE_VALIDATION_METRICS
+            if validating and not state.invalid_hp:
+                return state._replace(invalid_hp="after saving", failure=failure)
+            return state._replace(invalid_hp="at once", failure=failure)
+        case events.WorkerLost() | events.WorkloadFailed() | events.CheckpointFailed():
+            return _failed(state, event.failure)
+        case events.WorkerStarted():
+            return _started(state, event)
+        case events.Diverged(batch_idx):
+            earlier = batch_idx if state.diverged_at is None else state.diverged_at
+            return state._replace(diverged_at=min(batch_idx, earlier))
+        case events.TargetReached():
+            return state._replace(reached=event)
+        case events.TrialOpened():
+            return state._replace(opened=event, streak=_NO_FAILURES)
+        case events.TrialResumed():
+            return state._replace(status="running", failure=state.invalid_hp and state.failure)
+        case events.TrialHalted(status, failure):
+            return state._replace(status=status, failure=failure)
+        case events.TrialAmended():
+            return _amended(state, event, state.revision.trial_id)
+        case events.TrialForked():
+            return _forked(state, event)
+        case events.WorkloadRepeated() | events.TrialCreated() | events.Recorded():
+            return state
+        case _:
+            assert_never(event)
+
+
+def searcher_metric(metrics: dict[str, object], searcher: Searcher) -> float | None:
+    value = metrics.get(searcher.metric or "")
+    return value if isinstance(value, int | float) else None
+
+
+def _completed(state: State, event: events.WorkloadCompleted) -> State:
+    workload, response = event.workload, event.response
+    if workload.origin != RUNTIME:
+        if state.streak.count:
+            state = state._replace(streak=evolve(state.streak, count=0))
+        if response.stop_requested:
+            state = state._replace(stop_requested=True)
+    if isinstance(response, Trained):
+        return state._replace(
+            answered=event.seq,
+            step_id=workload.step_id,
+            steps_completed=workload.total_batches_processed + workload.num_batches,
+            suspended=None,
+            first_nan=response.first_nan if state.first_nan is None else state.first_nan,
+        )
+    if isinstance(response, Validated):
+        return _validated(state._replace(answered=event.seq), response)
+    return _answered_checkpoint(state, workload, response)
+
+
+def _validated(state: State, response: Validated) -> State:
+    searcher, here = state.settings.searcher, state.steps_completed
+    metric = searcher_metric(response.validation_metrics, searcher)
+    best = state.best.metric if state.best else None
+    improved = (
+        metric is not None
+        and not math.isnan(metric)
+        and (best is None or (metric < best if searcher.smaller_is_better else metric > best))
+    )
+    validation = Validation(here, response.validation_metrics, metric, improved)
+
+    def scored(checkpoint: Checkpoint) -> Checkpoint:
+        at_same_count = checkpoint.position.batches == here
+        return evolve(checkpoint, metric=metric) if at_same_count else checkpoint
+
+    return state._replace(
+        last_val=here,
+        validation=validation,
+        best=validation if improved else state.best,
+        pending=state.pending and scored(state.pending),
+        checkpoints=tuple(map(scored, state.checkpoints)),
+    )
+
+
+def _answered_checkpoint(state: State, workload: Workload, response: Saved) -> State:
+    here = state.steps_completed
+    return state._replace(
+        last_ckpt=here,
+        last_asked_ckpt=state.last_asked_ckpt if workload.origin == RUNTIME else here,
+        pending=Checkpoint(response.uuid, state.position, _metric_at(state, here)),
+    )
+
+
+def _committed(state: State, event: events.CheckpointCommitted) -> State:
+    metric = _metric_at(state, event.position.batches)
+    if state.pending and state.pending.uuid == event.uuid:
+        metric, state = state.pending.metric, state._replace(pending=None)
+    new = Checkpoint(event.uuid, event.position, metric, event.digest, event.files)
+    return state._replace(
+        checkpoints=tuple(sorted((*state.checkpoints, new), key=lambda each: each.position)),
+        last_ckpt=max(state.last_ckpt, event.position.batches),
+    )
+
+
+def _metric_at(state: State, batches: int) -> float | None:
+    for validation in (state.validation, state.best):
+        if validation and validation.steps_completed == batches:
+            return validation.metric
+    return None
+
+
+def _failed(state: State, failure: Failure) -> State:
+    streak = extend(state.streak, failure, state.steps_completed)
+    return state._replace(
+        streak=streak, restarts=state.restarts + (verdict(streak, state.settings) is None)
+    )
+
+
+def _started(state: State, event: events.WorkerStarted) -> State:
+    is_current = event.revision == len(state.revisions) - 1
+    return state._replace(
+        shape=event.shape if is_current else state.shape,
+        threads=state.threads or event.threads,
+        environment=state.environment or event.environment,
+    )
+
+
+def _amended(state: State, event: events.TrialAmended | events.TrialForked, trial_id: str) -> State:
+    old, new = state.settings, recorded(event.config)
+    if state.status == "completed" and new.searcher.max_length != old.searcher.max_length:
+        state = state._replace(status="paused")
+    if event.code != state.revision.code or _builds_differently(old, new):
+        state = state._replace(shape=None)
+    if evolve(new.searcher, max_length=old.searcher.max_length) != old.searcher:
+        state = state._replace(best=None)
+    if state.steps_completed > 0:
+        revision = Revision(new, event.code, trial_id, state.position)
+        return state._replace(revisions=(*state.revisions, revision))
+    # With nothing trained, what the old revision built need not even fit the new one.
+    revision = Revision(new, event.code, trial_id, Position(event.seq, 0))
+    return state._replace(
+        revisions=(revision,), answered=event.seq, pending=None, validation=None, best=None
+    )
+
+
+def _builds_differently(old: Settings, new: Settings) -> bool:
+    return any(
+        getattr(old, key) != getattr(new, key)
+        for key in ("entrypoint", "hyperparameters", "data", "resources")
+    )
+
+
+def _forked(state: State, event: events.TrialForked) -> State:
+    return _amended(state, event, event.trial_id)._replace(
+        status="paused",
+        pending=None,
+        checkpoints=(),
+        stop_requested=False,
+        invalid_hp=None,
+        failure=None,
+        restarts=0,
+        streak=_NO_FAILURES,
+        forked=event,
+    )

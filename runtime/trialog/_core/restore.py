@@ -1,0 +1,70 @@
+"""How to bring a new worker to the end of the log, and how to tell that it got the same results."""
+
+from collections.abc import Container, Iterator
+from typing import Any
+
+from attrs import frozen
+
+from trialog._core.state import Checkpoint, State
+from trialog_wire.codec import same_bits, unpack
+from trialog_wire.events import Answer, Diverged
+from trialog_wire.workloads import Position, Suspended, Trained, Validated
+
+
+@frozen
+class Plan:
+    """Restore `checkpoint` under `revision`, then repeat the answers from `start` to `end`.
+
+    If a later revision begins at `end`, the worker saves there and the next plan goes on from it.
+    """
+
+    checkpoint: Checkpoint | None
+    revision: int
+    start: Position
+    end: Position
+
+
+def restore_plan(state: State, broken_revisions: Container[int] = ()) -> Plan:
+    """A broken revision hands its workloads to the one after it."""
+    usable = [each for each in state.checkpoints if each.position >= state.fresh]
+    checkpoint = usable[-1] if usable else None
+    start = checkpoint.position if checkpoint else state.fresh
+    last = len(state.revisions) - 1
+    for index, successor in enumerate(state.revisions[1:]):
+        if start < successor.since and index not in broken_revisions:
+            return Plan(checkpoint, index, start, successor.since)
+    return Plan(checkpoint, last, start, state.position)
+
+
+def position_after(answer: Answer) -> Position:
+    workload, response = answer.workload, answer.response
+    done = response.batches_done if isinstance(response, Suspended) else workload.num_batches
+    return Position(answer.seq, workload.total_batches_processed + done)
+
+
+def divergence(answer: Answer, repeated: Trained | Suspended | Validated) -> Diverged | None:
+    """The first value in which a repeated workload differs from the logged one."""
+    first_batch = answer.workload.total_batches_processed
+    for offset, name, old, new in _pairs(answer.response, repeated, answer.workload.num_batches):
+        if not same_bits(old, new):
+            return Diverged(first_batch + offset, name, old, new)
+    return None
+
+
+def _pairs(old: Any, new: Any, num_batches: int) -> Iterator[tuple[int, str, object, object]]:
+    if isinstance(old, Trained | Suspended) and old.batch_metrics != new.batch_metrics:
+        columns = unpack(old.batch_metrics), unpack(new.batch_metrics)
+        names = list(columns[0] | columns[1])
+        for i in range(old.batches_done if isinstance(old, Suspended) else num_batches):
+            for name in names:
+                a, b = (each[name][i] if name in each else None for each in columns)
+                yield i, name, a, b
+    if isinstance(old, Suspended):
+        return
+    last = max(num_batches - 1, 0)
+    field = "avg_metrics" if isinstance(old, Trained) else "validation_metrics"
+    old_metrics, new_metrics = getattr(old, field), getattr(new, field)
+    for name in old_metrics | new_metrics:
+        yield last, name, old_metrics.get(name), new_metrics.get(name)
+    yield last, "num_inputs", old.num_inputs, new.num_inputs
+    yield last, "stop_requested", old.stop_requested, new.stop_requested

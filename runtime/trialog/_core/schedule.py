@@ -1,0 +1,87 @@
+"""The built-in schedule. It remembers nothing, so it resumes wherever the log ends."""
+
+from trialog._core.lengths import in_batches, needs_loader
+from trialog._core.settings import Length
+from trialog._core.state import State
+from trialog_wire.events import Halt
+from trialog_wire.workloads import SCHEDULE, Workload
+
+Kind = Workload.Kind
+
+
+def decide(state: State, target: int) -> Workload | None:
+    """The next workload on the way to `target` batches, or None when there is no more to do.
+
+    The trial's shape must be known.
+    """
+    if state.invalid_hp == "at once":
+        return None
+    if state.suspended:
+        return state.suspended
+    settings, done = state.settings, state.steps_completed
+    unsaved = state.last_asked_ckpt != done
+    if state.stop_requested or state.invalid_hp:
+        return numbered(state, Kind.CHECKPOINT_MODEL) if unsaved else None
+
+    validates = state.shape is not None and state.shape.validates
+    to_validation = _left(
+        state, settings.min_validation_period, state.last_val if validates else None
+    )
+    to_checkpoint = _left(state, settings.min_checkpoint_period, state.last_asked_ckpt)
+    first_is_due = settings.perform_initial_validation and done == 0 and state.validation is None
+
+    if unsaved and _policy_saves(state):
+        return numbered(state, Kind.CHECKPOINT_MODEL)
+    if to_validation <= 0 or (validates and first_is_due):
+        return numbered(state, Kind.COMPUTE_VALIDATION_METRICS)
+    if to_checkpoint <= 0:
+        return numbered(state, Kind.CHECKPOINT_MODEL)
+    if done < target:
+        batches = min(settings.scheduling_unit, target - done, to_validation, to_checkpoint)
+        return numbered(state, Kind.RUN_STEP, int(batches))
+    if unsaved:
+        return numbered(state, Kind.CHECKPOINT_MODEL)
+    if validates and state.last_val != done:
+        return numbered(state, Kind.COMPUTE_VALIDATION_METRICS)
+    return None
+
+
+def numbered(state: State, kind: Kind, num_batches: int = 0, origin: str = SCHEDULE) -> Workload:
+    """A workload of this kind, as the trial's next."""
+    step_id = state.step_id + (kind is Kind.RUN_STEP)
+    return Workload(kind, step_id, num_batches, state.steps_completed, origin)
+
+
+def resolve(state: State, length: Length) -> int | None:
+    """`length` in batches, or None while that depends on a loader that no worker has measured."""
+    if state.shape is None and needs_loader(length, state.settings):
+        return None
+    return in_batches(length, state.settings, state.shape.loader_length if state.shape else 0)
+
+
+def outcome(state: State, target: int) -> Halt:
+    """The status of a trial for which `decide` has no more to do."""
+    if state.invalid_hp:
+        return "invalid_hp"
+    if state.stop_requested:
+        return "stopped"
+    return status_at(state, target)
+
+
+def status_at(state: State, batches: int) -> Halt:
+    end = resolve(state, state.settings.searcher.max_length)
+    return "completed" if end is not None and batches >= end else "paused"
+
+
+def _left(state: State, period: Length, last: int | None) -> float:
+    batches = resolve(state, period)
+    if not batches or last is None:
+        return float("inf")
+    return last + batches - state.steps_completed
+
+
+def _policy_saves(state: State) -> bool:
+    latest, policy = state.validation, state.settings.checkpoint_policy
+    if latest is None or latest.steps_completed != state.steps_completed:
+        return False
+    return policy == "all" or (policy == "best" and latest.improved)

@@ -1,0 +1,81 @@
+"""The keys of a config, with their types and defaults."""
+
+from typing import Any, Literal, NewType
+
+from attrs import Factory, frozen
+
+Count = NewType("Count", int)
+Positive = NewType("Positive", int)
+Seconds = NewType("Seconds", float)
+
+Unit = Literal["batches", "records", "epochs"]
+
+
+@frozen
+class Length:
+    count: int
+    unit: Unit = "batches"
+
+    def __str__(self) -> str:
+        return f"{self.count} {self.unit}"
+
+
+@frozen
+class Searcher:
+    max_length: Length
+    metric: str | None = None
+    smaller_is_better: bool = True
+
+
+@frozen
+class CheckpointStorage:
+    save_trial_latest: Count = Count(2)
+    save_trial_best: Count = Count(1)
+
+
+@frozen
+class Optimizations:
+    aggregation_frequency: Positive = Positive(1)
+    average_aggregated_gradients: bool = True
+    average_training_metrics: bool = True
+
+
+@frozen
+class Resources:
+    slots_per_trial: Positive = Positive(1)
+    threads: Positive | None = None
+
+
+@frozen
+class Reproducibility:
+    experiment_seed: Count = Count(0)
+    validation_seed: Count | None = None
+    deterministic: Literal["auto", "strict", "off"] = "auto"
+
+
+@frozen
+class Recovery:
+    checkpoint_interval: Seconds = Seconds(600)
+    hang_timeout: Seconds = Seconds(1800)
+    on_nan: Literal["warn", "fail"] = "warn"
+
+
+@frozen(kw_only=True)
+class Settings:
+    name: str = "trial"
+    entrypoint: str
+    hyperparameters: dict[str, Any] = Factory(dict)
+    data: dict[str, Any] = Factory(dict)
+    searcher: Searcher
+    scheduling_unit: Positive = Positive(100)
+    min_validation_period: Length = Length(0)
+    min_checkpoint_period: Length = Length(0)
+    checkpoint_policy: Literal["best", "all", "none"] = "best"
+    perform_initial_validation: bool = False
+    records_per_epoch: Count | None = None
+    checkpoint_storage: CheckpointStorage = CheckpointStorage()
+    optimizations: Optimizations = Optimizations()
+    resources: Resources = Resources()
+    reproducibility: Reproducibility = Reproducibility()
+    max_restarts: Count = Count(5)
+    recovery: Recovery = Recovery()

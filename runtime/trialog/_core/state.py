@@ -1,0 +1,110 @@
+"""What a log says about its trial. The size of this does not grow with the workloads."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from attrs import frozen
+
+from trialog._core.settings import Settings
+from trialog_wire.events import Halt, TargetReached, TrialForked, TrialOpened
+from trialog_wire.values import Metrics
+from trialog_wire.workloads import Failure, Position, Shape, Workload
+
+Status = Halt | Literal["running", "interrupted"]
+
+
+@frozen
+class Revision:
+    """A config and code, in force for the workloads after `since`."""
+
+    settings: Settings
+    code: str
+    trial_id: str
+    since: Position
+
+
+@frozen
+class Checkpoint:
+    uuid: str
+    position: Position
+    metric: float | None = None
+    """The searcher metric of a validation at the same batch count."""
+    digest: str = ""
+    files: Mapping[str, str] = {}
+
+
+@frozen
+class Validation:
+    steps_completed: int
+    metrics: Metrics
+    metric: float | None
+    improved: bool
+
+
+@frozen
+class Streak:
+    """Failures in a row that reached no batch beyond `furthest`."""
+
+    count: int = 0
+    furthest: int = -1
+    last: Failure | None = None
+    repeated: bool = False
+
+
+class State(NamedTuple):
+    """A named tuple, since the fold copies it for every event."""
+
+    revisions: tuple[Revision, ...]
+    answered: int
+    """The seq of the latest answer to a step or validation, or of the fresh start."""
+    status: Status = "paused"
+    step_id: int = 0
+    steps_completed: int = 0
+    last_ckpt: int = 0
+    last_val: int = 0
+    last_asked_ckpt: int = 0
+    """As `last_ckpt`, less the runtime's own checkpoints, which must not shift the schedule."""
+    suspended: Workload | None = None
+    pending: Checkpoint | None = None
+    """Answered, but not yet committed."""
+    checkpoints: tuple[Checkpoint, ...] = ()
+    """Committed and kept, oldest position first."""
+    validation: Validation | None = None
+    best: Validation | None = None
+    reached: TargetReached | None = None
+    stop_requested: bool = False
+    invalid_hp: Literal["after saving", "at once"] | None = None
+    first_nan: int | None = None
+    diverged_at: int | None = None
+    failure: Failure | None = None
+    restarts: int = 0
+    streak: Streak = Streak()
+    shape: Shape | None = None
+    threads: int | None = None
+    environment: Mapping[str, str] | None = None
+    opened: TrialOpened | None = None
+    forked: TrialForked | None = None
+
+    @property
+    def revision(self) -> Revision:
+        return self.revisions[-1]
+
+    @property
+    def settings(self) -> Settings:
+        return self.revisions[-1].settings
+
+    @property
+    def position(self) -> Position:
+        return Position(self.answered, self.steps_completed)
+
+    @property
+    def fresh(self) -> Position:
+        """Where a trial is when it has just been built."""
+        return self.revisions[0].since
+
+    @property
+    def saved(self) -> Checkpoint | None:
+        """The committed checkpoint that nothing follows, if there is one."""
+        if self.checkpoints and self.checkpoints[-1].position == self.position:
+            return self.checkpoints[-1]
+        return None

@@ -1,0 +1,43 @@
+"""Every error that trialog raises on purpose."""
+
+from trialog_wire.workloads import Failure
+
+
+class TrialogError(Exception):
+    """The base of trialog's errors. The message gives the cause and a way out."""
+
+
+class ConfigError(TrialogError, ValueError):
+    """A config, a folder or an argument cannot be used. Nothing was changed."""
+
+
+class TrialLocked(TrialogError):
+    """Another writer has the trial or journal open."""
+
+
+class LogCorrupted(TrialogError):
+    """A part of a log that had reached the disk no longer reads back."""
+
+
+class StorageError(TrialogError):
+    """The disk refused a write. What was written before it is intact."""
+
+
+class Preempted(TrialogError):
+    """The call gave way to `trial.preempt()`, with its work saved."""
+
+
+class InvalidHP(TrialogError):
+    """Raise this in a trial to end it for good: its hyperparameters cannot work."""
+
+
+class InvalidTrial(TrialogError):
+    """A trial broke a rule of the trial API, so running it again would not help."""
+
+
+class TrialFailed(TrialogError):
+    """A trial gave up. `failure` has the type, message, batch and traceback of the cause."""
+
+    def __init__(self, message: str, failure: Failure | None = None) -> None:
+        super().__init__(message)
+        self.failure = failure
