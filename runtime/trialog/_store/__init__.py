@@ -1,0 +1,1 @@
+"""The trial folder: log, lock, checkpoints and recorded code."""

@@ -1,0 +1,188 @@
+"""A trial's config, from a file or a dict."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import attrs
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+
+from trialog._core.parsing import override, parse, unparse
+from trialog._core.settings import Settings
+from trialog._errors import ConfigError
+from trialog_wire.values import MAX_DEPTH, MAX_ITEMS
+
+MAX_FILE_BYTES = 1 << 20
+
+_log = logging.getLogger("trialog")
+
+StrPath = str | os.PathLike[str]
+
+
+@attrs.frozen(kw_only=True)
+class Config(Settings):
+    """The checked settings of one trial. Make one with `load` or `from_dict`."""
+
+    root: Path
+    """The folder whose code is recorded, and the worker's working folder."""
+    _pickled_class: bytes | None = attrs.field(default=None, repr=False, eq=False)
+
+    @classmethod
+    def load(cls, path: StrPath, overrides: Mapping[str, Any] | None = None) -> Self:
+        """Read a YAML or JSON file. The keys of `overrides` are dotted."""
+        path = Path(path)
+        values = _read(path)
+        values = {"name": path.stem} | values
+        try:
+            return cls.from_dict(values, root=path.parent, overrides=overrides)
+        except ConfigError as error:
+            raise ConfigError(f"{path}: {error}") from None
+
+    @classmethod
+    def from_dict(
+        cls,
+        values: Mapping[str, Any],
+        root: StrPath | None = None,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """`root` is by default the working folder. Here `entrypoint` may be the class itself."""
+        if not isinstance(values, Mapping):
+            raise ConfigError(f"A config must be a dict, not {type(values).__name__}.")
+        folder = Path(root or ".").resolve()
+        values, overrides, pickled = dict(values), dict(overrides or {}), None
+        entrypoint = overrides.pop("entrypoint", values.get("entrypoint"))
+        if isinstance(entrypoint, type):
+            entrypoint, pickled = _describe_class(entrypoint, folder)
+        settings, ignored = parse(override(values | {"entrypoint": entrypoint}, overrides))
+        if ignored:
+            _log.warning("Ignoring keys that only a cluster uses: %s.", ", ".join(ignored))
+        return cls(**attrs.asdict(settings, recurse=False), root=folder, pickled_class=pickled)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every key, with its default filled in."""
+        return unparse(self)
+
+
+def as_config(config: "ConfigLike") -> Config:
+    if isinstance(config, Config):
+        return config
+    return (
+        Config.load(config) if isinstance(config, str | os.PathLike) else Config.from_dict(config)
+    )
+
+
+ConfigLike = Config | Mapping[str, Any] | StrPath
+
+
+def parse_value(text: str, source: str) -> Any:
+    """Read a value as a config file would."""
+    return _parse_yaml(text, source)
+
+
+def _describe_class(trial_class: type, root: Path) -> tuple[str, bytes | None]:
+    module, name = trial_class.__module__, trial_class.__qualname__
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if module == "__main__" or "<locals>" in name or file is None:
+        import cloudpickle
+
+        # By value, so that a worker need not run the script that defined the class.
+        try:
+            return f"{module}:{name}", cloudpickle.dumps(trial_class)
+        except Exception as error:
+            raise ConfigError(
+                f"The class {name} cannot be sent to a worker: {error}. Move what it uses from "
+                "the script's globals into its methods, or define it in a module."
+            ) from None
+    if "." in module or Path(file).name != f"{module}.py":
+        return f"{module}:{name}", None
+    path = Path(file).resolve()
+    return f"{path.relative_to(root) if path.is_relative_to(root) else path}:{name}", None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise ConfigError(f"{path} is over 1 MB. Keep data of that size in a file of its own.")
+    values = (_parse_json if path.suffix.lower() == ".json" else _parse_yaml)(data, str(path))
+    if not isinstance(values, dict):
+        found = "is empty" if values is None else "is not a mapping of keys to values"
+        raise ConfigError(f"{path} {found}. A config needs entrypoint and searcher.max_length.")
+    return values
+
+
+def _parse_json(data: bytes, source: str) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in values:
+                raise ValueError(f"the key {key!r:.60} is given twice; keep one")
+            values[key] = value
+        return values
+
+    try:
+        return json.loads(data, object_pairs_hook=unique) if data.strip() else None
+    except ValueError as error:
+        raise ConfigError(f"{source} is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise _too_deep(source) from None
+
+
+class _Constructor(SafeConstructor):
+    """YAML 1.2 has no dates, so `2024-01-31` stays text."""
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+def _parse_yaml(data: bytes | str, source: str) -> Any:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
+    try:
+        node = yaml.compose(data)
+        if node is None:
+            return None
+        _measure(node, source, 0, {})
+        return yaml.constructor.construct_document(node)
+    except MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        advice = "Keep one" if isinstance(error, DuplicateKeyError) else "Correct the YAML"
+        raise ConfigError(f"{source}{line}: {error.problem:.200}. {advice}.") from None
+    except ConfigError:
+        raise
+    except (YAMLError, ValueError, TypeError, KeyError, AssertionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ConfigError(f"{source} is not valid YAML in UTF-8: {cause:.200}.") from None
+    except RecursionError:
+        raise _too_deep(source) from None
+
+
+def _measure(node: Node, source: str, depth: int, sizes: dict[int, int]) -> int:
+    """Count values with aliases expanded, in time that is linear in the file."""
+    if depth > MAX_DEPTH:
+        raise _too_deep(source)
+    if id(node) not in sizes:
+        children = node.value if isinstance(node, SequenceNode) else []
+        if isinstance(node, MappingNode):
+            children = [child for pair in node.value for child in pair]
+        sizes[id(node)] = 1 + sum(_measure(child, source, depth + 1, sizes) for child in children)
+    if sizes[id(node)] > MAX_ITEMS:
+        raise ConfigError(
+            f"{source} holds over {MAX_ITEMS:,} values once its aliases are expanded. "
+            "Keep data of that size in a file of its own."
+        )
+    return sizes[id(node)]
+
+
+def _too_deep(source: str) -> ConfigError:
+    return ConfigError(f"{source} nests over {MAX_DEPTH} levels deep. Flatten it.")

@@ -1,0 +1,147 @@
+"""The seam between the store and the file system. Every call blocks."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+from trialog._errors import StorageError
+from trialog._store import lock
+
+_sync_data = getattr(os, "fdatasync", os.fsync)
+
+
+class File(Protocol):
+    def size(self) -> int: ...
+    def read_at(self, offset: int, size: int) -> bytes: ...
+    def append(self, data: bytes) -> None: ...
+    def truncate(self, size: int) -> None: ...
+    def sync(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class Lock(Protocol):
+    def retake(self) -> None: ...
+    def loosen(self) -> None: ...
+    def release(self) -> None: ...
+
+
+class _LocalFile:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        return os.pread(self._descriptor, size, offset)
+
+    def append(self, data: bytes) -> None:
+        while data:
+            data = data[os.write(self._descriptor, data) :]
+
+    def truncate(self, size: int) -> None:
+        os.ftruncate(self._descriptor, size)
+
+    def sync(self) -> None:
+        _sync_data(self._descriptor)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class Disk:
+    """The real file system."""
+
+    def open(self, path: Path, *, write: bool = False) -> File:
+        flags = os.O_RDWR | os.O_APPEND | os.O_CREAT if write else os.O_RDONLY
+        return _LocalFile(os.open(path, flags, 0o666))
+
+    def exists(self, path: Path) -> bool:
+        return path.exists()
+
+    def names(self, folder: Path) -> list[str]:
+        return sorted(each.name for each in folder.iterdir()) if folder.exists() else []
+
+    def files(self, folder: Path) -> list[str]:
+        """The relative paths of the files at any depth under a folder."""
+        found = (path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
+        return sorted(path.relative_to(folder).as_posix() for path in found)
+
+    def make_folder(self, path: Path) -> None:
+        path.mkdir(exist_ok=True)
+
+    def sync_folder(self, path: Path) -> None:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def rename(self, source: Path, target: Path) -> None:
+        source.rename(target)
+
+    def link(self, source: Path, target: Path) -> None:
+        """Give a file that never changes a second name, or across file systems a copy."""
+        try:
+            target.hardlink_to(source)
+        except OSError:
+            shutil.copyfile(source, target)
+            with contextlib.closing(self.open(target)) as file:
+                file.sync()
+
+    def refer(self, source: Path, target: Path) -> None:
+        """As `link`, at no cost, for a name that will not outlive the source."""
+        target.symlink_to(source)
+
+    def remove(self, path: Path) -> None:
+        """Remove a file or a tree, as far as can be done: the next opening sweeps what is left."""
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+
+    def lock(self, path: Path, what: str) -> Lock:
+        return lock.Lock(path, what)
+
+    def is_locked(self, path: Path) -> bool:
+        return lock.is_locked(path)
+
+    def ensure_folder(self, path: Path) -> None:
+        """Make a folder and its parents, durably."""
+        if not self.exists(path):
+            self.ensure_folder(path.parent)
+            self.make_folder(path)
+            self.sync_folder(path.parent)
+
+    def read(self, path: Path) -> bytes:
+        with contextlib.closing(self.open(path)) as file:
+            return file.read_at(0, file.size())
+
+    def write(self, path: Path, data: bytes) -> None:
+        """Write and sync a file. Its name is durable once its folder is synced."""
+        with contextlib.closing(self.open(path, write=True)) as file:
+            file.truncate(0)
+            file.append(data)
+            file.sync()
+
+    def publish(self, source: Path, target: Path) -> None:
+        self.rename(source, target)
+        self.sync_folder(target.parent)
+
+
+def storage_advice(path: object, error: OSError) -> str:
+    return (
+        f"Cannot write {path}: {error.strerror or error}. What was logged before is safe: "
+        "free some space or mend the disk, then run the same command again."
+    )
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(storage_advice(error.filename or path, error)) from None

@@ -1,0 +1,162 @@
+"""Where things lie in a trial folder, and how they get there."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from attrs import frozen
+
+from trialog._core.fold import apply, begin
+from trialog._core.state import State
+from trialog._errors import ConfigError, LogCorrupted, TrialogError
+from trialog._store.code import Code
+from trialog._store.disk import Disk, Lock, writing
+from trialog._store.log import LogReader
+from trialog_wire.events import Event, TrialCreated
+
+_OUR_NAME = re.compile(r"[0-9a-f][0-9a-f-]{15,35}")
+_BEFORE_THE_LOG = frozenset({"trial.lock", "code", "scratch", "events.log.new"})
+
+
+@frozen
+class Folder:
+    disk: Disk
+    path: Path
+
+    @property
+    def log(self) -> Path:
+        return self.path / "events.log"
+
+    @property
+    def scratch(self) -> Path:
+        return self.path / "scratch"
+
+    @property
+    def output(self) -> Path:
+        return self.path / "output"
+
+    @property
+    def worker_log(self) -> Path:
+        return self.path / "logs" / "worker.log"
+
+    def checkpoint(self, uuid: str) -> Path:
+        return self._named("checkpoints", uuid)
+
+    def code(self, digest: str) -> Path:
+        return self._named("code", digest)
+
+    def holds_trial(self) -> bool:
+        return self.disk.exists(self.log)
+
+    def require_trial(self) -> None:
+        if not self.holds_trial():
+            found = "has no events.log" if self.disk.exists(self.path) else "does not exist"
+            raise ConfigError(
+                f"There is no trial in {self.path}: it {found}. "
+                "Check the path, or start one from a config."
+            )
+
+    def require_vacant(self) -> None:
+        """A folder may be taken if it is empty, or holds only a creation that was cut short."""
+        try:
+            names = set(self.disk.names(self.path))
+        except OSError as error:
+            raise ConfigError(f"Cannot use {self.path}: {error.strerror}. Name a folder.") from None
+        ours = "trial.lock" in names and names <= _BEFORE_THE_LOG
+        if names and not ours and "events.log" not in names:
+            raise ConfigError(
+                f"{self.path} has no events.log but holds other files, such as {min(names)}. "
+                "Choose a new or empty folder."
+            )
+
+    def lock(self) -> Lock:
+        with writing(self.path):
+            self.disk.ensure_folder(self.path)
+            return self.disk.lock(self.path / "trial.lock", f"The trial in {self.path}")
+
+    def events(self) -> Iterator[Event]:
+        self.require_trial()
+        return LogReader(self.disk, self.log).read()
+
+    def fold(self, state: State | None, event: Event) -> State:
+        """`apply`, for a log that nobody has vouched for."""
+        if state is None and not isinstance(event, TrialCreated):
+            raise ConfigError(f"{self.log} is not a trial's log. Choose another folder.")
+        try:
+            return apply(state, event) if state else begin(event)  # type: ignore[arg-type]
+        except ExceptionGroup:
+            raise ConfigError(
+                f"{self.log} holds a config that this release cannot read. Upgrade trialog."
+            ) from None
+
+    def read_state(self) -> State:
+        """The state as an onlooker sees it, with no lock taken."""
+        was_locked = self._is_locked()
+        state = None
+        for event in self.events():
+            state = self.fold(state, event)
+        if state is None:
+            raise self.no_events()
+        if state.status == "running" and not was_locked and not self._is_locked():
+            return state._replace(status="interrupted")
+        return state
+
+    def no_events(self) -> TrialogError:
+        return LogCorrupted(f"{self.log} has lost its events. Put back a copy from a backup.")
+
+    def record(self, code: Code) -> str:
+        target = self.code(code.digest)
+        if not self.disk.exists(target):
+            draft = self.scratch / code.digest
+            folders = sorted({draft} | {(draft / name).parent for name in code.files})
+            with writing(draft):
+                for folder in (target.parent, *folders):
+                    self.disk.ensure_folder(folder)
+                for name, content in code.files.items():
+                    self.disk.write(draft / name, content)
+                for folder in folders:
+                    self.disk.sync_folder(folder)
+                self.disk.publish(draft, target)
+        return code.digest
+
+    def prepare_launch(self, launch: str) -> Path:
+        """Make the folder in which one launch of a worker writes its checkpoints."""
+        with writing(self.scratch):
+            for folder in (self.worker_log.parent, self.scratch, self.scratch / launch):
+                self.disk.make_folder(folder)
+        return self.scratch / launch
+
+    def commit(self, written: Path, uuid: str) -> None:
+        target = self.checkpoint(uuid)
+        with writing(target):
+            self.disk.ensure_folder(target.parent)
+            self.disk.publish(written, target)
+
+    def sweep(self, state: State) -> None:
+        """Remove what an earlier writer left half done."""
+        kept = {checkpoint.uuid for checkpoint in state.checkpoints}
+        with writing(self.path):
+            self.disk.remove(self.scratch)
+            for name in self.disk.names(self.path / "checkpoints"):
+                if name not in kept and _OUR_NAME.fullmatch(name):
+                    self.disk.remove(self.checkpoint(name))
+
+    def find_root(self, state: State) -> Path:
+        """The config's folder: where it was, or else where it would be had it moved with us."""
+        if state.opened is None:
+            return self.path
+        root = Path(state.opened.root)
+        moved = Path(os.path.normpath(self.path / state.opened.root_from_trial))
+        names = self.disk.names(self.code(state.revision.code))
+        if not self.disk.exists(root) and any(self.disk.exists(moved / name) for name in names):
+            return moved
+        return root
+
+    def _is_locked(self) -> bool:
+        return self.disk.is_locked(self.path / "trial.lock")
+
+    def _named(self, parent: str, name: str) -> Path:
+        if not _OUR_NAME.fullmatch(name):
+            raise LogCorrupted(f"{self.log} names {name!r:.60} in {parent}, which is not an id.")
+        return self.path / parent / name

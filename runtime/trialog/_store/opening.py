@@ -1,0 +1,165 @@
+"""Becoming a trial's writer: creating it, or recovering its log and taking in what has changed."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from attrs import Factory, frozen
+
+from trialog._core.amendments import changes, check_amendment
+from trialog._core.fold import apply
+from trialog._core.parsing import override, parse, unparse
+from trialog._core.settings import Settings
+from trialog._core.state import State
+from trialog._errors import ConfigError
+from trialog._store.checkpoints import missing
+from trialog._store.code import CLASS_FILE, Code, CodeScanner
+from trialog._store.config import Config
+from trialog._store.disk import Lock
+from trialog._store.folder import Folder
+from trialog._store.log import LogWriter, create_log
+from trialog_wire import events
+from trialog_wire.frames import FORMAT
+
+_log = logging.getLogger("trialog")
+
+
+@frozen
+class Opening:
+    """What a caller asks for in opening a trial."""
+
+    config: Config | None = None
+    overrides: Mapping[str, Any] = Factory(dict)
+    retry: bool = False
+    current_code: bool = False
+
+
+@frozen
+class Opener:
+    scanner: CodeScanner
+    now: Callable[[], float]
+    new_id: Callable[[], str]
+    check: Callable[[Settings], None]
+    """Refuses settings that the runtime could never run."""
+
+    def open(self, folder: Folder, opening: Opening) -> tuple[LogWriter, State]:
+        if opening.config is None or folder.holds_trial():
+            folder.require_trial()
+            return self.create(folder, lambda: False, opening)
+        folder.require_vacant()
+        config = opening.config
+        settings = overridden(config, opening.overrides)
+        self.check(settings)
+        code = self.scanner.scan(config.root, settings.entrypoint, config._pickled_class)
+        return self.create(folder, lambda: self._begin(folder, settings, code), opening)
+
+    def create(
+        self, folder: Folder, write_log: Callable[[], bool], opening: Opening
+    ) -> tuple[LogWriter, State]:
+        """Lock the folder and open its log. `write_log` says whether it has just made that."""
+        with contextlib.ExitStack() as on_error:
+            lock = folder.lock()
+            on_error.callback(lock.release)
+            is_new = write_log()
+            writer, state = _read(folder, lock)
+            on_error.callback(writer.close)
+            root = opening.config.root if opening.config else folder.find_root(state)
+            settings, code = (
+                (state.settings, None) if is_new else self._revise(folder, state, opening, root)
+            )
+            writer.recover()
+            folder.sweep(state)
+            opened = events.TrialOpened(FORMAT, str(root), os.path.relpath(root, folder.path))
+            for event in (opened, *_news(folder, state, settings, code, opening.retry)):
+                state = apply(state, writer.append(event, self.now()))
+            writer.sync()
+            writer.seal(self.now())
+            on_error.pop_all()
+        return writer, state
+
+    def current_code(self, folder: Folder, state: State, root: Path, entrypoint: str) -> Code:
+        """The code beside the config now, with the class that was recorded if there is one."""
+        if not folder.disk.exists(root):
+            raise ConfigError(f"The config's folder {root} is gone. Give the config anew.")
+        pickled = folder.code(state.revision.code) / CLASS_FILE
+        keeps_class = entrypoint == state.settings.entrypoint and folder.disk.exists(pickled)
+        return self.scanner.scan(
+            root, entrypoint, folder.disk.read(pickled) if keeps_class else None
+        )
+
+    def _begin(self, folder: Folder, settings: Settings, code: Code) -> bool:
+        if folder.holds_trial():  # Another process got there first.
+            return False
+        folder.disk.remove(folder.scratch)
+        trial_id, digest = self.new_id(), folder.record(code)
+        created = events.TrialCreated(trial_id, unparse(settings), digest, time=self.now())
+        create_log(folder.disk, folder.log, bytes.fromhex(trial_id), [created])
+        return True
+
+    def _revise(
+        self, folder: Folder, state: State, opening: Opening, root: Path
+    ) -> tuple[Settings, Code | None]:
+        """The settings to go on with, and the code if it is to be recorded anew."""
+        settings = overridden(opening.config or state.settings, opening.overrides)
+        check_amendment(state, settings)
+        self.check(settings)
+        failed = state.status in ("failed", "out_of_memory") and opening.retry
+        takes_code = opening.current_code or failed or state.steps_completed == 0
+        if takes_code and opening.config:
+            pickled = opening.config._pickled_class
+            return settings, self.scanner.scan(root, settings.entrypoint, pickled)
+        try:
+            code = self.current_code(folder, state, root, settings.entrypoint)
+        except ConfigError:
+            if opening.current_code or settings.entrypoint != state.settings.entrypoint:
+                raise
+            return settings, None
+        if takes_code:
+            return settings, code
+        if code.digest != state.revision.code:
+            _log.warning(
+                "The code in %s has changed since %s began. The recorded code runs; "
+                "use --current-code to take the changes.",
+                root,
+                folder.path.name,
+            )
+        return settings, None
+
+
+def _read(folder: Folder, lock: Lock) -> tuple[LogWriter, State]:
+    state: State | None = None
+
+    def seen(event: events.Event) -> None:
+        nonlocal state
+        state = folder.fold(state, event)
+
+    writer = LogWriter(folder.disk, folder.log, lock, seen)
+    if state is None:
+        raise folder.no_events()
+    return writer, state
+
+
+def _news(
+    folder: Folder, state: State, settings: Settings, code: Code | None, retry: bool
+) -> Iterator[events.Event]:
+    digest = folder.record(code) if code else state.revision.code
+    if digest != state.revision.code or changes(state.settings, settings):
+        yield events.TrialAmended(unparse(settings), digest)
+    if retry and state.status in ("failed", "out_of_memory"):
+        yield events.TrialHalted("paused")
+    for checkpoint in state.checkpoints:
+        path = folder.checkpoint(checkpoint.uuid)
+        if damage := missing(folder.disk, path, checkpoint.files):
+            warn_of_damage(path, damage)
+            yield events.CheckpointDropped(checkpoint.uuid, damage)
+
+
+def overridden(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
+    return parse(override(unparse(settings), overrides))[0] if overrides else settings
+
+
+def warn_of_damage(checkpoint: Path, damage: str) -> None:
+    _log.warning("The checkpoint %s is damaged (%s), so it is dropped.", checkpoint, damage)
