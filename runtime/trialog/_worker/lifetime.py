@@ -1,0 +1,55 @@
+"""Workers and their children leave preemption to the coordinator, and never outlive it."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+
+from trialog._core.signals import PREEMPTION_SIGNALS
+
+_PR_SET_PDEATHSIG = 1
+
+
+def tie_to(parent: int) -> None:
+    """Have the kernel kill this process when the thread that forked it ends."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def shield_from_signals() -> None:
+    """Call this in a worker, which starts with the signals blocked.
+
+    Programs that the trial runs get the usual behaviour, since exec resets a handler. Forks stay
+    blocked, since torch would replace a loader child's handler with one that dies.
+    """
+    for number in PREEMPTION_SIGNALS:
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, PREEMPTION_SIGNALS)
+    forking = threading.local()
+
+    def before() -> None:
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTION_SIGNALS)
+        forking.parent = os.getpid()
+        forking.from_main = threading.current_thread() is threading.main_thread()
+
+    def in_parent() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def in_child() -> None:
+        if forking.from_main:
+            tie_to(forking.parent)
+        if sys.platform == "linux":
+            threading.Thread(target=_obey_only, args=(forking.parent,), daemon=True).start()
+
+    os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)
+
+
+def _obey_only(parent: int) -> None:
+    """Keep `terminate()` working for the trial's own pools."""
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
+        pass
+    os._exit(0)

@@ -1,0 +1,206 @@
+"""A worker: it takes numbered requests, one at a time, until it is killed."""
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any, NoReturn, assert_never
+
+import torch
+
+from trialog._core.parsing import recorded
+from trialog._store import checkpoints
+from trialog._store.disk import Disk, storage_advice
+from trialog._worker.imports import load_entrypoint
+from trialog._worker.link import Link
+from trialog.pytorch import _environment, _snapshot
+from trialog.pytorch._context import Setup
+from trialog.pytorch._engine import Engine
+from trialog.pytorch._failure import describe
+from trialog.pytorch._seeding import Seeds
+from trialog_wire import messages
+from trialog_wire.codec import MAX_MESSAGE, WireError
+from trialog_wire.workloads import Failure, Saved, Workload
+
+_LISTEN_SECONDS = 0.005
+_PROGRESS_SECONDS = 0.05
+
+
+class _Worker:
+    def __init__(self, link: Link, device: torch.device, batch: memoryview) -> None:
+        self._link = link
+        self._device = device
+        self._batch = batch
+        self._built: Engine | None = None
+        self._number = 0
+        self._reply: messages.FromWorker = messages.Hello()
+        self._report: messages.Written | messages.WriteFailed | None = None
+        self._writer: threading.Thread | None = None
+        self._suspend = False
+        self._listen_at = 0.0
+        self._report_at = 0.0
+
+    @property
+    def _engine(self) -> Engine:
+        assert self._built, "the first request is Start"
+        return self._built
+
+    def serve(self) -> NoReturn:
+        self._link.send(self._reply)
+        while True:
+            request = self._link.receive()
+            if isinstance(request, messages.Suspend):
+                continue
+            if request.number > self._number:
+                self._number, self._suspend = request.number, False
+                self._answer(request)
+            else:  # The coordinator asks again when it has heard nothing for a while.
+                self._link.send(self._reply)
+                if self._report:
+                    self._link.send(self._report)
+
+    def _answer(self, request: messages.Request) -> None:
+        pid = os.getpid()
+        try:
+            result = self._perform(request.command)
+        except (Exception, SystemExit) as error:
+            if os.getpid() != pid:
+                raise
+            result = describe(error)
+        self._batch[0] = -1
+        _flush_output()
+        try:
+            self._reply = messages.Reply(request.number, result)
+            self._link.send(self._reply)
+        except WireError:
+            message = (
+                f"The metrics of one workload are over {MAX_MESSAGE >> 20} MB. "
+                "Report less from each batch, or lower scheduling_unit."
+            )
+            self._reply = messages.Reply(request.number, Failure("misuse", "InvalidTrial", message))
+            self._link.send(self._reply)
+
+    def _perform(self, command: messages.Command) -> messages.Result:
+        match command:
+            case messages.Start():
+                return self._start(command)
+            case messages.Execute(workload, replaying, suspend_at):
+                self._engine.moment.replaying = replaying
+                if workload.kind is Workload.Kind.RUN_STEP:
+                    return self._engine.train(workload, functools.partial(self._pause, suspend_at))
+                return self._engine.validate(self._tick)
+            case messages.Save():
+                return self._save(command)
+            case messages.Announce(uuid, path):
+                hooks, batches = self._engine.hooks, self._engine.moment.batches
+                hooks.run("on_checkpoint_end", batches, path)
+                hooks.run("on_checkpoint_write_end", batches, path)
+                hooks.run("on_checkpoint_upload_end", batches, uuid)
+                return messages.Done()
+            case messages.Terminate():
+                return self._terminate()
+            case _:
+                assert_never(command)
+
+    def _start(self, start: messages.Start) -> messages.Ready | messages.Damaged:
+        stored = start.checkpoint
+        if stored and (damage := checkpoints.damage(Disk(), Path(stored.path), stored.files)):
+            return messages.Damaged(damage)
+        settings = recorded(start.config)
+        reproducibility = settings.reproducibility
+        environment = _environment.prepare(
+            self._device, start.threads, reproducibility.deterministic
+        )
+        setup = Setup(
+            start.trial_id,
+            settings,
+            recorded(start.first_config),
+            self._device,
+            Path(start.output_dir),
+            stored.batches if stored else 0,
+        )
+        Seeds(reproducibility.experiment_seed, self._device).stream("import")(0)
+        trial_class = load_entrypoint(settings.entrypoint, Path(start.root), Path(start.code))
+        self._built = Engine(trial_class, setup, start.replaying, stored.uuid if stored else None)
+        self._built.start(Path(stored.path) if stored else None)
+        return messages.Ready(self._built.shape, environment, bool(self._built.hooks.callbacks))
+
+    def _pause(self, suspend_at: int | None, batch_idx: int) -> bool:
+        self._batch[0] = batch_idx
+        self._tick()
+        return self._suspend or batch_idx == suspend_at
+
+    def _tick(self) -> None:
+        """Between two batches. Quick ones pay for no more than a look at the clock."""
+        now = time.monotonic()
+        if now < self._listen_at:
+            return
+        self._listen_at = now + _LISTEN_SECONDS
+        while self._link.has_message():
+            self._suspend |= self._link.receive() == messages.Suspend(self._number)
+        if now >= self._report_at:
+            self._report_at = now + _PROGRESS_SECONDS
+            self._link.send(messages.Progress(self._engine.moment.batches))
+
+    def _save(self, save: messages.Save) -> Saved:
+        if self._writer:
+            self._writer.join()
+        self._engine.moment.replaying = save.replaying
+        snapshot = self._engine.snapshot()
+        self._writer = threading.Thread(target=self._write, args=(save, snapshot), daemon=True)
+        self._writer.start()
+        return Saved(save.uuid, self._engine.moment.stop_requested)
+
+    def _write(self, save: messages.Save, snapshot: dict[str, Any]) -> None:
+        path = Path(save.path) / _snapshot.STATE_FILE
+        try:
+            checksum = checkpoints.write_file(path, lambda file: _snapshot.write(snapshot, file))
+            files = {_snapshot.STATE_FILE: checksum}
+            self._report = messages.Written(save.uuid, _snapshot.digest(snapshot), files)
+        except OSError as error:
+            failure = Failure("transient", "StorageError", storage_advice(path, error))
+            self._report = messages.WriteFailed(save.uuid, failure)
+        except Exception as error:
+            self._report = messages.WriteFailed(save.uuid, describe(error))
+        self._link.send(self._report)
+
+    def _terminate(self) -> messages.Done:
+        try:
+            if self._built:
+                self._built.hooks.run("on_trial_shutdown", self._built.moment.batches)
+        finally:
+            atexit._run_exitfuncs()
+        return messages.Done()
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+
+
+def _redirect_output(path: str) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    for number in (1, 2):
+        os.dup2(descriptor, number)
+    os.close(descriptor)
+    sys.stdout = sys.stderr = os.fdopen(1, "w", 1, "utf-8", "backslashreplace", closefd=False)
+
+
+def _claim(device: str) -> torch.device:
+    """Hide every GPU but this worker's own. CUDA reads the variable at its first call."""
+    kind, _, index = device.partition(":")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if kind == "cuda" and visible:
+        index = visible.split(",")[int(index)]
+    os.environ["CUDA_VISIBLE_DEVICES"] = index
+    return torch.device("cuda:0" if kind == "cuda" else "cpu")
+
+
+def serve(request: messages.Fork, batch: memoryview) -> NoReturn:
+    _redirect_output(request.output)
+    _Worker(Link(request.address, request.launch), _claim(request.device), batch).serve()

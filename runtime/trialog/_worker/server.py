@@ -1,0 +1,177 @@
+"""Forks each worker from a process that has imported torch, and has done nothing else with it."""
+
+import contextlib
+import faulthandler
+import gc
+import importlib
+import mmap
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from typing import IO, NoReturn
+
+import msgpack
+import torch
+from attrs import define
+
+from trialog._worker import lifetime, loop
+from trialog_wire.codec import FROM_SERVER, TO_SERVER, pack
+from trialog_wire.messages import Exited, Fork, Forked, FromServer, Kill, Serving
+
+# torch would import these in each worker, when it first builds an optimizer or seeds.
+_PRELOAD = (
+    "torch._dynamo",
+    "torch._inductor.config",
+    "torch.profiler._cupti_monitor",
+    "numpy.random",
+)
+_STACK_SIGNAL = signal.SIGQUIT
+_STACK_SECONDS = 1.0
+_LONGEST_STACK = 60_000
+
+
+@define
+class _Child:
+    pid: int
+    batch: memoryview
+    """Shared with the worker, so that even a crash has a batch."""
+    stack: IO[bytes]
+    kill_at: float | None = None
+
+
+class _Server:
+    def __init__(self, control: socket.socket, coordinator: int) -> None:
+        self._control = control
+        self._coordinator = coordinator
+        self._children: dict[str, _Child] = {}
+        self._wake, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    def serve(self) -> None:
+        self._send(Serving(_count_gpus()))
+        requests = msgpack.Unpacker()
+        # A fork of the host may hold the socket open, so the parent is watched as well.
+        while os.getppid() == self._coordinator:
+            dying = any(child.kill_at for child in self._children.values())
+            ready, _, _ = select.select([self._control, self._wake], [], [], 0.05 if dying else 0.5)
+            if self._wake in ready:
+                self._wake.recv(4096)
+            if self._control in ready:
+                if not (data := self._control.recv(1 << 16)):
+                    return
+                requests.feed(data)
+                for request in map(TO_SERVER.decode, requests):
+                    self._fork(request) if isinstance(request, Fork) else self._kill(request)
+            self._reap()
+
+    def kill_all(self) -> None:
+        for child in self._children.values():
+            _kill_group(child.pid)
+        for child in self._children.values():
+            os.waitpid(child.pid, 0)
+
+    def _fork(self, request: Fork) -> None:
+        batch = memoryview(mmap.mmap(-1, 8)).cast("q")
+        batch[0] = -1
+        stack = tempfile.TemporaryFile()  # noqa: SIM115
+        server = os.getpid()
+        if (pid := os.fork()) == 0:
+            self._become_worker(request, server, batch, stack)
+        with contextlib.suppress(OSError):
+            os.setpgid(pid, pid)  # Here too, so that the group exists before any kill.
+        self._children[request.launch] = _Child(pid, batch, stack)
+        self._send(Forked(request.launch, pid))
+
+    def _become_worker(
+        self, request: Fork, server: int, batch: memoryview, stack: IO[bytes]
+    ) -> NoReturn:
+        try:
+            os.setpgid(0, 0)
+            lifetime.tie_to(server)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for inherited in (self._control, self._wake, self._waker):
+                inherited.close()
+            for sibling in self._children.values():
+                sibling.stack.close()
+            faulthandler.enable(stack)
+            faulthandler.register(_STACK_SIGNAL, stack)
+            lifetime.shield_from_signals()
+            loop.serve(request, batch)
+        except BaseException:
+            stack.write(traceback.format_exc().encode(errors="replace"))
+            stack.flush()
+        finally:
+            os._exit(1)
+
+    def _kill(self, request: Kill) -> None:
+        child = self._children.get(request.launch)
+        if child and request.want_stack:
+            os.kill(child.pid, _STACK_SIGNAL)
+            child.kill_at = time.monotonic() + _STACK_SECONDS
+        elif child:
+            _kill_group(child.pid)
+
+    def _reap(self) -> None:
+        for launch, child in list(self._children.items()):
+            if child.kill_at:
+                if time.monotonic() > child.kill_at:
+                    _kill_group(child.pid)
+                elif os.fstat(child.stack.fileno()).st_size:
+                    child.kill_at = min(child.kill_at, time.monotonic() + 0.02)
+            pid, status = os.waitpid(child.pid, os.WNOHANG)
+            if pid:
+                _kill_group(pid)
+                del self._children[launch]
+                with child.stack as file:
+                    stack = os.pread(file.fileno(), _LONGEST_STACK, 0).decode(errors="replace")
+                batch_idx = child.batch[0] if child.batch[0] >= 0 else None
+                self._send(Exited(launch, os.waitstatus_to_exitcode(status), batch_idx, stack))
+
+    def _send(self, message: FromServer) -> None:
+        self._control.sendall(pack(FROM_SERVER.encode(message)))
+
+
+def _kill_group(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _count_gpus() -> int:
+    """Counted in a child, since a process that has called CUDA cannot fork workers that use it."""
+    if not torch.backends.cuda.is_built():
+        return 0
+    if (pid := os.fork()) == 0:
+        count = 0
+        try:
+            count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        finally:
+            os._exit(count)
+    return max(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), 0)
+
+
+def main(descriptor: int, coordinator: int, sockets: str) -> NoReturn:
+    for module in _PRELOAD:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    gc.freeze()  # A worker's collections would otherwise copy every page of torch's objects.
+    gc.enable()
+    server = _Server(socket.socket(fileno=descriptor), coordinator)
+    try:
+        with contextlib.suppress(ConnectionError):
+            server.serve()
+    except Exception:
+        traceback.print_exc()
+    server.kill_all()
+    if os.getppid() != coordinator:
+        shutil.rmtree(sockets, ignore_errors=True)
+    sys.stderr.flush()
+    os._exit(0)

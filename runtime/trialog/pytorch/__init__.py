@@ -1,0 +1,22 @@
+"""What a trial's author imports."""
+
+from torch.utils.data import DataLoader
+
+from trialog.pytorch._batches import TorchData, data_length, to_device
+from trialog.pytorch._callbacks import PyTorchCallback
+from trialog.pytorch._context import PyTorchTrialContext
+from trialog.pytorch._metrics import Reducer
+from trialog.pytorch._optimization import LRScheduler
+from trialog.pytorch._trial import PyTorchTrial
+
+__all__ = [
+    "DataLoader",
+    "LRScheduler",
+    "PyTorchCallback",
+    "PyTorchTrial",
+    "PyTorchTrialContext",
+    "Reducer",
+    "TorchData",
+    "data_length",
+    "to_device",
+]

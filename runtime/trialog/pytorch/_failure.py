@@ -1,0 +1,74 @@
+"""An exception as a fact for the log, with the user's frames and none of ours."""
+
+import contextlib
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+from attrs import evolve
+
+from trialog._errors import ConfigError, InvalidHP, InvalidTrial
+from trialog_wire.values import UnstorableError, plain
+from trialog_wire.workloads import Failure, FailureKind
+
+_PACKAGE = Path(__file__).parent.parent
+_OURS = (str(_PACKAGE / "_"), str(_PACKAGE / "pytorch"), f"{_PACKAGE}_wire", "<frozen importlib")
+_LONGEST_MESSAGE = 4_000
+_LONGEST_TRACEBACK = 60_000
+
+
+class Reported(Exception):
+    """Carries a failure that was described where it happened."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+
+def describe(
+    error: BaseException, batch_idx: int | None = None, sample_indices: Any = None
+) -> Failure:
+    if isinstance(error, Reported):
+        failure = error.failure
+        return failure if failure.batch_idx is not None else evolve(failure, batch_idx=batch_idx)
+    report = traceback.TracebackException.from_exception(error)
+    _hide_our_frames(report)
+    return Failure(
+        kind=_kind(error),
+        type=type(error).__name__,
+        message=str(report)[:_LONGEST_MESSAGE],
+        batch_idx=batch_idx,
+        sample_indices=_listed(sample_indices),
+        traceback="".join(report.format())[-_LONGEST_TRACEBACK:] if _has_source(report) else "",
+    )
+
+
+def _kind(error: BaseException) -> FailureKind:
+    if isinstance(error, InvalidHP):
+        return "invalid_hp"
+    if isinstance(error, InvalidTrial | ConfigError | UnstorableError):
+        return "misuse"
+    message = str(error) if isinstance(error, RuntimeError) else ""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in message:
+        return "out_of_memory"
+    if isinstance(error, OSError) or message.startswith("DataLoader worker (pid"):
+        return "transient"
+    return "exception"
+
+
+def _hide_our_frames(report: traceback.TracebackException | None) -> None:
+    while report is not None:
+        report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_OURS)]
+        report = report.__cause__ or report.__context__
+
+
+def _has_source(report: traceback.TracebackException) -> bool:
+    return bool(report.stack or report.__cause__ or getattr(report, "filename", None))
+
+
+def _listed(indices: Any) -> list[object] | None:
+    with contextlib.suppress(UnstorableError):
+        listed = plain(indices, "indices")
+        return listed if listed is None or isinstance(listed, list) else [listed]
+    return None

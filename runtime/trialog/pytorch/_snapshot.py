@@ -1,0 +1,150 @@
+"""A copy of a trial's state that training cannot change, and that loads with no pickled code."""
+
+import collections
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from trialog._errors import InvalidTrial
+
+STATE_FILE = "state.pt"
+
+_TAG = "trialog:"
+_MAX_DEPTH = 64
+_ATOMS = (type(None), bool, float, complex, str, torch.dtype, torch.device, torch.Size)
+_MAPS = (dict, collections.OrderedDict, collections.Counter)
+
+
+class Snapshots:
+    """Each snapshot overwrites the one before, whose buffers it reuses."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, torch.Tensor] = {}
+        self._spare: dict[str, torch.Tensor] = {}
+        self._copies: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def take(self, state: dict[str, Any]) -> dict[str, Any]:
+        self._spare, self._buffers = self._buffers, {}
+        try:
+            return {key: self._copy(value, key, 0) for key, value in state.items()}
+        finally:
+            self._spare, self._copies = {}, {}
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+
+    def _copy(self, value: Any, path: str, depth: int) -> Any:
+        kind = type(value)
+        if depth > _MAX_DEPTH:
+            raise _unsavable(f"{path:.200}", "nests too deep, or holds itself")
+        if kind in _ATOMS or (kind is int and value.bit_length() < 2000):
+            return value
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, path)
+        if kind in _MAPS:
+            copied: Any = kind()
+            for key, item in value.items():
+                inner = f"{path}[{key!r}]"
+                copied[self._copy(key, inner, depth + 1)] = self._copy(item, inner, depth + 1)
+            if hasattr(value, "_metadata"):  # The versions of a model's modules.
+                copied._metadata = self._copy(value._metadata, f"{path}._metadata", depth + 1)
+            return copied
+        if kind in (list, tuple, set, collections.deque):
+            items = [self._copy(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(value)]
+            return (
+                (f"{_TAG}deque", items, value.maxlen) if kind is collections.deque else kind(items)
+            )
+        if kind is bytes:
+            return (f"{_TAG}bytes", self._array(np.frombuffer(value, np.uint8), path))
+        if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind not in "OV":
+            if isinstance(value, np.generic):  # As text, so that it can be the key of a dict.
+                return (f"{_TAG}scalar", value.dtype.str, value.tobytes().hex())
+            return (f"{_TAG}array", value.dtype.str, value.shape, self._array(value, path))
+        raise _unsavable(path, f"is of type {kind.__name__}")
+
+    def _array(self, array: Any, path: str) -> torch.Tensor:
+        buffer = self._buffer(path, torch.empty(array.nbytes, dtype=torch.uint8, device="meta"))
+        buffer.numpy()[:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        return buffer
+
+    def _tensor(self, value: torch.Tensor, path: str) -> Any:
+        if torch.nn.parameter.is_lazy(value):
+            return (f"{_TAG}lazy",)
+        value = value.detach()
+        if type(value) is not torch.Tensor:
+            raise _unsavable(path, f"is of type {type(value).__name__}")
+        if value.layout is not torch.strided or value.is_quantized:
+            copied = value.to("cpu", copy=True)
+        else:
+            # Tied weights are copied once. The source is held so that its address is not reused.
+            identity = (value.data_ptr(), value.shape, value.stride(), value.dtype, value.device)
+            if identity not in self._copies:
+                buffer = self._buffer(path, value).copy_(value, non_blocking=True)
+                self._copies[identity] = value, buffer
+            copied = self._copies[identity][1]
+        return copied if value.is_cpu else (f"{_TAG}device", copied)
+
+    def _buffer(self, path: str, like: torch.Tensor) -> torch.Tensor:
+        buffer = self._spare.pop(path, None)
+        if buffer is None or (buffer.shape, buffer.dtype) != (like.shape, like.dtype):
+            buffer = torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)
+        self._buffers[path] = buffer
+        return buffer
+
+
+def write(snapshot: dict[str, Any], file: Any) -> None:
+    torch.save(snapshot, file)
+
+
+def read(folder: Path) -> dict[str, Any]:
+    snapshot: dict[str, Any] = torch.load(folder / STATE_FILE, "cpu", weights_only=True)
+    return snapshot
+
+
+def thaw(value: Any, device: torch.device | str = "cpu") -> Any:
+    """Undo the encoding of a snapshot. Tensors that were on an accelerator go to `device`."""
+    kind = type(value)
+    if kind is tuple and value and type(value[0]) is str and value[0].startswith(_TAG):
+        tagged: Any = (value[0].removeprefix(_TAG), *value[1:])
+        match tagged:
+            case "device", tensor:
+                return tensor.to(device)
+            case "deque", items, longest:
+                return collections.deque(thaw(items, device), longest)
+            case "bytes", data:
+                return data.numpy().tobytes()
+            case "scalar", dtype, data:
+                return np.ndarray((), dtype, bytes.fromhex(data))[()]
+            case "array", dtype, shape, data:
+                return np.ndarray(shape, dtype, data.numpy())
+            case ("lazy",):
+                return torch.nn.UninitializedParameter()
+    if kind in _MAPS:
+        thawed: Any = kind({thaw(key): thaw(item, device) for key, item in value.items()})
+        if hasattr(value, "_metadata"):
+            thawed._metadata = value._metadata
+        return thawed
+    if kind in (list, tuple, set):
+        return kind(thaw(item, device) for item in value)
+    return value
+
+
+def digest(snapshot: dict[str, Any]) -> str:
+    """A hash of the dtype, shape and bytes of each tensor of each model, in order."""
+    hasher = xxhash.xxh3_128()
+    for model in thaw(snapshot["models_state_dict"]):
+        for tensor in model.values():
+            if isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor):
+                hasher.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
+                dense = tensor.int_repr() if tensor.is_quantized else tensor.to_dense()
+                hasher.update(dense.contiguous().view(-1).view(torch.uint8).numpy().data)
+    return hasher.hexdigest()
+
+
+def _unsavable(path: str, problem: str) -> InvalidTrial:
+    return InvalidTrial(
+        f"Cannot save {path}: it {problem}. A checkpoint holds tensors, arrays, numbers, text "
+        "and plain lists, tuples, sets and dicts. Convert it in state_dict, and back on loading."
+    )

@@ -1,0 +1,191 @@
+"""Everything that the next batch depends on: gathering it, and putting it back."""
+
+import copy
+import warnings
+from typing import Any
+
+import torch
+
+from trialog._errors import InvalidTrial
+from trialog.pytorch._callbacks import PyTorchCallback
+from trialog.pytorch._optimization import Optimization, parameters_of
+from trialog.pytorch._snapshot import thaw
+from trialog.pytorch._trial import PyTorchTrial
+
+_FOR_TORCH = ("models_state_dict", "optimizers_state_dict", "tensors")
+
+
+class TrialState:
+    def __init__(
+        self, trial: PyTorchTrial, optimization: Optimization, callbacks: dict[str, PyTorchCallback]
+    ) -> None:
+        self._trial = trial
+        self._parts = optimization
+        self._callbacks = callbacks
+        self._as_built = copy.deepcopy(self._options())
+
+    def gather(self) -> dict[str, Any]:
+        """The result refers to live tensors."""
+        parts = self._parts
+        return {
+            "models_state_dict": [model.state_dict() for model in parts.models],
+            "model_names": parts.model_names,
+            "optimizers_state_dict": [each.state_dict() for each in parts.optimizers],
+            "lr_schedulers_state_dict": [each.scheduler.state_dict() for each in parts.schedulers],
+            "as_built": self._as_built,
+            "tensors": {
+                name: {"value": None if covered else tensor, "trains": tensor.requires_grad}
+                | {"grad": tensor.grad if tensor.is_leaf else None}
+                for name, (tensor, covered) in self._tensors().items()
+            },
+            "modes": {name: module.training for name, module in self._modules().items()},
+            "callbacks": {name: each.state_dict() for name, each in self._callbacks.items()},
+            "trial": self._trial.state_dict(),
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        parts = self._parts
+        for model, state in _pairs("models", parts.models, saved["models_state_dict"]):
+            model.load_state_dict(state)
+        for optimizer, state in _pairs(
+            "optimizers", parts.optimizers, saved["optimizers_state_dict"]
+        ):
+            _load_optimizer(optimizer, state)
+        self._restore_options(saved)
+        for name, (tensor, _) in self._tensors().items():
+            if name in saved["tensors"]:
+                _restore_tensor(tensor, **saved["tensors"][name])
+        for name, module in self._modules().items():
+            module.training = saved["modes"].get(name, module.training)
+        for name, callback in self._callbacks.items():
+            if name in saved["callbacks"]:
+                callback.load_state_dict(saved["callbacks"][name])
+            else:
+                warnings.warn(f"The checkpoint has no state for the callback {name}.", stacklevel=1)
+        if saved["trial"] != {}:
+            self._trial.load_state_dict(saved["trial"])
+
+    def _options(self) -> dict[str, Any]:
+        return {
+            "groups": [
+                [
+                    {key: value for key, value in group.items() if key != "params"}
+                    for group in groups
+                ]
+                for groups in (optimizer.param_groups for optimizer in self._parts.optimizers)
+            ],
+            "schedulers": [each.scheduler.state_dict() for each in self._parts.schedulers],
+        }
+
+    def _restore_options(self, saved: dict[str, Any]) -> None:
+        """An option that this revision builds differently wins over the saved one."""
+        then, now = saved["as_built"], self._as_built
+        for optimizer, *built in zip(
+            self._parts.optimizers, then["groups"], now["groups"], strict=True
+        ):
+            for group, old, new in zip(optimizer.param_groups, *built, strict=False):
+                rate = group.get("lr")
+                group.update(_merge({key: group[key] for key in old if key in group}, old, new))
+                if rate is not None:
+                    group["lr"] = _rebased(rate, _base_rate(old), _base_rate(new))
+        states = _pairs("schedulers", self._parts.schedulers, saved["lr_schedulers_state_dict"])
+        for (each, state), old, new in zip(
+            states, then["schedulers"], now["schedulers"], strict=True
+        ):
+            merged = _merge(state, old, new)
+            if "_last_lr" in merged and not _equal(then["groups"], now["groups"]):
+                merged["_last_lr"] = [
+                    group["lr"] for group in each.scheduler.optimizer.param_groups
+                ]
+            each.scheduler.load_state_dict(copy.deepcopy(merged))
+
+    def _tensors(self) -> dict[str, tuple[torch.Tensor, bool]]:
+        """Each parameter and buffer once, and whether a model's own state holds its value."""
+        found: dict[int, tuple[str, torch.Tensor, bool]] = {}
+        for prefix, module in self._modules().items():
+            for name, parameter in module.named_parameters(prefix, recurse=False):
+                found.setdefault(id(parameter), (name, parameter, True))
+            for name, buffer in module.named_buffers(recurse=False):
+                if name in module._non_persistent_buffers_set:
+                    found.setdefault(id(buffer), (f"{prefix}.{name}", buffer, False))
+        for i, optimizer in enumerate(self._parts.optimizers):
+            for j, tensor in enumerate(parameters_of(optimizer)):
+                found.setdefault(id(tensor), (f"optimizer{i}.{j}", tensor, False))
+        return {name: (tensor, covered) for name, tensor, covered in found.values()}
+
+    def _modules(self) -> dict[str, torch.nn.Module]:
+        return {
+            name: module
+            for i, model in enumerate(self._parts.models)
+            for name, module in model.named_modules(prefix=f"model{i}")
+        }
+
+
+def thaw_state(snapshot: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """What torch copies into place by itself stays on the host, to spare the device's memory."""
+    return {
+        key: thaw(each, "cpu" if key in _FOR_TORCH else device) for key, each in snapshot.items()
+    }
+
+
+def _pairs(kind: str, built: list[Any], saved: list[Any]) -> list[tuple[Any, Any]]:
+    if len(built) != len(saved):
+        raise InvalidTrial(
+            f"The checkpoint has {len(saved)} {kind}, but the trial wraps {len(built)}. "
+            "Wrap the same ones in the same order, or start a new trial."
+        )
+    return list(zip(built, saved, strict=True))
+
+
+def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    optimizer.load_state_dict(state)
+    # That casts each moment to its parameter's dtype, which loses bits where the two differ.
+    for index, parameter in enumerate(parameters_of(optimizer)):
+        for key, saved in state.get("state", {}).get(index, {}).items():
+            loaded = optimizer.state[parameter].get(key)
+            if torch.is_tensor(saved) and torch.is_tensor(loaded) and loaded.dtype != saved.dtype:
+                optimizer.state[parameter][key] = saved.to(loaded.device)
+
+
+def _restore_tensor(
+    tensor: torch.Tensor, value: torch.Tensor | None, trains: bool, grad: torch.Tensor | None
+) -> None:
+    if torch.nn.parameter.is_lazy(tensor):
+        return
+    if value is not None:
+        tensor.data = value.to(tensor.device)
+    if tensor.is_leaf:
+        tensor.requires_grad_(trains)
+        tensor.grad = None if grad is None else grad.to(tensor.device)
+
+
+def _base_rate(group: dict[str, Any]) -> Any:
+    return group.get("initial_lr", group.get("lr"))
+
+
+def _rebased(rate: Any, old_base: Any, new_base: Any) -> Any:
+    if _equal(old_base, new_base):
+        return rate
+    return new_base if rate == old_base or not old_base else rate * (new_base / old_base)
+
+
+def _merge(saved: Any, old: Any, new: Any) -> Any:
+    """`saved`, but with each value of `new` that differs from its place in `old`."""
+    if _equal(old, new):
+        return saved
+    if all(type(each) is dict for each in (saved, old, new)):
+        changed = {key: _merge(saved.get(key), old.get(key), new[key]) for key in new}
+        return saved | {key: changed[key] for key in new if not _equal(old.get(key), new[key])}
+    if all(type(each) is list and len(each) == len(new) for each in (new, saved, old)):
+        return [_merge(*three) for three in zip(saved, old, new, strict=True)]
+    return new
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    if hasattr(a, "tolist") and hasattr(b, "tolist"):
+        return _equal(a.tolist(), b.tolist())
+    return bool(a == b or (a != a and b != b))

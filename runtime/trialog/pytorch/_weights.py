@@ -1,0 +1,35 @@
+"""One model's weights out of a checkpoint."""
+
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from trialog._errors import ConfigError
+from trialog.pytorch import _snapshot
+
+
+def read_weights(checkpoint: Path, model: str | None) -> dict[str, Any]:
+    snapshot = _snapshot.read(checkpoint)
+    names = snapshot["model_names"]
+    if model is not None and model not in names:
+        known = ", ".join(name for name in names if name) or "none"
+        raise ConfigError(
+            f"No model is named {model!r}; the names given to wrap_model are: {known}. "
+            "Use one of those, or no name for the first model."
+        )
+    state = _snapshot.thaw(snapshot["models_state_dict"][names.index(model) if model else 0])
+    # torch.compile puts a module behind this attribute.
+    return {key.replace("_orig_mod.", ""): value for key, value in state.items()}
+
+
+def as_safetensors(weights: dict[str, Any]) -> bytes:
+    for key, value in weights.items():
+        if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
+            raise ConfigError(
+                f"The model's {key} is not a tensor with values, so safetensors cannot hold it."
+            )
+    # The format has no place for tied or strided tensors.
+    apart = {key: value.to_dense().contiguous().clone() for key, value in weights.items()}
+    return safetensors.torch.save(apart, metadata={"format": "pt"})
