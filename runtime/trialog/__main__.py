@@ -1,0 +1,3 @@
+from trialog._cli import main
+
+main()

@@ -1,0 +1,5 @@
+"""The `trialog` command."""
+
+from trialog._cli.app import main
+
+__all__ = ["main"]

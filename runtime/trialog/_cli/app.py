@@ -1,0 +1,59 @@
+"""The group of commands, and what becomes of their errors."""
+
+import importlib
+import logging
+from typing import Any
+
+import click
+
+from trialog._cli.text import say
+from trialog._errors import ConfigError, LogCorrupted, TrialFailed, TrialLocked, TrialogError
+
+# Each is imported when it is used, so that reading a trial does not wait for trio.
+_COMMANDS = {
+    "run": "running",
+    "resume": "running",
+    "status": "status",
+    "log": "reading",
+    "metrics": "reading",
+    "export": "export",
+    "init": "starter",
+    "demo": "demo",
+}
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage(), style="yellow")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module = importlib.import_module(f"trialog._cli.{_COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TrialogError as error:
+            say(f"Error: {error}", style="red")
+            ctx.exit(exit_code(error))
+
+
+def exit_code(error: TrialogError) -> int:
+    if isinstance(error, TrialFailed):
+        return 2 if error.failure and error.failure.type == "ConfigError" else 1
+    return 2 if isinstance(error, ConfigError | TrialLocked | LogCorrupted) else 1
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="trialog")
+def main() -> None:
+    """Run a PyTorch trial that survives any kill with the same bits."""
+    logging.getLogger("trialog").addHandler(_Notices())

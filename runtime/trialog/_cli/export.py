@@ -1,0 +1,39 @@
+"""`trialog export`."""
+
+from pathlib import Path
+
+import click
+import trio
+
+from trialog._cli.options import at_option
+from trialog._cli.text import one_line, show
+from trialog._errors import ConfigError
+from trialog._inspect.weights import weights_at
+from trialog._store.branch import At
+from trialog._store.disk import Disk, writing
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@click.argument("out", metavar="OUT.safetensors", type=click.Path(dir_okay=False, path_type=Path))
+@at_option
+@click.option("--model", metavar="NAME", help="A name given to wrap_model. [default: the first]")
+def export(folder: Path, out: Path, at: At, model: str | None) -> None:
+    """Write a model's weights, rebuilding them if no checkpoint is there."""
+    if out.suffix != ".safetensors":
+        raise ConfigError(
+            f"{out} would hold safetensors. Give it a name that ends in .safetensors."
+        )
+    weights = trio.run(weights_at, folder, at, model)
+
+    from trialog.pytorch._weights import as_safetensors
+
+    disk, draft = Disk(), out.with_name(f".{out.name}.new")
+    with writing(out):
+        disk.ensure_folder(out.parent)
+        try:
+            disk.write(draft, as_safetensors(weights))
+            disk.publish(draft, out)
+        finally:
+            disk.remove(draft)
+    show(f"Wrote {len(weights)} tensors to {one_line(out)}")

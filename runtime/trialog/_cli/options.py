@@ -1,0 +1,49 @@
+"""Options that several commands share."""
+
+from typing import Any
+
+import click
+
+from trialog._store.config import parse_value
+
+
+def _parse_overrides(
+    _: click.Context, __: click.Parameter, pairs: tuple[str, ...]
+) -> dict[str, Any]:
+    overrides = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not key or not equals:
+            raise click.BadParameter(f"{pair!r} is not KEY=VALUE, such as hyperparameters.lr=1e-3.")
+        overrides[key.strip()] = parse_value(value, f"--set {key}")
+    return overrides
+
+
+def _parse_at(_: click.Context, __: click.Parameter, text: str | None) -> int | str | None:
+    if text is None or text in ("best", "latest"):
+        return text
+    if not text.isdecimal() or len(text) > 18:
+        raise click.BadParameter(f"{text!r} is neither best nor a number of batches.")
+    return int(text)
+
+
+set_option = click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=_parse_overrides,
+    help="Change a key of the config. KEY is dotted and VALUE is YAML. May be repeated.",
+)
+device_option = click.option(
+    "--device",
+    "slots",
+    type=click.Choice(["auto", "cpu", "cuda"]),
+    default="auto",
+    callback=lambda _, __, device: 1 if device == "auto" else [device],
+    help="auto takes a GPU if there is one.",
+)
+at_option = click.option(
+    "--at", metavar="N|best", callback=_parse_at, help="After N batches. [default: the latest]"
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Write one JSON object a line.")

@@ -1,0 +1,51 @@
+"""Turning signals into a preemption. Only the command line does this, never the library."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+import trio
+
+from trialog._core.signals import PREEMPTION_SIGNALS
+
+_ABORTED = 128 + signal.SIGINT
+
+
+class Preemption:
+    """Listens from its creation, so that a signal during start-up is not lost."""
+
+    def __init__(self) -> None:
+        self._received: set[int] = set()
+        self._forward: Callable[[], None] | None = None
+        for number in PREEMPTION_SIGNALS:
+            signal.signal(number, self._handle)
+
+    @contextlib.contextmanager
+    def forwarded_to(self, preempt: Callable[[], None]) -> Iterator[None]:
+        token = trio.lowlevel.current_trio_token()
+        self._forward = lambda: token.run_sync_soon(preempt)
+        if self._received:
+            preempt()
+        try:
+            yield
+        finally:
+            self._forward = None
+
+    def finish(self) -> None:
+        """Python drops its handlers as it exits, and a late signal would change the exit code."""
+        for number in PREEMPTION_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        if number == signal.SIGINT:
+            again = number in self._received
+            message = "Aborted. The trial can be resumed." if again else "Saving. Ctrl-C aborts."
+            with contextlib.suppress(OSError):
+                os.write(2, f"\x1b[?25h\n{message}\n".encode() if os.isatty(2) else b"")
+            if again:
+                os._exit(_ABORTED)  # As safe as any other kill.
+        self._received.add(number)
+        if self._forward:
+            self._forward()

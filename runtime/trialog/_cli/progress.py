@@ -1,0 +1,130 @@
+"""Showing a running trial: a live bar on a terminal, and plain lines elsewhere."""
+
+import codecs
+import contextlib
+import math
+import sys
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import trio
+from rich import progress
+from rich.table import Column
+from rich.text import Text
+
+from trialog._cli.story import tell
+from trialog._cli.text import console, metrics_line, say
+from trialog._coordinator.runtime import services
+from trialog._coordinator.trial import Trial
+from trialog_wire import events
+from trialog_wire.workloads import Trained, Validated
+
+_REFRESH_SECONDS = 0.2
+_SECONDS_BETWEEN_LINES = 2.0
+
+
+class _OutputTail:
+    """Passes on what workers add to their log file."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = path.stat().st_size if path.exists() else 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unfinished = ""
+
+    def relay(self, *, last: bool = False) -> None:
+        with contextlib.suppress(OSError), self._path.open("rb") as file:
+            file.seek(self._offset)
+            while data := file.read(1 << 20):
+                self._offset += len(data)
+                self._write(self._decoder.decode(data))
+        if last and self._unfinished:
+            self._write("\n")
+
+    def _write(self, text: str) -> None:
+        *lines, unfinished = (self._unfinished + text).split("\n")
+        self._unfinished = unfinished[unfinished.rfind("\r", 0, -1) + 1 :]
+        if lines and console().is_terminal:
+            console().print(Text.from_ansi("\n".join(line.rstrip("\r") for line in lines)))
+        else:
+            sys.stderr.writelines(f"{line}\n" for line in lines)
+            sys.stderr.flush()
+
+
+class _Rate(progress.ProgressColumn):
+    def render(self, task: progress.Task) -> Text:
+        return Text(f"{task.speed:.1f}/s" if task.speed else "", style="progress.data.speed")
+
+
+class _Display:
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+        self._output = _OutputTail(trial._ledger.folder.worker_log)
+        self._next = trial._ledger.count
+        self._training = self._validation = ""
+        self._quiet_until: dict[str, float] = {}
+        self.bar = progress.Progress(
+            progress.BarColumn(bar_width=20),
+            progress.MofNCompleteColumn(),
+            _Rate(),
+            progress.TimeRemainingColumn(compact=True),
+            progress.TextColumn(
+                "{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)
+            ),
+            console=console(),
+            auto_refresh=False,
+            transient=True,
+            expand=True,
+            disable=not console().is_terminal,
+        )
+        self._task = self.bar.add_task("starting", total=None, completed=trial._progress()[0])
+
+    def refresh(self, *, last: bool = False) -> None:
+        self._output.relay(last=last)
+        for event in self._trial._ledger.read(self._next, durable=True):
+            self._next = event.seq + 1
+            self._note(event)
+        done, total, activity = self._trial._progress()
+        restarts = self._trial.state.restarts
+        parts = activity, restarts and f"restarts={restarts}", self._training, self._validation
+        description = "  ".join(part for part in parts if part)
+        self.bar.update(self._task, completed=done, total=total, description=description)
+        self.bar.refresh()
+
+    def _note(self, event: events.Event) -> None:
+        match event:
+            case events.WorkloadCompleted(response=Trained(metrics)):
+                self._training = metrics_line(metrics, most=2)
+                self._routine("step", event)
+            case events.WorkloadCompleted(response=Validated(metrics)):
+                self._validation = f"val: {metrics_line(metrics, most=2)}"
+                self._routine("validation", event, always=True)
+            case events.WorkerStarted() | events.WorkloadRepeated() | events.CheckpointCommitted():
+                self._routine(event.type, event)
+            case events.WorkerLost() | events.WorkloadFailed() | events.CheckpointFailed():
+                say(tell(event) or "", style="yellow")
+
+    def _routine(self, topic: str, event: events.Event, *, always: bool = False) -> None:
+        if always or (self.bar.disable and event.time >= self._quiet_until.get(topic, -math.inf)):
+            self._quiet_until[topic] = event.time + _SECONDS_BETWEEN_LINES
+            say(tell(event) or "")
+
+
+@contextlib.asynccontextmanager
+async def showing(trial: Trial) -> AsyncIterator[None]:
+    display = _Display(trial)
+
+    async def keep_fresh() -> None:
+        with contextlib.suppress(OSError):  # A lost terminal is no reason to stop training.
+            while True:
+                display.refresh()
+                await trio.sleep(_REFRESH_SECONDS)
+
+    with display.bar if console().is_terminal else contextlib.nullcontext():
+        try:
+            async with services() as nursery:
+                nursery.start_soon(keep_fresh)
+                yield
+        finally:
+            with contextlib.suppress(OSError):
+                display.refresh(last=True)

@@ -1,0 +1,94 @@
+"""`trialog run` and `trialog resume`."""
+
+import functools
+import re
+import shlex
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+import trio
+
+from trialog._cli.options import device_option, set_option
+from trialog._cli.preemption import Preemption
+from trialog._cli.progress import showing
+from trialog._cli.rehearsal import rehearse
+from trialog._cli.status import summary
+from trialog._cli.text import say, show
+from trialog._coordinator.runtime import open_runtime
+from trialog._coordinator.slots import SlotSpec
+from trialog._errors import TrialFailed
+from trialog._store.config import Config
+from trialog._store.views import TrialState
+
+_EXIT_CODES = {"invalid_hp": 3, "out_of_memory": 3, "preempted": 75}
+
+
+def _shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    current_code = click.option(
+        "--current-code", is_flag=True, help="Record and run the code as it is now."
+    )
+    return set_option(device_option(current_code(command)))
+
+
+@click.command()
+@click.argument("config_file", metavar="CONFIG", type=click.Path(path_type=Path))
+@click.option(
+    "--dir",
+    "folder",
+    type=click.Path(path_type=Path),
+    help="The trial folder. [default: runs/NAME]",
+)
+@click.option("--test", is_flag=True, help="Try each part once, in a scratch folder.")
+@_shared_options
+def run(
+    config_file: Path,
+    folder: Path | None,
+    test: bool,
+    overrides: dict[str, Any],
+    slots: SlotSpec,
+    current_code: bool,
+) -> None:
+    """Start a trial, or resume it if its folder holds one."""
+    if test:
+        trio.run(rehearse, Config.load(config_file, overrides), slots)
+        return
+    preemption = Preemption()
+    config = Config.load(config_file, overrides)
+    folder = folder or Path("runs", re.sub(r"[^\w.+ -]|^\.|^$", "_", config.name)[:100])
+    _train(folder, slots, preemption, config=config, current_code=current_code)
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@_shared_options
+def resume(folder: Path, overrides: dict[str, Any], slots: SlotSpec, current_code: bool) -> None:
+    """Resume a trial with its recorded config."""
+    _train(folder, slots, Preemption(), overrides=overrides, current_code=current_code)
+
+
+def _train(folder: Path, slots: SlotSpec, preemption: Preemption, **opening: Any) -> None:
+    try:
+        state = trio.run(functools.partial(_run_to_end, folder, slots, preemption, **opening))
+    except TrialFailed as error:
+        advice = f"After a fix, go on with: trialog resume {shlex.quote(str(folder))}"
+        raise TrialFailed(f"{error}\n{advice}", error.failure) from None
+    finally:
+        preemption.finish()
+    for line in summary(state, folder):
+        show(line)
+    if state.status == "preempted":
+        say("The work is saved. Run the same command to go on.")
+    sys.exit(_EXIT_CODES.get(state.status, 0))
+
+
+async def _run_to_end(
+    folder: Path, slots: SlotSpec, preemption: Preemption, **opening: Any
+) -> TrialState:
+    async with open_runtime(slots) as runtime:
+        async with runtime.open_trial(folder, retry=True, **opening) as trial, showing(trial):
+            with preemption.forwarded_to(trial.preempt):
+                await trial.run()
+        return trial.state

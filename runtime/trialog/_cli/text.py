@@ -1,0 +1,67 @@
+"""Writing to the terminal, where whatever came from a user or a log stays text."""
+
+import functools
+import json
+import math
+import re
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MOST_METRICS = 6
+
+
+def inert(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: object) -> str:
+    return inert(str(text)).replace("\n", "\\n").replace("\t", "\\t")
+
+
+@functools.cache
+def console() -> "Console":
+    from rich.console import Console
+
+    return Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def say(message: str, style: str | None = None) -> None:
+    """A message, to stderr."""
+    console().print(inert(message), style=style)
+
+
+def show(line: str) -> None:
+    """A result, to stdout."""
+    sys.stdout.write(f"{inert(line)}\n")
+
+
+def show_json(value: object) -> None:
+    sys.stdout.write(json.dumps(jsonable(value), allow_nan=False, default=str) + "\n")
+
+
+def jsonable(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    if attrs.has(value.__class__):
+        value = attrs.asdict(value, recurse=False)
+    if isinstance(value, Mapping):
+        return {key: jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    return value
+
+
+def number(value: object) -> str:
+    return f"{value:.5g}" if isinstance(value, float) else f"{one_line(value):.40}"
+
+
+def metrics_line(metrics: Mapping[str, object], most: int | None = _MOST_METRICS) -> str:
+    pairs = [f"{one_line(name)}={number(value)}" for name, value in metrics.items()]
+    return " ".join(pairs[:most]) + (" ..." if most and len(pairs) > most else "")

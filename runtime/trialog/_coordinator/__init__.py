@@ -1,0 +1,1 @@
+"""The one async layer. It runs under trio and never imports torch."""

@@ -1,0 +1,212 @@
+"""Runs the calls on one trial in order, in a task that no caller can cancel."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import trio
+from attrs import Factory, define
+
+from trialog._coordinator.ledger import Ledger
+from trialog._coordinator.slots import Slots
+from trialog._coordinator.supervisor import Ended, Interrupted, Supervisor
+from trialog._core.schedule import resolve
+from trialog._core.state import State
+from trialog._errors import InvalidHP, Preempted, StorageError, TrialFailed, TrialogError
+from trialog_wire import events
+
+T = TypeVar("T")
+
+_IDLE_SECONDS = 1.0
+
+
+@define(eq=False)
+class _Call:
+    action: Callable[[], Awaitable[Any]]
+    done: trio.Event = Factory(trio.Event)
+    result: Any = None
+    error: Exception | None = None
+
+
+class Calls:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        ledger: Ledger,
+        slots: Slots,
+        may_keep_lock: Callable[[], bool],
+    ) -> None:
+        self._supervisor = supervisor
+        self._ledger = ledger
+        self._slots = slots
+        self._may_keep_lock = may_keep_lock
+        self._queue: deque[_Call] = deque()
+        self._active: _Call | None = None
+        self._last: _Call | None = None
+        self._unreported: Exception | None = None
+
+    async def call(self, action: Callable[[], Awaitable[T]]) -> T:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if self._last:
+            raise TrialogError(
+                f"This handle of {self._ledger.folder.path} is closed. Use it inside its "
+                "open_trial block, or open the trial again."
+            )
+        call = self._enqueue(action)
+        try:
+            await call.done.wait()
+        finally:
+            if call in self._queue:
+                self._queue.remove(call)
+            elif call is self._active:
+                self._supervisor.abandoned = True
+                self._supervisor.notice()
+        if call.error:
+            raise call.error
+        result: T = call.result
+        return result
+
+    async def close(self) -> None:
+        """Pause, once the calls that are queued have ended."""
+        self._last = self._last or self._enqueue(self._leave)
+        await self._last.done.wait()
+        error, self._last.error = self._last.error, None
+        if error:
+            raise error
+
+    async def serve(self) -> None:
+        try:
+            while not self._last or self._queue:
+                if self._queue:
+                    await self._run(self._queue.popleft())
+                else:
+                    await self._idle()
+        finally:
+            with trio.CancelScope(shield=True):
+                await self._ledger.close()
+            if self._last:
+                self._last.done.set()
+
+    async def pause(self) -> None:
+        state = self._ledger.state
+        if state.status in ("running", "paused", "preempted") and state.position != state.fresh:
+            await self._supervisor.save()
+        await self._supervisor.settle()
+        await self.halt(_status_at_rest(self._ledger.state))
+
+    async def halt(self, status: events.Halt) -> None:
+        await self._supervisor.release()
+        self.declare(status)
+
+    def declare(self, status: events.Halt) -> None:
+        state = self._ledger.state
+        if status != state.status:
+            self._ledger.append(events.TrialHalted(status, state.invalid_hp and state.failure))
+
+    def _enqueue(self, action: Callable[[], Awaitable[Any]]) -> _Call:
+        self._queue.append(call := _Call(action))
+        self._supervisor.bell.ring()
+        return call
+
+    async def _run(self, call: _Call) -> None:
+        self._active, self._supervisor.abandoned = call, False
+        try:
+            error, self._unreported = self._unreported, None
+            if error and call is not self._last:
+                raise error
+            call.result = await self._guarded(call.action)
+        except Exception as error:
+            call.error = error
+        self._active = None
+        if isinstance(call.error, Preempted) and not self._supervisor.abandoned:
+            self._supervisor.preempting = False
+        self._supervisor.abandoned = False
+        if call is not self._last:
+            call.done.set()
+
+    async def _guarded(self, action: Callable[[], Awaitable[T]]) -> T:
+        """Whatever happens, the caller hears of it only once the log has it on disk."""
+        try:
+            return await self._translated(action)
+        except StorageError:
+            await self._supervisor.release(gently=False)
+            raise
+        finally:
+            if self._supervisor.live:
+                await self._ledger.sync()
+            else:
+                await self._supervisor.release()
+                await self._ledger.seal()
+                await self._ledger.rest(keep_lock=self._may_keep_lock())
+
+    async def _translated(self, action: Callable[[], Awaitable[T]]) -> T:
+        try:
+            try:
+                return await action()
+            except Interrupted:
+                if self._supervisor.preempting:
+                    await self.give_way()
+                raise Preempted(
+                    "The trial was preempted, and its work is saved. Call again to go on."
+                ) from None
+        except Ended:
+            state = self._ledger.state
+            if state.invalid_hp:
+                await self.halt("invalid_hp")
+            raise ending_error(state) from None
+
+    async def give_way(self, status: events.Halt = "preempted") -> None:
+        await self._supervisor.save_in_haste()
+        await self.halt(status)
+
+    async def _leave(self) -> None:
+        """As `pause`, but it starts no worker just to save what an earlier writer left."""
+        try:
+            if self._supervisor.live:
+                await self.pause()
+            elif self._ledger.state.status == "running" and self._ledger.is_writable:
+                await self.halt(_status_at_rest(self._ledger.state))
+        except Interrupted:
+            await self.give_way(_status_at_rest(self._ledger.state))
+        finally:
+            await self._supervisor.release(gently=False)
+
+    async def _idle(self) -> None:
+        supervisor = self._supervisor
+        settled_at = trio.current_time() + _IDLE_SECONDS
+        while not self._queue and supervisor.live and trio.current_time() < settled_at:
+            await supervisor.bell.wait(settled_at - trio.current_time())
+        if supervisor.live and not self._queue:
+            await self._in_background(self._ledger.seal)
+        while not self._queue:
+            if supervisor.claim and self._slots.is_wanted():
+                supervisor.claim.giving_way = True
+                await self._in_background(self._leave)
+            else:
+                await supervisor.bell.wait()
+
+    async def _in_background(self, action: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await self._guarded(action)
+        except TrialogError as error:
+            self._unreported = error
+
+
+def _status_at_rest(state: State) -> events.Halt:
+    if state.status not in ("running", "interrupted"):
+        return state.status
+    end = resolve(state, state.settings.searcher.max_length)
+    is_done = state.reached is not None and state.reached.steps_completed == end
+    return "completed" if is_done else "paused"
+
+
+def ending_error(state: State) -> TrialogError:
+    failure = state.failure
+    assert failure, "a trial that ends badly logs why"
+    if state.invalid_hp:
+        return InvalidHP(failure.message)
+    where = "" if failure.batch_idx is None else f" at batch {failure.batch_idx}"
+    cause = failure.traceback.strip()
+    if failure.message not in cause:
+        cause = f"{failure.message}\n{cause}".strip()
+    return TrialFailed(f"The trial failed{where}.\n{cause}", failure)

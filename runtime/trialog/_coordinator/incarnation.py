@@ -1,0 +1,344 @@
+"""A trial as it lives in one worker: restored, caught up with the log, then working."""
+
+import functools
+import logging
+import math
+import uuid as uuids
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import trio
+from attrs import evolve, frozen
+
+from trialog._coordinator.ledger import Ledger
+from trialog._coordinator.worker import Worker, WorkerLost
+from trialog._coordinator.world import World
+from trialog._core.parsing import unparse
+from trialog._core.restore import Plan, divergence, position_after
+from trialog._core.retention import expired
+from trialog._core.schedule import numbered
+from trialog._store.opening import warn_of_damage
+from trialog_wire import events, messages
+from trialog_wire.workloads import (
+    RUNTIME,
+    Failure,
+    Position,
+    Response,
+    Saved,
+    Suspended,
+    Trained,
+    Validated,
+    Workload,
+)
+
+_log = logging.getLogger("trialog")
+
+
+class Setback(Exception):
+    """The worker cannot go on, and the log says why. With no failure, it is not to blame."""
+
+    def __init__(self, failure: Failure | None = None) -> None:
+        self.failure = failure
+
+
+@frozen
+class Manner:
+    """How a trial is being run."""
+
+    rehearsal: bool = False
+    """Nothing that it does counts, so the trial is told that it is replaying."""
+    refuse_divergence: bool = False
+
+
+class Incarnation:
+    def __init__(
+        self,
+        world: World,
+        ledger: Ledger,
+        worker: Worker,
+        plan: Plan,
+        manner: Manner,
+        preempting: Callable[[], bool],
+    ) -> None:
+        self._world = world
+        self._ledger = ledger
+        self._manner = manner
+        self._preempting = preempting
+        self.worker = worker
+        self.plan = plan
+        self.position = plan.start
+        self.batches_seen = plan.start.batches
+        self.caught_up = False
+        self._diverged = False
+        self._saved_position = plan.start
+        self._unsaved_seconds = 0.0
+        self._writing: tuple[str, Position] | None = None
+        self._reports: dict[str, messages.Written | messages.WriteFailed] = {}
+        self._has_callbacks = False
+        self._unannounced: str | None = None
+
+    @property
+    def is_current(self) -> bool:
+        """Whether it runs the latest revision, at the end of the log."""
+        state = self._ledger.state
+        return self.position == state.position and self.plan.revision == len(state.revisions) - 1
+
+    async def start(self, threads: int) -> None:
+        state, folder, plan = self._ledger.state, self._ledger.folder, self.plan
+        revision, checkpoint = state.revisions[plan.revision], plan.checkpoint
+        threads = revision.settings.resources.threads or state.threads or threads
+        stored = None
+        if checkpoint:
+            path, files = str(folder.checkpoint(checkpoint.uuid)), dict(checkpoint.files)
+            stored = messages.StoredCheckpoint(checkpoint.uuid, path, files, plan.start.batches)
+        start = messages.Start(
+            revision.trial_id,
+            unparse(revision.settings),
+            unparse(state.revisions[0].settings),
+            state.opened.root if state.opened else str(folder.path),
+            str(folder.code(revision.code)),
+            str(folder.output),
+            threads,
+            stored,
+            replaying=self._manner.rehearsal or not self.is_current,
+        )
+        ready = await self._ask(start)
+        if stored and isinstance(ready, messages.Damaged):
+            warn_of_damage(Path(stored.path), ready.reason)
+            await self._drop([events.CheckpointDropped(stored.uuid, ready.reason)])
+            raise Setback
+        assert isinstance(ready, messages.Ready), ready
+        _warn_if_changed(dict(state.environment or ready.environment), ready.environment)
+        self._has_callbacks = ready.has_callbacks
+        restored = stored.uuid if stored else None
+        self._ledger.append(
+            events.WorkerStarted(
+                self.worker.pid, plan.revision, restored, ready.shape, threads, ready.environment
+            )
+        )
+
+    async def catch_up(self, check_interrupt: Callable[[], None]) -> None:
+        """Repeat what the log holds between here and the plan's end."""
+        await self._rewrite_if_pending()
+        for answer in self._ledger.read(self.position.seq + 1):
+            if self.position >= self.plan.end:
+                break
+            if not isinstance(answer, events.Answer) or isinstance(answer.response, Saved):
+                continue
+            while self.position < position_after(answer):
+                check_interrupt()
+                await self._save_if_due()
+                await self._repeat(answer)
+            await self._rewrite_if_pending()
+        if self._diverged:
+            await self.save()
+        self.caught_up = True
+
+    async def perform(self, workload: Workload) -> Response | None:
+        """Run a new workload. Return None if it has yet to be finished."""
+        if workload.kind is Workload.Kind.CHECKPOINT_MODEL:
+            return await self._checkpoint(workload)
+        await self._save_if_due()
+        await self._announce()
+        self._ledger.append(events.WorkloadIssued(workload))
+        result = await self._execute(messages.Execute(workload, self._manner.rehearsal))
+        if not isinstance(result, Suspended):
+            return self._complete(workload, result)
+        if workload.total_batches_processed + result.batches_done > self.position.batches:
+            self._ledger.append(events.WorkloadSuspended(workload, result))
+            self.position = self._ledger.state.position
+        return None
+
+    async def save(self, *, even_if_fresh: bool = False) -> None:
+        """Return once a checkpoint of where the worker is has been committed."""
+        if self.position != self._saved_position or even_if_fresh:
+            await self._begin_saving()
+        await self.settle()
+
+    async def settle(self) -> None:
+        """Wait for the checkpoint that is being written, and run the hooks that follow it."""
+        await self._finish_writing()
+        await self._announce()
+
+    async def terminate(self) -> None:
+        """Let the shutdown hooks run. Whatever becomes of them, the trial's results stand."""
+        self._writing = None
+        self.worker.ask(messages.Terminate())
+        try:
+            while not isinstance(news := await self.worker.listen(math.inf), messages.Reply):
+                pass
+        except WorkerLost:
+            return
+        if isinstance(news.result, Failure):
+            _log.warning("A shutdown hook failed:\n%s", news.result.traceback)
+
+    async def _save_if_due(self) -> None:
+        if self._seconds_to_checkpoint() <= 0:
+            self._unsaved_seconds = 0.0
+            if self.position != self._saved_position:
+                await self._begin_saving()
+
+    async def _begin_saving(self) -> None:
+        if self.is_current:
+            kind = Workload.Kind.CHECKPOINT_MODEL
+            await self._checkpoint(numbered(self._ledger.state, kind, origin=RUNTIME))
+        else:  # Behind the end of the log there is no place for a workload.
+            await self._snapshot(self._new_uuid(), replaying=True)
+
+    async def _finish_writing(self) -> None:
+        while self._writing:
+            await self._listen(math.inf)
+
+    async def _repeat(self, answer: events.Answer) -> None:
+        goal = position_after(answer)
+        suspend_at = goal.batches if isinstance(answer.response, Suspended) else None
+        await self._announce()
+        result = await self._execute(messages.Execute(answer.workload, True, suspend_at))
+        if isinstance(result, Suspended):
+            batches = answer.workload.total_batches_processed + result.batches_done
+            if batches < goal.batches:
+                self.position = evolve(self.position, batches=batches)
+                return
+        self.position = goal
+        difference = divergence(answer, result)
+        self._ledger.append(events.WorkloadRepeated(answer.workload, difference is None))
+        if difference and not self._diverged:
+            self._diverged = True
+            self._report(difference)
+
+    def _report(self, difference: events.Diverged) -> None:
+        self._ledger.append(difference)
+        message = (
+            f"The trial does not repeat itself: at batch {difference.batch_idx}, "
+            f"{difference.metric} was {difference.logged!r:.80} and is now "
+            f"{difference.repeated!r:.80}. The usual causes are state that is in no state_dict, "
+            "a private random generator, and changed data or hardware."
+        )
+        strict = self._ledger.state.settings.reproducibility.deterministic == "strict"
+        if strict or self._manner.refuse_divergence:
+            self._fail(None, Failure("misuse", "Diverged", message, difference.batch_idx))
+        _log.warning("%s It goes on from the new weights.", message)
+
+    async def _rewrite_if_pending(self) -> None:
+        pending = self._ledger.state.pending
+        if pending and pending.position == self.position:
+            await self._snapshot(pending.uuid, replaying=True)
+            await self.settle()
+
+    async def _checkpoint(self, workload: Workload) -> Response:
+        await self.settle()
+        self._ledger.append(events.WorkloadIssued(workload))
+        saved = await self._snapshot(self._new_uuid(), self._manner.rehearsal, workload)
+        return self._complete(workload, saved)
+
+    async def _snapshot(
+        self, uuid: str, replaying: bool, workload: Workload | None = None
+    ) -> Saved:
+        await self.settle()
+        save = messages.Save(uuid, str(self.worker.scratch / uuid), replaying)
+        saved = await self._ask(save, workload)
+        assert isinstance(saved, Saved), saved
+        self._writing = uuid, self.position
+        self._saved_position, self._unsaved_seconds = self.position, 0.0
+        return saved
+
+    def _complete(self, workload: Workload, response: Response) -> Response:
+        had_nan = self._ledger.state.first_nan is not None
+        self._ledger.append(events.WorkloadCompleted(workload, response))
+        self.position = self._ledger.state.position
+        if not had_nan and (batch_idx := self._ledger.state.first_nan) is not None:
+            _log.warning("The loss of batch %d is not finite.", batch_idx)
+        return response
+
+    async def _announce(self) -> None:
+        uuid, self._unannounced = self._unannounced, None
+        if uuid and self._has_callbacks:
+            await self._ask(messages.Announce(uuid, str(self._ledger.folder.checkpoint(uuid))))
+
+    async def _execute(self, command: messages.Execute) -> Trained | Suspended | Validated:
+        result = await self._ask(command, command.workload)
+        assert isinstance(result, Trained | Suspended | Validated), result
+        return result
+
+    async def _ask(
+        self, command: messages.Command, workload: Workload | None = None
+    ) -> messages.Result:
+        self.worker.ask(command)
+        is_work = isinstance(command, messages.Execute)
+        reply = None
+        while reply is None:
+            left = self._seconds_to_checkpoint() if is_work else math.inf
+            if is_work and (left <= 0 or self._preempting()):
+                self.worker.suspend()
+                left = math.inf
+            began = trio.current_time()
+            reply = await self._listen(left)
+            self._unsaved_seconds += is_work * (trio.current_time() - began)
+        if isinstance(reply, Failure):
+            await self._finish_writing()
+            self._fail(workload, reply)
+        return reply
+
+    async def _listen(self, seconds: float) -> messages.Result | None:
+        if self._writing and (report := self._reports.get(self._writing[0])):
+            await self._commit(report, self._writing[1])
+            return None
+        try:
+            news = await self.worker.listen(seconds)
+        except WorkerLost as lost:
+            self._ledger.append(events.WorkerLost(lost.failure))
+            raise Setback(lost.failure) from None
+        match news:
+            case messages.Reply(_, result):
+                return result
+            case messages.Progress(batches):
+                self.batches_seen = batches
+            case messages.Written() | messages.WriteFailed():
+                self._reports[news.uuid] = news  # It may overtake the answer to its Save.
+        self._ledger.sync_soon()
+        return None
+
+    async def _commit(
+        self, written: messages.Written | messages.WriteFailed, position: Position
+    ) -> None:
+        uuid, folder = written.uuid, self._ledger.folder
+        self._reports.clear()
+        if isinstance(written, messages.WriteFailed):
+            self._ledger.append(events.CheckpointFailed(uuid, written.failure))
+            raise Setback(written.failure)
+        await self._world.offload(lambda: folder.commit(self.worker.scratch / uuid, uuid))
+        self._ledger.append(
+            events.CheckpointCommitted(uuid, position, written.digest, written.files)
+        )
+        self._writing, self._unannounced = None, uuid
+        await self._drop(
+            [events.CheckpointDropped(each.uuid) for each in expired(self._ledger.state)]
+        )
+
+    async def _drop(self, drops: list[events.CheckpointDropped]) -> None:
+        for drop in drops:
+            self._ledger.append(drop)
+        await self._ledger.seal()
+        for drop in drops:
+            path = self._ledger.folder.checkpoint(drop.uuid)
+            await self._world.offload(functools.partial(self._world.disk.remove, path))
+
+    def _fail(self, workload: Workload | None, failure: Failure) -> NoReturn:
+        self._ledger.append(events.WorkloadFailed(workload, failure))
+        raise Setback(failure)
+
+    def _seconds_to_checkpoint(self) -> float:
+        interval = self._ledger.state.settings.recovery.checkpoint_interval
+        return interval - self._unsaved_seconds if interval and not self._writing else math.inf
+
+    def _new_uuid(self) -> str:
+        return str(uuids.UUID(self._world.new_id(), version=4))
+
+
+def _warn_if_changed(before: dict[str, str], now: dict[str, str]) -> None:
+    changed = [
+        f"{key} {before.get(key)} is now {now[key]}" for key in now if before.get(key) != now[key]
+    ]
+    if changed:
+        _log.warning("Results may differ from an undisturbed run's: %s.", "; ".join(changed))

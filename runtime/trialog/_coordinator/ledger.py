@@ -1,0 +1,117 @@
+"""A log as the event loop uses it: appends are immediate, and syncs are shared and off the loop."""
+
+import contextlib
+import itertools
+from collections.abc import AsyncIterator, Iterator
+
+import trio
+
+from trialog._coordinator.bell import Bell
+from trialog._coordinator.world import World
+from trialog._core.fold import apply
+from trialog._core.state import State
+from trialog._errors import TrialogError
+from trialog._store.folder import Folder
+from trialog._store.log import LogWriter
+from trialog_wire.events import Event
+
+_READ_AT_ONCE = 256
+
+
+class AsyncLog:
+    def __init__(self, world: World, writer: LogWriter) -> None:
+        self._world = world
+        self._writer = writer
+        self._syncing = trio.Lock()
+        self._sync_started = False
+        self._advanced = Bell()
+        self._closed = False
+
+    @property
+    def count(self) -> int:
+        return self._writer.count
+
+    @property
+    def is_writable(self) -> bool:
+        return self._writer.error is None
+
+    def append(self, event: Event) -> Event:
+        return self._writer.append(event, self._world.now())
+
+    async def sync(self) -> None:
+        """Return once everything appended so far is on disk."""
+        wanted = self._writer.count
+        async with self._syncing:
+            if self._writer.synced < wanted:
+                await self._sync()
+                self._advanced.ring()
+
+    def sync_soon(self) -> None:
+        if not self._sync_started and self._writer.synced < self._writer.count:
+            self._sync_started = True
+            self._world.nursery.start_soon(self._sync_behind)
+
+    async def seal(self) -> None:
+        await self.sync()
+        self._writer.seal(self._world.now())
+
+    async def rest(self, *, keep_lock: bool) -> None:
+        async with self._syncing:
+            self._writer.rest(keep_lock=keep_lock)
+
+    async def close(self) -> None:
+        async with self._syncing:
+            self._closed = True
+            self._writer.close()
+        self._advanced.ring()
+
+    def read(self, since: int = 0, *, durable: bool = False) -> Iterator[Event]:
+        """The events from `since` that were appended before this call. No file stays open."""
+        reader, end = self._writer.reader(since), self._writer.synced if durable else self.count
+        while max(reader.seq, since) < end:
+            with contextlib.closing(reader.read()) as unread:
+                events = list(itertools.islice(unread, min(_READ_AT_ONCE, end - reader.seq)))
+            if not events:
+                raise TrialogError(f"{self._writer.path} was cut while it was open. Open it again.")
+            yield from (event for event in events if event.seq >= since)
+
+    async def follow(self, since: int) -> AsyncIterator[Event]:
+        """Yield each event once it is on disk, until the log is closed."""
+        while since < self._writer.synced or not self._closed:
+            if since >= self._writer.synced:
+                await self._advanced.wait()
+            for event in self.read(since, durable=True):
+                await trio.lowlevel.checkpoint()
+                since += 1
+                yield event
+
+    async def _sync(self) -> None:
+        end = self._writer.end
+        await self._world.offload(lambda: self._writer.sync(end))
+
+    async def _sync_behind(self) -> None:
+        # The writer keeps the error, and gives it to whoever next appends or syncs.
+        with contextlib.suppress(TrialogError):
+            if not self._closed:
+                await self.sync()
+        self._sync_started = False
+
+
+class Ledger(AsyncLog):
+    """A trial's log, with the state that it folds to."""
+
+    def __init__(self, world: World, folder: Folder, writer: LogWriter, state: State) -> None:
+        super().__init__(world, writer)
+        self.folder = folder
+        self.state = state
+        self.durable_state = state
+
+    def append(self, event: Event) -> Event:
+        logged = super().append(event)
+        self.state = apply(self.state, logged)
+        return logged
+
+    async def _sync(self) -> None:
+        state = self.state
+        await super()._sync()
+        self.durable_state = state

@@ -1,0 +1,183 @@
+"""The runtime: slots and a launcher, shared by the trials that are open."""
+
+import contextlib
+import functools
+import resource
+import tempfile
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import trio
+
+from trialog._coordinator.calls import Calls
+from trialog._coordinator.incarnation import Manner
+from trialog._coordinator.ledger import Ledger
+from trialog._coordinator.local import LocalLauncher
+from trialog._coordinator.slots import Slots, SlotSpec
+from trialog._coordinator.supervisor import Supervisor
+from trialog._coordinator.trial import Trial
+from trialog._coordinator.world import World
+from trialog._core.state import State
+from trialog._errors import TrialogError
+from trialog._store.branch import At, Branching, write_branch
+from trialog._store.code import CodeScanner
+from trialog._store.config import ConfigLike, StrPath, as_config
+from trialog._store.folder import Folder
+from trialog._store.log import LogWriter
+from trialog._store.opening import Opener, Opening
+
+T = TypeVar("T")
+
+_OPENED_AT_ONCE = 4
+_USUAL = Manner()
+
+
+class Runtime:
+    """Get one from `open_runtime`."""
+
+    def __init__(self, world: World, slots: SlotSpec) -> None:
+        self._world = world
+        self._slots = Slots(slots, world.launcher)
+        self._opener = Opener(CodeScanner(), world.now, world.new_id, self._slots.check_fits)
+        self._opening = trio.Semaphore(_OPENED_AT_ONCE)
+        self._trials: dict[Trial, None] = {}
+        self._closed = False
+
+    def open_trial(
+        self,
+        path: StrPath,
+        config: ConfigLike | None = None,
+        *,
+        overrides: dict[str, Any] | None = None,
+        retry: bool = False,
+        current_code: bool = False,
+    ) -> contextlib.AbstractAsyncContextManager[Trial]:
+        """Create the trial in `path`, or resume it. Leaving the block pauses it.
+
+        To resume, `config` is optional. `overrides` changes dotted keys of it, or of the recorded
+        one. `retry` lets a failed trial run again. `current_code` records the code anew.
+        """
+        checked = None if config is None else as_config(config)
+        return self._open(path, Opening(checked, overrides or {}, retry, current_code), _USUAL)
+
+    def _open(
+        self, path: StrPath, opening: Opening, manner: Manner
+    ) -> contextlib.AbstractAsyncContextManager[Trial]:
+        folder = self._folder(path)
+        return self._hold(folder, functools.partial(self._opener.open, folder, opening), manner)
+
+    @contextlib.asynccontextmanager
+    async def _rebuild(self, path: StrPath, at: At) -> AsyncIterator[Path]:
+        """Yield a checkpoint of a trial after `at` batches, leaving its folder as it is."""
+        with tempfile.TemporaryDirectory(prefix="trialog-") as scratch:
+            folder, how = self._folder(scratch), Branching(at, temporary=True)
+            async with self._branch(self._folder(path), folder, how) as trial:
+                saved = await trial._calls.call(trial._supervisor.save)
+            yield folder.checkpoint(saved.uuid)
+
+    def _branch(
+        self, source: Folder, target: Folder, how: Branching
+    ) -> contextlib.AbstractAsyncContextManager[Trial]:
+        def write_log() -> bool:
+            write_branch(self._opener, source, target, how)
+            return True
+
+        create = functools.partial(self._opener.create, target, write_log, Opening())
+        return self._hold(target, create, Manner(rehearsal=True, refuse_divergence=True))
+
+    @contextlib.asynccontextmanager
+    async def _hold(
+        self, folder: Folder, open_log: Callable[[], tuple[LogWriter, State]], manner: Manner
+    ) -> AsyncIterator[Trial]:
+        async with self._opening:
+            if self._closed:
+                raise TrialogError("This runtime is closed. Use it inside its open_runtime block.")
+            with trio.CancelScope(shield=True):
+                writer, state = await self._world.offload(open_log)
+            writer.rest(keep_lock=self._may_keep_lock())
+            ledger = Ledger(self._world, folder, writer, state)
+            supervisor = Supervisor(self._world, self._slots, ledger, manner)
+            calls = Calls(supervisor, ledger, self._slots, self._may_keep_lock)
+            trial = Trial(self._world, ledger, supervisor, calls)
+            self._trials[trial] = None
+            self._world.nursery.start_soon(calls.serve)
+        try:
+            yield trial
+        except BaseException as error:
+            if not isinstance(error, Exception):  # Cancelled or interrupted: do not linger.
+                trial.preempt()
+            with contextlib.suppress(TrialogError):
+                await self._close_trial(trial)
+            raise
+        await self._close_trial(trial)
+
+    async def _close_trial(self, trial: Trial) -> None:
+        with trio.CancelScope(shield=True):
+            try:
+                await trial._calls.close()
+            finally:
+                self._trials.pop(trial, None)
+
+    async def _close(self) -> None:
+        self._closed = True
+        for _ in range(_OPENED_AT_ONCE):
+            await self._opening.acquire()
+        for _ in range(_OPENED_AT_ONCE):
+            self._opening.release()
+        for trial in list(self._trials):
+            trial.preempt()
+        for trial in list(self._trials):
+            with contextlib.suppress(TrialogError):
+                await self._close_trial(trial)
+
+    def _folder(self, path: StrPath) -> Folder:
+        return Folder(self._world.disk, Path(path).resolve())
+
+    def _may_keep_lock(self) -> bool:
+        """Each lock takes a descriptor, so in a crowd, trials that wait do without."""
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return limit == resource.RLIM_INFINITY or len(self._trials) < limit // 2
+
+
+@contextlib.asynccontextmanager
+async def services() -> AsyncIterator[trio.Nursery]:
+    """A nursery that the host's cancellation does not reach, and that wraps none of its errors."""
+    stop, error = trio.CancelScope(shield=True), None
+
+    async def hold(task_status: trio.TaskStatus[trio.Nursery]) -> None:
+        with stop:
+            async with trio.open_nursery() as inner:
+                task_status.started(inner)
+                await trio.sleep_forever()
+
+    async with trio.open_nursery() as outer:
+        try:
+            with trio.CancelScope(shield=True):
+                inner = await outer.start(hold)
+            yield inner
+        except BaseException as caught:
+            error = caught
+        finally:
+            stop.cancel()
+    if error:
+        raise error
+
+
+@contextlib.asynccontextmanager
+async def open_runtime(slots: SlotSpec = None) -> AsyncIterator[Runtime]:
+    """Run trials under trio.
+
+    `slots` is how many run at once: a count, or devices such as `["cuda:0", "cuda:1"]`.
+    By default there is one for every GPU, or else one for every core.
+    """
+    with contextlib.ExitStack() as afterwards:
+        async with services() as nursery:
+            launcher = LocalLauncher(nursery)
+            afterwards.callback(launcher.close)
+            runtime = Runtime(World(launcher, nursery), slots)
+            try:
+                yield runtime
+            finally:
+                with trio.CancelScope(shield=True):
+                    await runtime._close()

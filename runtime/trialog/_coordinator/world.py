@@ -1,0 +1,57 @@
+"""The seams by which the coordinator reaches what is outside it, besides trio's clock."""
+
+import random
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import trio
+from attrs import Factory, frozen
+
+from trialog._store.disk import Disk
+from trialog_wire.messages import Exited, FromWorker, ToWorker
+
+T = TypeVar("T")
+
+Deliver = Callable[[FromWorker | Exited], None]
+"""Takes each message of one launch. The last one is `Exited`."""
+
+
+class Process(Protocol):
+    @property
+    def pid(self) -> int: ...
+
+    def send(self, message: ToWorker) -> None:
+        """Never blocks. The message may be lost."""
+
+    def kill(self, *, want_stack: bool = False) -> None: ...
+
+
+class Launcher(Protocol):
+    async def count_gpus(self) -> int: ...
+
+    async def launch(self, launch: str, device: str, output: Path, deliver: Deliver) -> Process: ...
+
+
+@frozen
+class World:
+    launcher: Launcher
+    nursery: trio.Nursery
+    """Outlives every caller, so that a cancelled call does not cancel its workload."""
+    disk: Disk = Factory(Disk)
+    in_thread: Callable[[Callable[[], Any]], Awaitable[Any]] = trio.to_thread.run_sync
+    chance: random.Random = Factory(random.SystemRandom)
+    epoch: float = Factory(lambda: time.time() - trio.current_time())
+    clock: trio.abc.Clock = Factory(trio.lowlevel.current_clock)
+
+    def now(self) -> float:
+        """Seconds since 1970, for the log. Any thread may ask."""
+        return self.epoch + self.clock.current_time()
+
+    def new_id(self) -> str:
+        return self.chance.randbytes(16).hex()
+
+    async def offload(self, blocking: Callable[[], T]) -> T:
+        result: T = await self.in_thread(blocking)
+        return result

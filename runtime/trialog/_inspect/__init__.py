@@ -1,0 +1,1 @@
+"""Looking into a trial without changing it."""
