@@ -8,43 +8,55 @@ from trialog._errors import (
     InvalidHP,
     LogCorrupted,
     Preempted,
+    StreamDiverged,
     TrialFailed,
     TrialLocked,
     TrialogError,
 )
 
 if TYPE_CHECKING:
+    from trialog._blocking import load_weights, run
     from trialog._coordinator.runtime import Runtime, open_runtime
     from trialog._coordinator.trial import Trial
+    from trialog._inspect.history import History, read
     from trialog._store.config import Config
     from trialog._store.views import Outcome, TrialState
 
 __all__ = [
     "Config",
     "ConfigError",
+    "History",
     "InvalidHP",
     "LogCorrupted",
     "Outcome",
     "Preempted",
     "Runtime",
+    "StreamDiverged",
     "Trial",
     "TrialFailed",
     "TrialLocked",
     "TrialState",
     "TrialogError",
+    "load_weights",
     "open_runtime",
+    "read",
+    "run",
 ]
 
 # Imported on first use: a worker needs no trio, and neither a host nor `status` needs torch.
 _HOMES = {
     "Config": "_store.config",
+    "History": "_inspect.history",
     "Outcome": "_store.views",
     "Runtime": "_coordinator.runtime",
     "Trial": "_coordinator.trial",
     "TrialState": "_store.views",
+    "load_weights": "_blocking",
     "open_runtime": "_coordinator.runtime",
+    "read": "_inspect.history",
+    "run": "_blocking",
 }
-_SUBMODULES = ("pytorch",)
+_SUBMODULES = ("aio", "pytorch", "sync", "workload")
 
 if not TYPE_CHECKING:
 

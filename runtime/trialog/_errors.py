@@ -31,6 +31,10 @@ class InvalidHP(TrialogError):
     """Raise this in a trial to end it for good: its hyperparameters cannot work."""
 
 
+class StreamDiverged(TrialogError):
+    """A workload stream now asks for something other than what the log holds for it."""
+
+
 class InvalidTrial(TrialogError):
     """A trial broke a rule of the trial API, so running it again would not help."""
 

@@ -17,6 +17,7 @@ _COMMANDS = {
     "log": "reading",
     "metrics": "reading",
     "export": "export",
+    "fork": "fork",
     "init": "starter",
     "demo": "demo",
 }

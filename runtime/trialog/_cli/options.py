@@ -46,4 +46,7 @@ device_option = click.option(
 at_option = click.option(
     "--at", metavar="N|best", callback=_parse_at, help="After N batches. [default: the latest]"
 )
+current_code_option = click.option(
+    "--current-code", is_flag=True, help="Take the code as it is now, not as it was recorded."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Write one JSON object a line.")

@@ -1,11 +1,9 @@
 """Showing a running trial: a live bar on a terminal, and plain lines elsewhere."""
 
-import codecs
 import contextlib
 import math
 import sys
 from collections.abc import AsyncIterator
-from pathlib import Path
 
 import trio
 from rich import progress
@@ -16,39 +14,12 @@ from trialog._cli.story import tell
 from trialog._cli.text import console, metrics_line, say
 from trialog._coordinator.runtime import services
 from trialog._coordinator.trial import Trial
+from trialog._store.output import OutputTail
 from trialog_wire import events
 from trialog_wire.workloads import Trained, Validated
 
 _REFRESH_SECONDS = 0.2
 _SECONDS_BETWEEN_LINES = 2.0
-
-
-class _OutputTail:
-    """Passes on what workers add to their log file."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._offset = path.stat().st_size if path.exists() else 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._unfinished = ""
-
-    def relay(self, *, last: bool = False) -> None:
-        with contextlib.suppress(OSError), self._path.open("rb") as file:
-            file.seek(self._offset)
-            while data := file.read(1 << 20):
-                self._offset += len(data)
-                self._write(self._decoder.decode(data))
-        if last and self._unfinished:
-            self._write("\n")
-
-    def _write(self, text: str) -> None:
-        *lines, unfinished = (self._unfinished + text).split("\n")
-        self._unfinished = unfinished[unfinished.rfind("\r", 0, -1) + 1 :]
-        if lines and console().is_terminal:
-            console().print(Text.from_ansi("\n".join(line.rstrip("\r") for line in lines)))
-        else:
-            sys.stderr.writelines(f"{line}\n" for line in lines)
-            sys.stderr.flush()
 
 
 class _Rate(progress.ProgressColumn):
@@ -59,7 +30,7 @@ class _Rate(progress.ProgressColumn):
 class _Display:
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
-        self._output = _OutputTail(trial._ledger.folder.worker_log)
+        self._output = OutputTail(trial._ledger.folder.worker_log)
         self._next = trial._ledger.count
         self._training = self._validation = ""
         self._quiet_until: dict[str, float] = {}
@@ -80,7 +51,11 @@ class _Display:
         self._task = self.bar.add_task("starting", total=None, completed=trial._progress()[0])
 
     def refresh(self, *, last: bool = False) -> None:
-        self._output.relay(last=last)
+        for lines in self._output.new_lines(last=last):
+            if console().is_terminal:
+                console().print(Text.from_ansi(lines.replace("\r\n", "\n")[:-1]))
+            else:
+                sys.stderr.write(lines)
         for event in self._trial._ledger.read(self._next, durable=True):
             self._next = event.seq + 1
             self._note(event)

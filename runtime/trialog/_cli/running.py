@@ -11,7 +11,7 @@ from typing import Any
 import click
 import trio
 
-from trialog._cli.options import device_option, set_option
+from trialog._cli.options import current_code_option, device_option, set_option
 from trialog._cli.preemption import Preemption
 from trialog._cli.progress import showing
 from trialog._cli.rehearsal import rehearse
@@ -27,10 +27,7 @@ _EXIT_CODES = {"invalid_hp": 3, "out_of_memory": 3, "preempted": 75}
 
 
 def _shared_options(command: Callable[..., None]) -> Callable[..., None]:
-    current_code = click.option(
-        "--current-code", is_flag=True, help="Record and run the code as it is now."
-    )
-    return set_option(device_option(current_code(command)))
+    return set_option(device_option(current_code_option(command)))
 
 
 @click.command()

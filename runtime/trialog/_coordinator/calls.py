@@ -87,12 +87,19 @@ class Calls:
             if self._last:
                 self._last.done.set()
 
-    async def pause(self) -> None:
+    async def pause(self, status: events.Halt | None = None) -> None:
         state = self._ledger.state
-        if state.status in ("running", "paused", "preempted") and state.position != state.fresh:
+        if not state.has_ended and not state.invalid_hp and state.position != state.fresh:
             await self._supervisor.save()
-        await self._supervisor.settle()
-        await self.halt(_status_at_rest(self._ledger.state))
+        await self.halt(status or _status_at_rest(self._ledger.state))
+
+    async def vacate(self) -> None:
+        """As `pause`, but it starts no worker just to save what an earlier writer left."""
+        if self._supervisor.live:
+            await self._supervisor.settle()
+            await self.pause()
+        elif self._ledger.state.status == "running" and self._ledger.is_writable:
+            await self.halt(_status_at_rest(self._ledger.state))
 
     async def halt(self, status: events.Halt) -> None:
         await self._supervisor.release()
@@ -160,12 +167,8 @@ class Calls:
         await self.halt(status)
 
     async def _leave(self) -> None:
-        """As `pause`, but it starts no worker just to save what an earlier writer left."""
         try:
-            if self._supervisor.live:
-                await self.pause()
-            elif self._ledger.state.status == "running" and self._ledger.is_writable:
-                await self.halt(_status_at_rest(self._ledger.state))
+            await self.vacate()
         except Interrupted:
             await self.give_way(_status_at_rest(self._ledger.state))
         finally:
@@ -195,6 +198,8 @@ class Calls:
 def _status_at_rest(state: State) -> events.Halt:
     if state.status not in ("running", "interrupted"):
         return state.status
+    if state.invalid_hp:
+        return "invalid_hp"
     end = resolve(state, state.settings.searcher.max_length)
     is_done = state.reached is not None and state.reached.steps_completed == end
     return "completed" if is_done else "paused"

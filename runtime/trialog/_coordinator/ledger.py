@@ -75,15 +75,18 @@ class AsyncLog:
                 raise TrialogError(f"{self._writer.path} was cut while it was open. Open it again.")
             yield from (event for event in events if event.seq >= since)
 
+    async def next_events(self, since: int) -> list[Event]:
+        """Wait for events from `since` to be on disk. There are none once the log is closed."""
+        await trio.lowlevel.checkpoint()
+        while since >= self._writer.synced and not self._closed:
+            await self._advanced.wait()
+        return list(itertools.islice(self.read(since, durable=True), _READ_AT_ONCE))
+
     async def follow(self, since: int) -> AsyncIterator[Event]:
-        """Yield each event once it is on disk, until the log is closed."""
-        while since < self._writer.synced or not self._closed:
-            if since >= self._writer.synced:
-                await self._advanced.wait()
-            for event in self.read(since, durable=True):
-                await trio.lowlevel.checkpoint()
-                since += 1
+        while events := await self.next_events(since):
+            for event in events:
                 yield event
+            since = events[-1].seq + 1
 
     async def _sync(self) -> None:
         end = self._writer.end

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import resource
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ import trio
 
 from trialog._coordinator.calls import Calls
 from trialog._coordinator.incarnation import Manner
+from trialog._coordinator.journal import Journal
 from trialog._coordinator.ledger import Ledger
 from trialog._coordinator.local import LocalLauncher
 from trialog._coordinator.slots import Slots, SlotSpec
@@ -19,10 +20,11 @@ from trialog._coordinator.supervisor import Supervisor
 from trialog._coordinator.trial import Trial
 from trialog._coordinator.world import World
 from trialog._core.state import State
-from trialog._errors import TrialogError
-from trialog._store.branch import At, Branching, write_branch
+from trialog._errors import ConfigError, TrialogError
+from trialog._store.branch import At, Branching, discarded_on_error, is_forked, write_branch
 from trialog._store.code import CodeScanner
 from trialog._store.config import ConfigLike, StrPath, as_config
+from trialog._store.disk import writing
 from trialog._store.folder import Folder
 from trialog._store.log import LogWriter
 from trialog._store.opening import Opener, Opening
@@ -42,14 +44,20 @@ class Runtime:
         self._opener = Opener(CodeScanner(), world.now, world.new_id, self._slots.check_fits)
         self._opening = trio.Semaphore(_OPENED_AT_ONCE)
         self._trials: dict[Trial, None] = {}
+        self._journal: Journal | None = None
         self._closed = False
+
+    @property
+    def records(self) -> Mapping[str, Any]:
+        """What `record` has kept, in the order in which it was first recorded."""
+        return self._journal.durable() if self._journal else {}
 
     def open_trial(
         self,
         path: StrPath,
         config: ConfigLike | None = None,
         *,
-        overrides: dict[str, Any] | None = None,
+        overrides: Mapping[str, Any] | None = None,
         retry: bool = False,
         current_code: bool = False,
     ) -> contextlib.AbstractAsyncContextManager[Trial]:
@@ -60,6 +68,40 @@ class Runtime:
         """
         checked = None if config is None else as_config(config)
         return self._open(path, Opening(checked, overrides or {}, retry, current_code), _USUAL)
+
+    async def fork(
+        self,
+        source: StrPath,
+        target: StrPath,
+        at: At = None,
+        *,
+        overrides: Mapping[str, Any] | None = None,
+        current_code: bool = False,
+    ) -> None:
+        """Make a trial in `target` from the state of `source` after `at` batches.
+
+        If `target` is already that fork, nothing happens. `source` may be running.
+        """
+        self._require_open()
+        parent, child = self._folder(source), self._folder(target)
+        how = Branching(at, overrides or {}, current_code)
+        if await self._world.offload(lambda: is_forked(parent, child, how)):
+            return
+        draft = self._folder(child.path.with_name(f".{child.path.name}.fork"))
+        with discarded_on_error(draft):
+            async with self._branch(parent, draft, how) as trial:
+                await trial.pause()
+            with trio.CancelScope(shield=True), writing(child.path):
+                await self._world.offload(lambda: child.disk.publish(draft.path, child.path))
+
+    async def record(self, key: str, value: T) -> T:
+        """Keep a decision in the journal. The first value for a key wins, and is returned."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self._require_open()
+        if self._journal is None:
+            raise ConfigError("This runtime has no journal. Give open_runtime a journal=PATH.")
+        kept: T = await self._journal.record(key, value)
+        return kept
 
     def _open(
         self, path: StrPath, opening: Opening, manner: Manner
@@ -91,8 +133,7 @@ class Runtime:
         self, folder: Folder, open_log: Callable[[], tuple[LogWriter, State]], manner: Manner
     ) -> AsyncIterator[Trial]:
         async with self._opening:
-            if self._closed:
-                raise TrialogError("This runtime is closed. Use it inside its open_runtime block.")
+            self._require_open()
             with trio.CancelScope(shield=True):
                 writer, state = await self._world.offload(open_log)
             writer.rest(keep_lock=self._may_keep_lock())
@@ -130,6 +171,17 @@ class Runtime:
         for trial in list(self._trials):
             with contextlib.suppress(TrialogError):
                 await self._close_trial(trial)
+        if self._journal:
+            await self._journal.log.close()
+
+    async def _open_journal(self, path: StrPath) -> None:
+        self._journal = await self._world.offload(
+            lambda: Journal(self._world, Path(path).resolve())
+        )
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise TrialogError("This runtime is closed. Use it inside its open_runtime block.")
 
     def _folder(self, path: StrPath) -> Folder:
         return Folder(self._world.disk, Path(path).resolve())
@@ -165,11 +217,14 @@ async def services() -> AsyncIterator[trio.Nursery]:
 
 
 @contextlib.asynccontextmanager
-async def open_runtime(slots: SlotSpec = None) -> AsyncIterator[Runtime]:
+async def open_runtime(
+    slots: SlotSpec = None, *, journal: StrPath | None = None
+) -> AsyncIterator[Runtime]:
     """Run trials under trio.
 
     `slots` is how many run at once: a count, or devices such as `["cuda:0", "cuda:1"]`.
-    By default there is one for every GPU, or else one for every core.
+    By default there is one for every GPU, or else one for every core. `journal` is a file in
+    which `record` keeps a scheduler's decisions.
     """
     with contextlib.ExitStack() as afterwards:
         async with services() as nursery:
@@ -177,6 +232,8 @@ async def open_runtime(slots: SlotSpec = None) -> AsyncIterator[Runtime]:
             afterwards.callback(launcher.close)
             runtime = Runtime(World(launcher, nursery), slots)
             try:
+                if journal is not None:
+                    await runtime._open_journal(journal)
                 yield runtime
             finally:
                 with trio.CancelScope(shield=True):

@@ -47,8 +47,7 @@ def check_amendment(state: State, new: Settings) -> None:
 
 
 def check_length(state: State, new: Settings) -> None:
-    step = state.suspended
-    begun = step.total_batches_processed + step.num_batches if step else state.steps_completed
+    begun = state.batches_begun
     end = resolve(state, new.searcher.max_length)
     if end is not None and end < begun:
         raise ConfigError(

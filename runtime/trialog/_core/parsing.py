@@ -86,8 +86,11 @@ def override(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[st
 
 
 def parse_length(value: object, name: str) -> Length:
+    """A length that is not zero."""
     try:
-        return _length(value, Length)
+        return _length(plain(value, name), Length, least=1)
+    except UnstorableError as error:
+        raise ConfigError(str(error)) from None
     except ValueError as error:
         raise ConfigError(f"{name} {error}.") from None
 
@@ -195,13 +198,13 @@ def _whole(least: int) -> Callable[[Any, object], int]:
     return lambda value, _: int(check(value, int))
 
 
-def _length(value: Any, _: object) -> Length:
+def _length(value: Any, _: object, least: int = 0) -> Length:
     if not isinstance(value, Mapping):
         value = {"batches": value}
     if len(value) != 1 or next(iter(value)) not in typing.get_args(Unit):
         raise ValueError(f"must be {_LENGTH_FORMS}, not {value!r:.60}")
     [(unit, count)] = value.items()
-    return Length(_whole(0)(count, int), unit)
+    return Length(_whole(least)(count, int), unit)
 
 
 def _choice(value: Any, annotation: object) -> Any:

@@ -59,15 +59,6 @@ def resolve(state: State, length: Length) -> int | None:
     return in_batches(length, state.settings, state.shape.loader_length if state.shape else 0)
 
 
-def outcome(state: State, target: int) -> Halt:
-    """The status of a trial for which `decide` has no more to do."""
-    if state.invalid_hp:
-        return "invalid_hp"
-    if state.stop_requested:
-        return "stopped"
-    return status_at(state, target)
-
-
 def status_at(state: State, batches: int) -> Halt:
     end = resolve(state, state.settings.searcher.max_length)
     return "completed" if end is not None and batches >= end else "paused"

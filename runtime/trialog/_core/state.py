@@ -98,6 +98,16 @@ class State(NamedTuple):
         return Position(self.answered, self.steps_completed)
 
     @property
+    def batches_begun(self) -> int:
+        """As `steps_completed`, but up to the end of a suspended step."""
+        step = self.suspended
+        return step.total_batches_processed + step.num_batches if step else self.steps_completed
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in ("stopped", "invalid_hp", "out_of_memory", "failed")
+
+    @property
     def fresh(self) -> Position:
         """Where a trial is when it has just been built."""
         return self.revisions[0].since

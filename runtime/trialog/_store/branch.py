@@ -12,7 +12,7 @@ from trialog._core.amendments import check_length
 from trialog._core.parsing import simplify, unparse
 from trialog._core.restore import position_after
 from trialog._core.state import Checkpoint, State
-from trialog._errors import ConfigError
+from trialog._errors import ConfigError, TrialLocked
 from trialog._store.checkpoints import damage
 from trialog._store.code import read_recorded
 from trialog._store.disk import writing
@@ -20,7 +20,7 @@ from trialog._store.folder import Folder
 from trialog._store.log import create_log
 from trialog._store.opening import Opener, overridden, warn_of_damage
 from trialog_wire import events
-from trialog_wire.codec import pack, unpack
+from trialog_wire.codec import pack, same_bits, unpack
 from trialog_wire.frames import FORMAT
 from trialog_wire.workloads import Suspended, Trained
 
@@ -37,7 +37,10 @@ class Branching:
 
 
 def write_branch(opener: Opener, source: Folder, target: Folder, how: Branching) -> None:
-    """Fill the empty, locked `target`. Its checkpoint is the nearest, and may trail its log."""
+    """Fill the locked `target` anew. Its checkpoint is the nearest, and may trail its log."""
+    for name in target.disk.names(target.path):
+        if name != "trial.lock":
+            target.disk.remove(target.path / name)
     whole = source.read_state()
     batches = batch_count(whole, how.at, source.path)
     root = source.find_root(whole)
@@ -72,6 +75,39 @@ def write_branch(opener: Opener, source: Folder, target: Folder, how: Branching)
             )
 
     create_log(target.disk, target.log, bytes.fromhex(trial_id), history())
+
+
+def is_forked(source: Folder, target: Folder, how: Branching) -> bool:
+    """Whether `target` is already this fork. If it is anything else, that is an error."""
+    if not target.holds_trial():
+        source.require_trial()
+        target.require_vacant()
+        if target.disk.names(target.path):
+            raise ConfigError(f"{target.path} is not empty. Choose a new folder for the fork.")
+        return False
+    fork = target.read_state().forked
+    if (
+        fork is None
+        or fork.parent != os.path.relpath(source.path, target.path)
+        or (type(how.at) is int and how.at != fork.steps_completed)
+        or not same_bits(sorted(fork.overrides.items()), sorted(simplify(how.overrides).items()))
+    ):
+        raise ConfigError(
+            f"{target.path} already holds a trial, which is not this fork of {source.path}. "
+            "Choose a new folder."
+        )
+    return True
+
+
+@contextlib.contextmanager
+def discarded_on_error(draft: Folder) -> Iterator[None]:
+    try:
+        yield
+    except TrialLocked:
+        raise  # It is somebody else's.
+    except BaseException:
+        draft.disk.remove(draft.path)
+        raise
 
 
 def batch_count(state: State, at: At, path: Path) -> int:

@@ -1,0 +1,32 @@
+"""`trialog fork`."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+import trio
+
+from trialog._cli.options import at_option, current_code_option, set_option
+from trialog._cli.text import one_line, say, show
+from trialog._coordinator.runtime import open_runtime
+from trialog._inspect.history import read
+from trialog._store.branch import At
+
+
+@click.command()
+@click.argument("source", metavar="DIR", type=click.Path(path_type=Path))
+@click.argument("target", metavar="NEW", type=click.Path(path_type=Path))
+@at_option
+@set_option
+@current_code_option
+def fork(source: Path, target: Path, at: At, overrides: dict[str, Any], current_code: bool) -> None:
+    """Make a new trial from another's state, with changes."""
+
+    async def make() -> None:
+        async with open_runtime(slots=1) as runtime:
+            await runtime.fork(source, target, at, overrides=overrides, current_code=current_code)
+
+    trio.run(make)
+    show(f"{one_line(target)}: after {read(target).state.steps_completed} batches")
+    say(f"Run it with: trialog resume {shlex.quote(str(target))}")

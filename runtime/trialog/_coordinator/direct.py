@@ -1,0 +1,110 @@
+"""Workloads that a caller asks for, one at a time or from a stream."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Iterable
+from typing import Any
+
+import trio
+
+from trialog._coordinator.calls import Calls, ending_error
+from trialog._coordinator.ledger import Ledger
+from trialog._coordinator.supervisor import Ended, Supervisor
+from trialog._core import streams
+from trialog._core.schedule import numbered
+from trialog._errors import ConfigError, InvalidHP, TrialogError
+from trialog_wire import events
+from trialog_wire.workloads import Response, Saved, Workload
+
+
+class Direct:
+    def __init__(self, ledger: Ledger, supervisor: Supervisor, calls: Calls) -> None:
+        self._ledger = ledger
+        self._supervisor = supervisor
+        self._calls = calls
+
+    async def perform(self, kind: Workload.Kind, num_batches: int, origin: str) -> Response:
+        self._require_alive()
+        if kind is Workload.Kind.COMPUTE_VALIDATION_METRICS:
+            await self._require_validation()
+        if step := self._ledger.state.suspended:
+            response = await self._supervisor.complete(step)
+            if (step.kind, step.num_batches, step.origin) == (kind, num_batches, origin):
+                return response
+        workload = numbered(self._ledger.state, kind, num_batches, origin)
+        return await self._supervisor.complete(workload)
+
+    async def drive(self, stream: Iterable[object], name: str) -> Any:
+        items = iter(stream)
+        async with contextlib.aclosing(self._logged(name)) as log:
+            while True:
+                try:
+                    asked, respond = streams.checked_item(next(items))
+                except StopIteration as end:
+                    if unasked := await anext(log, None):
+                        streams.require_same(name, unasked[0], None)
+                    return end.value
+                if asked.kind is Workload.Kind.TERMINATE:
+                    await self._calls.vacate()
+                    respond({})
+                else:
+                    respond(await self._answer(asked, name, await anext(log, None)))
+
+    async def _answer(
+        self,
+        asked: Workload,
+        name: str,
+        logged: tuple[Workload, Response | InvalidHP | None] | None,
+    ) -> dict[str, Any] | InvalidHP:
+        response = None
+        if logged:
+            streams.require_same(name, logged[0], asked)
+            response = logged[1]
+        try:
+            if response is None:
+                response = await self.perform(asked.kind, asked.num_batches, name)
+            pending = self._ledger.state.pending
+            if isinstance(response, Saved) and pending and pending.uuid == response.uuid:
+                await self._supervisor.settle()
+        except Ended:
+            if not self._ledger.state.invalid_hp:
+                raise
+            await self._calls.halt("invalid_hp")
+            response = InvalidHP(*ending_error(self._ledger.state).args)
+        await self._ledger.sync()
+        return response if isinstance(response, InvalidHP) else streams.as_dict(asked, response)
+
+    async def _logged(
+        self, name: str
+    ) -> AsyncGenerator[tuple[Workload, Response | InvalidHP | None], None]:
+        """What the stream asked for so far, with the responses. The last may have none yet."""
+        suspended = self._ledger.state.suspended
+        for event in self._ledger.read():
+            if event.seq % 1024 == 0:
+                await trio.lowlevel.checkpoint()
+            match event:
+                case events.WorkloadCompleted(workload, response) if workload.origin == name:
+                    yield workload, response
+                case events.WorkloadFailed(Workload() as workload, failure):
+                    is_ours = workload.origin == name and self._ledger.state.invalid_hp
+                    if is_ours and failure.kind == "invalid_hp":
+                        yield workload, InvalidHP(failure.message)
+                        return
+        if suspended and suspended.origin == name:
+            yield suspended, None
+
+    def _require_alive(self) -> None:
+        state = self._ledger.state
+        if state.invalid_hp or state.status in ("failed", "out_of_memory"):
+            raise ending_error(state)
+        if state.status == "stopped":
+            path = self._ledger.folder.path
+            raise TrialogError(f"The trial in {path} was stopped for good. Fork it to go on.")
+
+    async def _require_validation(self) -> None:
+        if self._ledger.state.shape is None:
+            await self._supervisor.prepare()
+        if not (self._ledger.state.shape and self._ledger.state.shape.validates):
+            raise ConfigError(
+                "This trial has no validation. Define build_validation_data_loader and "
+                "evaluate_batch in it."
+            )

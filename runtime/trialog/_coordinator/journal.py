@@ -1,0 +1,54 @@
+"""A scheduler's decisions, kept in a log of the same kind as a trial's."""
+
+import contextlib
+import copy
+from pathlib import Path
+from typing import Any
+
+from trialog._coordinator.ledger import AsyncLog
+from trialog._coordinator.world import World
+from trialog._errors import ConfigError
+from trialog._store.disk import writing
+from trialog._store.log import LogWriter, create_log
+from trialog_wire.events import Event, Recorded
+from trialog_wire.values import UnstorableError, plain
+
+
+class Journal:
+    def __init__(self, world: World, path: Path) -> None:
+        """This blocks on the disk."""
+        self._values: dict[str, Any] = {}
+        self._path = path
+        with contextlib.ExitStack() as on_error:
+            with writing(path):
+                world.disk.ensure_folder(path.parent)
+                lock = world.disk.lock(path.with_name(f"{path.name}.lock"), f"The journal {path}")
+            on_error.callback(lock.release)
+            if not world.disk.exists(path):
+                create_log(world.disk, path, bytes.fromhex(world.new_id()), [])
+            self._writer = LogWriter(world.disk, path, lock, self._remember)
+            on_error.callback(self._writer.close)
+            self._writer.recover()
+            on_error.pop_all()
+        self.log = AsyncLog(world, self._writer)
+
+    def durable(self) -> dict[str, Any]:
+        """Each key has one event, so those on disk are the first ones."""
+        return copy.deepcopy(dict(list(self._values.items())[: self._writer.synced]))
+
+    async def record(self, key: str, value: object) -> Any:
+        if not isinstance(key, str):
+            raise ConfigError(f"The key of a record is {key!r:.60}. Use text.")
+        if key not in self._values:
+            try:
+                event = Recorded(plain(key, "The key"), plain(value, f"The record {key:.60}"))
+            except UnstorableError as error:
+                raise ConfigError(str(error)) from None
+            self._remember(self.log.append(event))
+        await self.log.seal()
+        return copy.deepcopy(self._values[key])
+
+    def _remember(self, event: Event) -> None:
+        if not isinstance(event, Recorded):
+            raise ConfigError(f"{self._path} is a trial's log, not a journal. Choose another path.")
+        self._values[event.key] = event.value

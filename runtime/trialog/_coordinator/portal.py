@@ -1,0 +1,108 @@
+"""A trio loop on a thread of its own, for hosts that use asyncio or plain threads."""
+
+import contextlib
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar
+
+import trio
+
+from trialog._errors import TrialogError
+
+T = TypeVar("T")
+
+Manager = contextlib.AbstractAsyncContextManager[T]
+
+
+class Job(Generic[T]):
+    """Work in the loop. Once cancelled, its future holds None."""
+
+    def __init__(self, portal: "Portal") -> None:
+        self.future: Future[T] = Future()
+        self.future.set_running_or_notify_cancel()
+        self._portal = portal
+        self._scope = trio.CancelScope()
+
+    def cancel(self) -> None:
+        self._portal.soon(self._scope.cancel)
+
+    async def run(self, work: Callable[[], Awaitable[T]]) -> None:
+        result: Any = None
+        try:
+            with self._scope:
+                result = await work()
+        except trio.Cancelled:
+            self.future.set_exception(_closed())
+            raise
+        except BaseException as error:
+            self.future.set_exception(error)
+        else:
+            self.future.set_result(result)
+
+
+class Stay(Generic[T]):
+    """An `async with` block in the loop, entered and left from outside it."""
+
+    def __init__(self, portal: "Portal", manager: Callable[[], Manager[T]]) -> None:
+        self.entered: Future[T] = Future()
+        self.entered.set_running_or_notify_cancel()
+        self._portal = portal
+        self._leaving = trio.Event()
+        self._job = portal.start(lambda: self._hold(manager))
+        self._job.future.add_done_callback(self._explain_no_entry)
+
+    def leave(self, error: BaseException | None) -> Future[None]:
+        """The future ends when the block has been left."""
+        if error is None or isinstance(error, Exception):
+            self._portal.soon(self._leaving.set)
+        else:
+            self._job.cancel()
+        return self._job.future
+
+    async def _hold(self, manager: Callable[[], Manager[T]]) -> None:
+        async with manager() as value:
+            self.entered.set_result(value)
+            await self._leaving.wait()
+
+    def _explain_no_entry(self, ended: Future[None]) -> None:
+        if not self.entered.done():
+            self.entered.set_exception(ended.exception() or _closed())
+
+
+class Portal:
+    def __init__(self) -> None:
+        self._started: Future[tuple[trio.lowlevel.TrioToken, trio.Nursery]] = Future()
+        self._guard = threading.Lock()
+        self._closed = False
+        # Off the main thread, trio leaves the host's signal handling alone.
+        self._thread = threading.Thread(target=trio.run, args=(self._serve,), daemon=True)
+        self._thread.start()
+        self._token, self._nursery = self._started.result()
+
+    def start(self, work: Callable[[], Awaitable[T]]) -> Job[T]:
+        job: Job[T] = Job(self)
+        with self._guard:
+            if self._closed:
+                raise _closed()
+            self._token.run_sync_soon(self._nursery.start_soon, job.run, work)
+        return job
+
+    def soon(self, action: Callable[[], object]) -> None:
+        with contextlib.suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(action)
+
+    def close(self) -> None:
+        with self._guard:
+            self._closed = True
+            self.soon(self._nursery.cancel_scope.cancel)
+        self._thread.join()
+
+    async def _serve(self) -> None:
+        async with trio.open_nursery() as nursery:
+            self._started.set_result((trio.lowlevel.current_trio_token(), nursery))
+            await trio.sleep_forever()
+
+
+def _closed() -> TrialogError:
+    return TrialogError("This runtime is closed. Use it inside its open_runtime block.")

@@ -1,0 +1,56 @@
+"""What a workload stream may yield, and what it is told."""
+
+from collections.abc import Callable
+from typing import Any
+
+from trialog._errors import ConfigError, StreamDiverged
+from trialog_wire.codec import batch_rows
+from trialog_wire.workloads import CALL, RUNTIME, SCHEDULE, Response, Saved, Trained, Workload
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or name in ("", CALL, RUNTIME, SCHEDULE):
+        raise ConfigError(
+            f"A stream cannot be named {name!r:.60}. "
+            f"Use any text but {CALL}, {RUNTIME} or {SCHEDULE}."
+        )
+
+
+def checked_item(item: object) -> tuple[Workload, Callable[[Any], object]]:
+    match item:
+        case (Workload(kind, _, count) as workload, respond) if callable(respond):
+            if kind is not Workload.Kind.RUN_STEP:
+                return Workload(kind), respond
+            if type(count) is not int or not 0 < count < 2**63:
+                raise ConfigError(f"num_batches is {count!r}. Give a whole number of at least 1.")
+            return workload, respond
+    raise ConfigError(
+        f"The stream yielded {item!r:.100}. Yield a workload and a function for its response, "
+        "or use `yield from interceptor.send(workload)`."
+    )
+
+
+def require_same(name: str, logged: Workload, asked: Workload | None) -> None:
+    if asked is None or (asked.kind, asked.num_batches) != (logged.kind, logged.num_batches):
+        now = "ends" if asked is None else f"asks for {_describe(asked)}"
+        raise StreamDiverged(
+            f"After {logged.total_batches_processed} batches the stream {name!r} asked for "
+            f"{_describe(logged)}, and now it {now}. A stream may depend only on its responses. "
+            "Put it back as it was, or drive the new one under another name."
+        )
+
+
+def as_dict(workload: Workload, response: Response) -> dict[str, Any]:
+    if isinstance(response, Saved):
+        return {"uuid": response.uuid, "stop_requested": response.stop_requested}
+    if isinstance(response, Trained):
+        rows = batch_rows(response.batch_metrics, workload.num_batches)
+        metrics: dict[str, Any] = {"batch_metrics": rows, "avg_metrics": response.avg_metrics}
+    else:
+        metrics = {"validation_metrics": response.validation_metrics}
+    metrics["num_inputs"] = response.num_inputs
+    return {"metrics": metrics, "stop_requested": response.stop_requested}
+
+
+def _describe(workload: Workload) -> str:
+    return f"{workload.kind}({workload.num_batches})" if workload.num_batches else workload.kind
