@@ -1,0 +1,1 @@
+"""A convolutional classifier. It needs the extra `examples`."""
