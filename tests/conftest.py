@@ -1,0 +1,23 @@
+import pytest
+from hypothesis import settings
+
+import trialog
+from support import noisy, results, run
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def runtime():
+    """One blocking runtime for all tests, since each fork server takes seconds to import torch."""
+    with trialog.sync.open_runtime(slots=["cpu"] * 3) as shared:
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def undisturbed(runtime, tmp_path_factory):
+    """The results of `noisy()` with no fault."""
+    folder = tmp_path_factory.mktemp("undisturbed")
+    run(runtime, folder, noisy())
+    return results(folder)
