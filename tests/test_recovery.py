@@ -1,4 +1,4 @@
-"""A worker that is killed, preempted or robbed of its checkpoints leaves no trace in the results."""
+"""Kills, preemptions and lost checkpoints leave no trace in the results."""
 
 import shutil
 
