@@ -1,16 +1,22 @@
 """`trialog status`."""
 
+import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
 from trialog._cli.options import json_option
 from trialog._cli.text import jsonable, metrics_line, number, one_line, say, show, show_json
+from trialog._core.settings import Settings
 from trialog._errors import TrialogError
-from trialog._inspect.history import read
+from trialog._store.disk import Disk
+from trialog._store.folder import Folder
 from trialog._store.views import TrialState
+
+_MOST_HYPERPARAMETERS = 4
 
 
 @click.command()
@@ -19,19 +25,81 @@ from trialog._store.views import TrialState
 )
 @json_option
 def status(folders: tuple[Path, ...], as_json: bool) -> None:
-    """Say where trials stand."""
-    states = {}
-    for folder in folders:
+    """Say where trials stand. Several are shown as one table, best first."""
+    # A glob over a sweep also matches its journal, and trials that have no log yet.
+    wanted = [path for path in dict.fromkeys(folders) if not _is_bystander(path)] or folders
+    found: dict[Path, tuple[TrialState, Settings]] = {}
+    for path in wanted:
+        folder = Folder(Disk(), path.resolve())
         try:
-            states[folder] = read(folder).state
+            state = folder.read_state()
+            found[path] = TrialState.of(state, folder), state.settings
         except TrialogError as error:
             say(f"Error: {error}", style="red")
-    for folder, state in states.items():
-        if as_json:
-            show_json({"path": folder} | jsonable(state))
-        else:
-            show("\n".join(summary(state, folder)))
-    sys.exit(0 if len(states) == len(set(folders)) else 2)
+    if len(folders) > 1 and found and not as_json:
+        show("\n".join(_table(found)))
+    else:
+        for path, (view, _) in found.items():
+            if as_json:
+                show_json({"path": path} | jsonable(view))
+            else:
+                show("\n".join(summary(view, path)))
+    sys.exit(0 if len(found) == len(wanted) else 2)
+
+
+def _is_bystander(path: Path) -> bool:
+    folder = Folder(Disk(), path)
+    with contextlib.suppress(OSError, TrialogError):
+        if not path.is_dir():
+            return path.exists()
+        folder.require_vacant()
+        return not folder.holds_trial()
+    return False
+
+
+def _table(trials: Mapping[Path, tuple[TrialState, Settings]]) -> Iterator[str]:
+    configs = [settings for _, settings in trials.values()]
+    metrics = {each.searcher.metric for each in configs} - {None}
+    varied = _varied([each.hyperparameters for each in configs])[:_MOST_HYPERPARAMETERS]
+    best = f"best {one_line(*metrics)}" if len(metrics) == 1 else "best"
+    rows = [["trial", "status", "batches", best, "restarts", *map(one_line, varied), ""]]
+    for path, (state, settings) in sorted(trials.items(), key=lambda item: _rank(*item[1])):
+        label = f"{one_line(settings.searcher.metric)}=" if len(metrics) > 1 else ""
+        values = settings.hyperparameters
+        rows.append(
+            [
+                one_line(path),
+                state.status,
+                str(state.steps_completed),
+                label + number(state.best.metric) if state.best else "-",
+                str(state.restarts),
+                *(number(values.get(name, "-")) for name in varied),
+                _trouble(state),
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
+def _rank(state: TrialState, settings: Settings) -> tuple[bool, str, bool, float]:
+    """Only trials that follow the same metric in the same direction are compared."""
+    searcher = settings.searcher
+    if state.best is None or state.best.metric is None:
+        return True, "", False, 0
+    sign = 1 if searcher.smaller_is_better else -1
+    return False, searcher.metric or "", searcher.smaller_is_better, sign * state.best.metric
+
+
+def _varied(hyperparameters: Sequence[Mapping[str, Any]]) -> list[str]:
+    names = dict.fromkeys(name for each in hyperparameters for name in each)
+    return [name for name in names if len({repr(each.get(name)) for each in hyperparameters}) > 1]
+
+
+def _trouble(state: TrialState) -> str:
+    if failure := state.failure:
+        return f"{one_line(f'{failure.type}: {failure.message}'):.80}"
+    return "" if state.diverged_at is None else f"DIVERGED at batch {state.diverged_at}"
 
 
 def summary(state: TrialState, folder: Path) -> Iterator[str]:
