@@ -23,15 +23,23 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
+import attrs
+import click
 import pytest
 
 import trialog
 from support import CHECKOUT, TRIALOG, run
+from trialog import pytorch
+from trialog._cli import main
+from trialog._core.state import Status
+from trialog._store import code as recorded_code
+from trialog._store.config import MAX_FILE_BYTES, parse_value
+from trialog_wire import codec, events, values, workloads
 
-README = CHECKOUT / "README.md"
-PAGES = [README, *sorted((CHECKOUT / "docs").glob("*.md"))]
+README, DOCS = CHECKOUT / "README.md", CHECKOUT / "docs"
+PAGES = [README, *sorted(DOCS.glob("*.md"))]
 
 FENCE = re.compile(r"^```(\w*) *(.*)\n((?:.*\n)*?)```$", re.MULTILINE)
 COMMAND = re.compile(r"^\$ (.+)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
@@ -123,3 +131,89 @@ def test_relative_links_resolve(page):
         target = page.parent / path if path else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in prose(README)] == []
+
+
+def table(page, heading):
+    """The rows under a heading whose first cell is one name, by that name."""
+    section = prose(DOCS / page).partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| `([\w.]+)` \|(.*)\|$", section, re.MULTILINE)
+    return {name: [cell.strip() for cell in rest.split("|")] for name, rest in rows}
+
+
+def unmentioned(page, names):
+    spans = " ".join(re.findall(r"`([^`]+)`", prose(DOCS / page)))
+    return set(names) - set(re.findall(r"[\w-]+", spans))
+
+
+def dotted_keys(section, prefix=""):
+    for key, value in section.items():
+        if isinstance(value, dict) and value and "batches" not in value:
+            yield from dotted_keys(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key
+
+
+def test_the_config_page_has_every_key_with_its_default():
+    least = {"entrypoint": "trial.py:Sine", "searcher": {"max_length": 1}}
+    defaults = trialog.Config.from_dict(least).to_dict()
+    rows = table("config.md", "Keys")
+    assert set(rows) == set(dotted_keys(defaults))
+    stated = {key: cells[0] for key, cells in rows.items() if cells[0].startswith("`")}
+    overrides = {key: parse_value(text.strip("`"), key) for key, text in stated.items()}
+    assert trialog.Config.from_dict(least, overrides=overrides).to_dict() == defaults
+
+
+def test_the_command_line_page_has_every_command_option_status_and_field():
+    context = click.Context(main)
+    names = main.list_commands(context)
+    options = [
+        option
+        for name in names
+        for parameter in main.get_command(context, name).params
+        if isinstance(parameter, click.Option)
+        for option in parameter.opts
+    ]
+    statuses = [status for choices in get_args(Status) for status in get_args(choices)]
+    fields = attrs.fields_dict(trialog.TrialState)
+    assert not unmentioned("cli.md", [*names, *options, *statuses, *fields])
+
+
+def test_the_trial_page_has_all_that_an_author_can_use():
+    classes = pytorch.PyTorchTrial, pytorch.PyTorchTrialContext, pytorch.PyTorchCallback
+    members = [name for cls in classes for name in vars(cls) if not name.startswith("_")]
+    choices = [each.name for each in (*pytorch.Reducer, *pytorch.LRScheduler.StepMode)]
+    assert not unmentioned("trial.md", [*pytorch.__all__, *members, *choices])
+
+
+def test_the_log_format_page_has_every_event_with_its_fields():
+    rows = table("log-format.md", "Events")
+    assert {event.__name__ for event in get_args(events.Event)} <= set(rows)
+    for name, cells in rows.items():
+        cls = getattr(events, name, None) or getattr(workloads, name)
+        stored = [each.name for each in attrs.fields(cls) if each.metadata != events.FRAMED]
+        assert re.findall(r"\w+", cells[0]) == stored, name
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        f"config file | {MAX_FILE_BYTES >> 20} MiB",
+        f"{values.MAX_ITEMS:,} values",
+        f"{values.MAX_TEXT:,} characters",
+        f"{values.MAX_DEPTH} levels",
+        f"one step | {codec.MAX_MESSAGE >> 20} MiB",
+        f"{recorded_code.MAX_FILES:,} files and {recorded_code.MAX_BYTES >> 20} MiB",
+    ],
+)
+def test_the_stated_limits_are_the_enforced_ones(limit):
+    assert limit in prose(DOCS / "guarantees.md")
+
+
+def test_the_performance_page_has_every_benchmark():
+    benchmarks = {path.stem for path in (CHECKOUT / "bench").glob("[!_]*.py")} - {"run"}
+    assert set(table("performance.md", "Figures")) == benchmarks
+    assert benchmarks <= anchors(DOCS / "performance.md")
