@@ -78,6 +78,8 @@ def override(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[st
             is_length = ".".join(parents[: depth + 1]) in _length_keys()
             if section.get(parent) is None or is_length:
                 section[parent] = {}
+            if depth and parents[0] == "hyperparameters" and _is_constant(section[parent]):
+                section[parent] = section[parent]["val"]
             section = section[parent]
             if not isinstance(section, dict):
                 raise ConfigError(f"Cannot set {dotted}: {parent} is a single value. Set it whole.")
@@ -146,13 +148,17 @@ def _suggestion(key: str) -> str:
     return f"The nearest known key is {nearest}; your own values go under hyperparameters or data."
 
 
+def _is_constant(value: object) -> bool:
+    return isinstance(value, dict) and value.get("type") == "const" and "val" in value
+
+
 def _constants(values: dict[str, Any], path: str) -> dict[str, Any]:
     result = {}
     for name, value in values.items():
         result[name] = value
         if not isinstance(value, dict):
             continue
-        if value.get("type") == "const" and "val" in value:
+        if _is_constant(value):
             result[name] = value["val"]
         elif value.get("type") in _SEARCH_SPACES and value.keys() & {"minval", "vals"}:
             raise ConfigError(f"{path}.{name} is a search space. Give this trial one value for it.")

@@ -10,9 +10,11 @@ from typing import Any, Self
 
 import attrs
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.events import AliasEvent
+from ruamel.yaml.nodes import ScalarNode
 
 from trialog._core.parsing import override, parse, unparse
 from trialog._core.settings import Settings
@@ -39,7 +41,8 @@ class Config(Settings):
         """Read a YAML or JSON file. The keys of `overrides` are dotted."""
         path = Path(path)
         values = _read(path)
-        values = {"name": path.stem} | values
+        if values.get("name") is None:
+            values["name"] = path.stem
         try:
             return cls.from_dict(values, root=path.parent, overrides=overrides)
         except ConfigError as error:
@@ -139,49 +142,80 @@ def _parse_json(data: bytes, source: str) -> Any:
 
 
 class _Constructor(SafeConstructor):
-    """YAML 1.2 has no dates, so `2024-01-31` stays text."""
+    """YAML 1.2 has no dates and no default key, so `2024-01-31` and `=` stay text."""
 
 
-_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+for _tag in ("timestamp", "value"):
+    _Constructor.add_constructor(f"tag:yaml.org,2002:{_tag}", SafeConstructor.construct_yaml_str)
+
+
+class _TooMany(Exception):
+    pass
+
+
+class _Composer(Composer):
+    """Counts values with aliases expanded, and stops reading as soon as a limit is passed."""
+
+    def __init__(self, loader: YAML) -> None:
+        super().__init__(loader)
+        self.warn_double_anchors = False
+        self._nesting = 0
+        self._count = 0
+        self._sizes: dict[int, int] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self._nesting > MAX_DEPTH:
+            raise RecursionError
+        before, is_alias = self._count, self.parser.check_event(AliasEvent)
+        self._nesting += 1
+        node = super().compose_node(parent, index)
+        self._nesting -= 1
+        if is_alias and id(node) not in self._sizes:  # It lies inside its own anchor.
+            raise RecursionError
+        self._count += self._sizes[id(node)] if is_alias else 1
+        self._sizes[id(node)] = self._count - before
+        if self._count > MAX_ITEMS:
+            raise _TooMany
+        return node
+
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        # The library's own check is off in any mapping that merges another with `<<`.
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key in (key for key, _ in node.value if isinstance(key, ScalarNode)):
+            if (key.tag, key.value) in seen:
+                problem = f"the key {key.value!r:.60} is given twice"
+                raise DuplicateKeyError(problem=problem, problem_mark=key.start_mark)
+            seen.add((key.tag, key.value))
+        return node
 
 
 def _parse_yaml(data: bytes | str, source: str) -> Any:
     yaml = YAML(typ="safe", pure=True)
+    yaml.Composer = _Composer  # type: ignore[assignment]
     yaml.Constructor = _Constructor
     try:
-        node = yaml.compose(data)
-        if node is None:
-            return None
-        _measure(node, source, 0, {})
-        return yaml.constructor.construct_document(node)
+        return yaml.load(data)
+    except DuplicateKeyError as error:
+        raise ConfigError(f"{source}{_line(error)}: {error.problem:.200}. Keep one.") from None
     except MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        advice = "Keep one" if isinstance(error, DuplicateKeyError) else "Correct the YAML"
-        raise ConfigError(f"{source}{line}: {error.problem:.200}. {advice}.") from None
-    except ConfigError:
-        raise
-    except (YAMLError, ValueError, TypeError, KeyError, AssertionError) as error:
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        if error.context_mark:
+            cause += f" (from line {error.context_mark.line + 1} on)"
+        raise ConfigError(f"{source}{_line(error)}: {cause:.200}. Correct the YAML.") from None
+    except (YAMLError, ValueError, TypeError, LookupError, OverflowError, AssertionError) as error:
         cause = str(error).partition("\n")[0]
         raise ConfigError(f"{source} is not valid YAML in UTF-8: {cause:.200}.") from None
     except RecursionError:
         raise _too_deep(source) from None
-
-
-def _measure(node: Node, source: str, depth: int, sizes: dict[int, int]) -> int:
-    """Count values with aliases expanded, in time that is linear in the file."""
-    if depth > MAX_DEPTH:
-        raise _too_deep(source)
-    if id(node) not in sizes:
-        children = node.value if isinstance(node, SequenceNode) else []
-        if isinstance(node, MappingNode):
-            children = [child for pair in node.value for child in pair]
-        sizes[id(node)] = 1 + sum(_measure(child, source, depth + 1, sizes) for child in children)
-    if sizes[id(node)] > MAX_ITEMS:
+    except _TooMany:
         raise ConfigError(
             f"{source} holds over {MAX_ITEMS:,} values once its aliases are expanded. "
             "Keep data of that size in a file of its own."
-        )
-    return sizes[id(node)]
+        ) from None
+
+
+def _line(error: MarkedYAMLError) -> str:
+    return f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
 
 
 def _too_deep(source: str) -> ConfigError:
