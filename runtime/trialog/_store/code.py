@@ -1,5 +1,6 @@
 """A trial's source files, as they were when it ran."""
 
+import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -45,28 +46,29 @@ class CodeScanner:
         self._not_source: set[str] = set()
 
     def scan(self, root: Path, entrypoint: str, pickled_class: bytes | None) -> Code:
-        files: dict[str, bytes] = {}
+        files = {} if pickled_class is None else {CLASS_FILE: pickled_class}
         room = MAX_BYTES - len(pickled_class or b"")
         for path in self._sources(str(root), top=True):
-            with path.open("rb") as file:
-                content = files[path.relative_to(root).as_posix()] = file.read(max(room, 0) + 1)
-            room -= len(content)
             if room < 0 or len(files) > MAX_FILES:
                 break
+            with contextlib.suppress(OSError):  # Python could not import it either.
+                if path.is_file():
+                    content = files[path.relative_to(root).as_posix()] = _read(path, room)
+                    room -= len(content)
+        location = entrypoint.rpartition(":")[0]
+        if (
+            pickled_class is None
+            and location.endswith(".py")
+            and (name := os.path.relpath(root / location, root)) not in files
+        ):
+            files[ENTRYPOINT_FILE] = _read_entrypoint(root / name, room)
+            room -= len(files[ENTRYPOINT_FILE])
         if room < 0 or len(files) > MAX_FILES:
             raise ConfigError(
                 f"The code under {root} is over {MAX_FILES:,} files or {MAX_BYTES >> 20} MB, too "
                 "much to record. Give the config and the trial's code a folder of their own, "
                 "and have the trial load its data from files."
             )
-        location = entrypoint.rpartition(":")[0]
-        if pickled_class is not None:
-            files[CLASS_FILE] = pickled_class
-        elif (
-            location.endswith(".py")
-            and (name := os.path.relpath(root / location, root)) not in files
-        ):
-            files[ENTRYPOINT_FILE] = _read_entrypoint(root / name)
         return Code(files)
 
     def _sources(self, folder: str, *, top: bool = False) -> Iterator[Path]:
@@ -84,13 +86,19 @@ class CodeScanner:
             if entry.is_dir(follow_symlinks=False):
                 if entry.path not in self._not_source:
                     yield from self._sources(entry.path)
-            elif entry.name.endswith(".py") and entry.is_file() and os.access(entry, os.R_OK):
+            elif entry.name.endswith(".py"):
                 yield Path(entry.path)
 
 
-def _read_entrypoint(path: Path) -> bytes:
+def _read(path: Path, room: int) -> bytes:
+    """Read no more than it takes to show that `room` is too small."""
+    with path.open("rb") as file:
+        return file.read(min(path.stat().st_size, max(room, 0)) + 1)
+
+
+def _read_entrypoint(path: Path, room: int) -> bytes:
     try:
-        return path.read_bytes()
+        return _read(path, room)
     except OSError as error:
         raise ConfigError(
             f"Cannot read the entrypoint's file {path}: {error.strerror}. "
