@@ -1,7 +1,9 @@
 """A trio loop on a thread of its own, for hosts that use asyncio or plain threads."""
 
 import contextlib
+import functools
 import threading
+from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
@@ -75,6 +77,7 @@ class Portal:
         self._started: Future[tuple[trio.lowlevel.TrioToken, trio.Nursery]] = Future()
         self._guard = threading.Lock()
         self._closed = False
+        self._unstarted: deque[Callable[[], Awaitable[None]]] = deque()
         # Off the main thread, trio leaves the host's signal handling alone.
         self._thread = threading.Thread(target=trio.run, args=(self._serve,), daemon=True)
         self._thread.start()
@@ -85,7 +88,8 @@ class Portal:
         with self._guard:
             if self._closed:
                 raise _closed()
-            self._token.run_sync_soon(self._nursery.start_soon, job.run, work)
+            self._unstarted.append(functools.partial(job.run, work))
+            self._token.run_sync_soon(self._nursery.start_soon, self._run_oldest)
         return job
 
     def soon(self, action: Callable[[], object]) -> None:
@@ -97,6 +101,10 @@ class Portal:
             self._closed = True
             self.soon(self._nursery.cancel_scope.cancel)
         self._thread.join()
+
+    async def _run_oldest(self) -> None:
+        """trio starts tasks in a random order, and calls must begin in the order made."""
+        await self._unstarted.popleft()()
 
     async def _serve(self) -> None:
         async with trio.open_nursery() as nursery:
