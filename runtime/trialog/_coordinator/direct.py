@@ -34,6 +34,7 @@ class Direct:
         return await self._supervisor.complete(workload)
 
     async def drive(self, stream: Iterable[object], name: str) -> Any:
+        streams.require_fresh(stream)
         items = iter(stream)
         async with contextlib.aclosing(self._logged(name)) as log:
             while True:

@@ -1,5 +1,6 @@
 """What a workload stream may yield, and what it is told."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,15 @@ def check_name(name: object) -> None:
         raise ConfigError(
             f"A stream cannot be named {name!r:.60}. "
             f"Use any text but {CALL}, {RUNTIME} or {SCHEDULE}."
+        )
+
+
+def require_fresh(stream: object) -> None:
+    """One that is under way would be given the logged responses to its earlier workloads."""
+    if inspect.isgenerator(stream) and inspect.getgeneratorstate(stream) != inspect.GEN_CREATED:
+        raise ConfigError(
+            "This stream has already begun. Give drive a new generator: it goes on where the "
+            "log ends."
         )
 
 
