@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from trialog._coordinator.ledger import AsyncLog
 from trialog._coordinator.world import World
 from trialog._errors import ConfigError
 from trialog._store.disk import writing
-from trialog._store.log import LogWriter, create_log
+from trialog._store.log import LogReader, LogWriter, create_log
 from trialog_wire.events import Event, Recorded
 from trialog_wire.values import UnstorableError, plain
 
@@ -19,6 +20,10 @@ class Journal:
         """This blocks on the disk."""
         self._values: dict[str, Any] = {}
         self._path = path
+        if world.disk.exists(path):  # Before a lock file is left beside somebody else's file.
+            with contextlib.closing(LogReader(world.disk, path).read()) as events:
+                for event in itertools.islice(events, 1):
+                    self._remember(event)
         with contextlib.ExitStack() as on_error:
             with writing(path):
                 world.disk.ensure_folder(path.parent)
