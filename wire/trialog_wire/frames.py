@@ -92,19 +92,23 @@ def scan(log_id: bytes, read_at: ReadAt, start: Cursor, size: int) -> Iterator[F
         at = offset - base
         _, length, seq, _, time, head_sum, body_sum = _CHECKED_HEAD.unpack_from(buffer, at)
         end = offset + SEAL_SIZE + length
-        if crc32(buffer[at : at + _HEAD.size], salt) != head_sum or length > MAX_MESSAGE:
+        head = buffer[at : at + _HEAD.size]
+        if crc32(head, salt) != head_sum or length > MAX_MESSAGE or end > size:
             break
         if end <= base + len(buffer):
             body = buffer[at + SEAL_SIZE : end - base]
         else:
             body = read_at(offset + SEAL_SIZE, length)
         intact = crc32(body, (head_sum + offset) & 0xFFFFFFFF) == body_sum
-        if not intact or seq != expected or end > size:
+        if not intact or seq != expected:
             break
         yield seq, time, body, end
         offset = end
         expected += length > 0
-    if _called_durable(salt, read_at, offset, size):
+    else:
+        return
+    # If the head has changed since it was read, a new writer has replaced the torn tail.
+    if _called_durable(salt, read_at, offset, size) and read_at(offset, _HEAD.size) == head:
         raise DamageError(offset)
 
 
