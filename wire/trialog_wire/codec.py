@@ -16,6 +16,7 @@ import msgpack
 from trialog_wire import events, messages
 
 MAX_MESSAGE = 64 << 20
+_TOO_SHORT_TO_HARM = 4096
 _TAG = "is"
 
 T = TypeVar("T")
@@ -37,9 +38,18 @@ def pack(value: object) -> bytes:
 
 def unpack(data: bytes) -> Any:
     try:
+        if len(data) > _TOO_SHORT_TO_HARM:
+            _require_whole(data)
         return msgpack.unpackb(data, strict_map_key=False, unicode_errors="surrogatepass")
-    except (ValueError, TypeError, OverflowError) as error:
-        raise WireError(f"not msgpack ({error!r})") from None
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+        raise WireError(f"not msgpack ({str(error) or type(error).__name__:.120})") from None
+
+
+def _require_whole(data: bytes) -> None:
+    """Unpacking makes room for each list that is announced, before seeing that it is there."""
+    walker = msgpack.Unpacker(max_buffer_size=len(data))
+    walker.feed(data)
+    walker.skip()
 
 
 def same_bits(a: object, b: object) -> bool:

@@ -57,7 +57,7 @@ class _Simplifier:
         if isinstance(value, os.PathLike):
             return os.fsdecode(value)
         if hasattr(value, "tolist") and hasattr(value, "shape"):
-            self._refuse_beyond_limits(depth, coming=math.prod(value.shape))
+            self._refuse_beyond_limits(depth, coming=math.prod(n or 1 for n in value.shape))
             listed = value.tolist()
             if type(listed) is type(value):  # NumPy's long doubles have no Python twin.
                 listed = complex(value) if value.dtype.kind == "c" else float(value)
