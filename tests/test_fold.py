@@ -2,7 +2,7 @@ import functools
 import math
 from math import inf, nan
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from paper import CODE, Kind, PaperTrial, failure, spell
@@ -119,6 +119,8 @@ def test_no_step_or_gap_is_longer_than_the_config_allows(config, target):
 
 
 @given(METRICS, st.booleans())
+@example([nan, 0.5, nan, 0.4, inf], True)
+@example([nan, nan], False)
 def test_best_is_the_first_extreme_that_is_not_nan(metrics, smaller):
     trial = PaperTrial({"searcher.smaller_is_better": smaller}, metrics).do("T1 V " * len(metrics))
     numbers = [metric for metric in metrics if not math.isnan(metric)]
