@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from noisy import Noisy
 
+import trialog
 from trialog import pytorch
 
 
@@ -38,7 +39,7 @@ class Cued(Noisy):
         if script.exists() and script.read_text():
             statement, _, rest = script.read_text().partition("\n")
             script.write_text(rest)
-            exec(statement, globals() | {"self": self, "trialog": __import__("trialog")})
+            exec(statement, globals() | {"self": self})
         super().obey_cues(point)
 
 
@@ -48,7 +49,10 @@ class Points(pytorch.PyTorchCallback):
         self.saving = None
 
     def batches(self):
-        return self.trial.context.current_train_batch() + 1
+        try:
+            return self.trial.context.current_train_batch() + 1
+        except trialog.TrialogError:
+            return 0
 
     def on_checkpoint_load_start(self, checkpoint):
         self.trial.obey_cues("load")
