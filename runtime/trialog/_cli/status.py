@@ -32,6 +32,7 @@ def status(folders: tuple[Path, ...], as_json: bool) -> None:
     for path in wanted:
         folder = Folder(Disk(), path.resolve())
         try:
+            folder.require_trial()
             state = folder.read_state()
             found[path] = TrialState.of(state, folder), state.settings
         except TrialogError as error:
