@@ -1,12 +1,13 @@
 """The program that embeds trialog is left alone, whatever kind of program it is."""
 
+import re
 import subprocess
 import sys
 
 import pytest
 
 import trialog
-from support import NOISY, TRIALS, results, run
+from support import CHECKOUT, NOISY, TRIALS, results, run
 
 TIDY_HOST = """
 import asyncio, logging, os, resource, signal, sys
@@ -150,3 +151,11 @@ def test_the_three_apis_have_the_same_methods(name):
         return {each for each in dir(getattr(module, name)) if not each.startswith("_")}
 
     assert public(trialog) == public(trialog.aio) == public(trialog.sync)
+
+
+def test_the_embedding_page_has_the_whole_api():
+    page = (CHECKOUT / "docs" / "embedding.md").read_text()
+    mentioned = set(re.findall(r"\w+", page))
+    classes = trialog.Runtime, trialog.Trial, trialog.History
+    members = {name for cls in classes for name in vars(cls) if not name.startswith("_")}
+    assert {*trialog.__all__, *trialog.workload.__all__, *members} <= mentioned

@@ -74,11 +74,14 @@ def assert_as_if_alone(runtime, trial, scratch):
 def test_asha_killed_at_random_keeps_its_rungs_decisions_and_bits(runtime, tmp_path):
     folder, chance = tmp_path / "runs", random.Random(0)
     sweep, past = command("asha", folder, "--trials=6"), []
-    for _ in range(2):
+    for mark in (b"", b"promoted"):
         size = max(logged(folder), 10_000) + chance.randrange(2_000, 6_000)
-        kill_when(lambda size=size: logged(folder) > size, sweep)
+
+        def is_due(size=size, mark=mark):
+            return logged(folder) > size and mark in (folder / "sweep.log").read_bytes()
+
+        kill_when(is_due, sweep)
         past.append((decisions(folder), finished_rungs(folder)))
-    assert past[-1][0]
     shown = finish(sweep)
 
     for decided, rungs in past:
