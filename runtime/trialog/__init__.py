@@ -56,7 +56,7 @@ _HOMES = {
     "read": "_inspect.history",
     "run": "_blocking",
 }
-_SUBMODULES = ("aio", "pytorch", "sync", "workload")
+_SUBMODULES = ("aio", "pytorch", "sync", "testing", "workload")
 
 if not TYPE_CHECKING:
 

@@ -44,7 +44,7 @@ def run(config: ConfigLike, dir: StrPath, **options: Any) -> Outcome:
             background.start_soon(relay, OutputTail(trial._ledger.folder.worker_log))
             return await trial.run()
 
-    return _block_on(run_trial)
+    return block_on(run_trial)
 
 
 def load_weights(dir: StrPath, at: At = "best", model: str | None = None) -> dict[str, Any]:
@@ -52,9 +52,9 @@ def load_weights(dir: StrPath, at: At = "best", model: str | None = None) -> dic
 
     `at` is "best", "latest" or a number of batches. Weights with no checkpoint are rebuilt.
     """
-    return _block_on(lambda: weights_at(dir, at, model))
+    return block_on(lambda: weights_at(dir, at, model))
 
 
-def _block_on(work: Callable[[], Awaitable[T]]) -> T:
+def block_on(work: Callable[[], Awaitable[T]]) -> T:
     with contextlib.closing(Portal()) as portal:
         return sync._wait(portal, work)

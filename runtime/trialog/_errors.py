@@ -23,6 +23,10 @@ class StorageError(TrialogError):
     """The disk refused a write. What was written before it is intact."""
 
 
+class CoordinatorKilled(StorageError):
+    """An injected fault abandoned the trial, as a kill of its coordinator would."""
+
+
 class Preempted(TrialogError):
     """The call gave way to `trial.preempt()`, with its work saved."""
 

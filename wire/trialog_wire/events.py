@@ -164,6 +164,13 @@ class CheckpointDropped(Stamped):
 
 
 @frozen
+class FaultInjected(Stamped):
+    """A fault that the user asked for is about to act."""
+
+    fault: str
+
+
+@frozen
 class Recorded(Stamped):
     """A scheduler's decision, in a runtime's journal."""
 
@@ -192,5 +199,6 @@ Event = (
     | CheckpointCommitted
     | CheckpointFailed
     | CheckpointDropped
+    | FaultInjected
     | Recorded
 )

@@ -1,8 +1,8 @@
 """What the coordinator says to workers and to the fork server, and what they say back."""
 
-from typing import Any
+from typing import Any, Literal
 
-from attrs import frozen
+from attrs import Factory, frozen
 
 from trialog_wire.workloads import (
     Failure,
@@ -36,6 +36,7 @@ class Start:
     threads: int
     checkpoint: StoredCheckpoint | None
     replaying: bool
+    rank: int = 0
 
 
 @frozen
@@ -78,6 +79,8 @@ class Request:
 
     number: int
     command: Command
+    traps: list[int | None] = Factory(list)
+    """Batches before which to report `Trapped`. None is for a command that has no batches."""
 
 
 @frozen
@@ -85,6 +88,18 @@ class Suspend:
     """Stop the step of request `number` after the current batch."""
 
     number: int
+
+
+@frozen
+class Trapped:
+    """The worker is where a fault is due, and waits for an `Act`."""
+
+    batch_idx: int | None
+
+
+@frozen
+class Act:
+    action: Literal["go-on", "hang", "raise", "out-of-memory"]
 
 
 @frozen
@@ -140,8 +155,8 @@ class WriteFailed:
     failure: Failure
 
 
-ToWorker = Request | Suspend
-FromWorker = Hello | Reply | Progress | Written | WriteFailed
+ToWorker = Request | Suspend | Act
+FromWorker = Hello | Reply | Progress | Trapped | Written | WriteFailed
 
 
 @frozen

@@ -18,6 +18,7 @@ _COMMANDS = {
     "metrics": "reading",
     "export": "export",
     "fork": "fork",
+    "chaos": "chaos",
     "init": "starter",
     "demo": "demo",
 }

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from trialog._core.faults import FaultPlan
 from trialog._store.config import parse_value
 
 
@@ -42,6 +43,14 @@ device_option = click.option(
     default="auto",
     callback=lambda _, __, device: 1 if device == "auto" else [device],
     help="auto takes a GPU if there is one.",
+)
+fault_option = click.option(
+    "--fault",
+    "faults",
+    multiple=True,
+    metavar="SPEC",
+    callback=lambda _, __, specs: FaultPlan.parse(specs),
+    help="Inject a fault, such as kill-worker@batch=130. May be repeated.",
 )
 at_option = click.option(
     "--at", metavar="N|best", callback=_parse_at, help="After N batches. [default: the latest]"

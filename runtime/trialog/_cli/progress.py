@@ -76,7 +76,12 @@ class _Display:
                 self._routine("validation", event, always=True)
             case events.WorkerStarted() | events.WorkloadRepeated() | events.CheckpointCommitted():
                 self._routine(event.type, event)
-            case events.WorkerLost() | events.WorkloadFailed() | events.CheckpointFailed():
+            case (
+                events.WorkerLost()
+                | events.WorkloadFailed()
+                | events.CheckpointFailed()
+                | events.FaultInjected()
+            ):
                 say(tell(event) or "", style="yellow")
 
     def _routine(self, topic: str, event: events.Event, *, always: bool = False) -> None:

@@ -1,8 +1,10 @@
 """`trialog run` and `trialog resume`."""
 
 import functools
+import os
 import re
 import shlex
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,13 +13,13 @@ from typing import Any
 import click
 import trio
 
-from trialog._cli.options import current_code_option, device_option, set_option
+from trialog._cli.options import current_code_option, device_option, fault_option, set_option
 from trialog._cli.preemption import Preemption
 from trialog._cli.progress import showing
 from trialog._cli.rehearsal import rehearse
 from trialog._cli.status import summary
 from trialog._cli.text import say, show
-from trialog._coordinator.runtime import open_runtime
+from trialog._coordinator.runtime import real_runtime
 from trialog._coordinator.slots import SlotSpec
 from trialog._errors import TrialFailed
 from trialog._store.config import Config
@@ -27,7 +29,7 @@ _EXIT_CODES = {"invalid_hp": 3, "out_of_memory": 3, "preempted": 75}
 
 
 def _shared_options(command: Callable[..., None]) -> Callable[..., None]:
-    return set_option(device_option(current_code_option(command)))
+    return set_option(fault_option(device_option(current_code_option(command))))
 
 
 @click.command()
@@ -46,24 +48,26 @@ def run(
     test: bool,
     overrides: dict[str, Any],
     slots: SlotSpec,
-    current_code: bool,
+    **opening: Any,
 ) -> None:
     """Start a trial, or resume it if its folder holds one."""
+    if test and opening["faults"]:
+        raise click.UsageError("--test injects no faults. Use `trialog chaos CONFIG --fault SPEC`.")
     if test:
         trio.run(rehearse, Config.load(config_file, overrides), slots)
         return
     preemption = Preemption()
     config = Config.load(config_file, overrides)
     folder = folder or Path("runs", re.sub(r"[^\w.+ -]|^\.|^$", "_", config.name)[:100])
-    _train(folder, slots, preemption, config=config, current_code=current_code)
+    _train(folder, slots, preemption, config=config, **opening)
 
 
 @click.command()
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @_shared_options
-def resume(folder: Path, overrides: dict[str, Any], slots: SlotSpec, current_code: bool) -> None:
+def resume(folder: Path, slots: SlotSpec, **opening: Any) -> None:
     """Resume a trial with its recorded config."""
-    _train(folder, slots, Preemption(), overrides=overrides, current_code=current_code)
+    _train(folder, slots, Preemption(), **opening)
 
 
 def _train(folder: Path, slots: SlotSpec, preemption: Preemption, **opening: Any) -> None:
@@ -84,7 +88,7 @@ def _train(folder: Path, slots: SlotSpec, preemption: Preemption, **opening: Any
 async def _run_to_end(
     folder: Path, slots: SlotSpec, preemption: Preemption, **opening: Any
 ) -> TrialState:
-    async with open_runtime(slots) as runtime:
+    async with real_runtime(slots, crash=lambda _: os.kill(os.getpid(), signal.SIGKILL)) as runtime:
         async with runtime.open_trial(folder, retry=True, **opening) as trial, showing(trial):
             with preemption.forwarded_to(trial.preempt):
                 await trial.run()

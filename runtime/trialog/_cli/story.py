@@ -45,6 +45,8 @@ def tell(event: events.Event) -> str | None:
             return f"checkpoint {uuid:.8} failed{_cause(failure)}"
         case events.CheckpointDropped(uuid, damage):
             return f"checkpoint {uuid:.8} " + (f"dropped: {damage}" if damage else "pruned")
+        case events.FaultInjected(fault):
+            return f"fault injected: {one_line(fault)}"
         case events.WorkloadIssued() | events.TrialResumed() | events.Recorded():
             return None
         case _:

@@ -16,7 +16,10 @@ class Bell:
 
     async def wait(self, seconds: float = math.inf) -> bool:
         """Return whether it rang in time."""
-        with trio.move_on_after(max(seconds, 0)):
+        return await self.wait_until(trio.current_time() + seconds)
+
+    async def wait_until(self, deadline: float) -> bool:
+        with trio.move_on_at(deadline):
             await self._waiters.park()
             return True
         return False

@@ -44,6 +44,7 @@ class Calls:
         self._active: _Call | None = None
         self._last: _Call | None = None
         self._unreported: Exception | None = None
+        self._told_of_storage = False
 
     async def call(self, action: Callable[[], Awaitable[T]]) -> T:
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -62,6 +63,7 @@ class Calls:
                 self._supervisor.abandoned = True
                 self._supervisor.notice()
         if call.error:
+            self._told_of_storage |= not self._ledger.is_writable
             raise call.error
         result: T = call.result
         return result
@@ -71,7 +73,7 @@ class Calls:
         self._last = self._last or self._enqueue(self._leave)
         await self._last.done.wait()
         error, self._last.error = self._last.error, None
-        if error:
+        if error and not (isinstance(error, StorageError) and self._told_of_storage):
             raise error
 
     async def serve(self) -> None:
@@ -140,11 +142,18 @@ class Calls:
             raise
         finally:
             if self._supervisor.live:
-                await self._ledger.sync()
+                await self._sync()
             else:
                 await self._supervisor.release()
                 await self._ledger.seal()
                 await self._ledger.rest(keep_lock=self._may_keep_lock())
+
+    async def _sync(self) -> None:
+        try:
+            await self._ledger.sync()
+        except StorageError:
+            await self._supervisor.release(gently=False)
+            raise
 
     async def _translated(self, action: Callable[[], Awaitable[T]]) -> T:
         try:

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import NoReturn
 
 import trio
-from attrs import evolve, frozen
+from attrs import Factory, evolve, frozen
 
 from trialog._coordinator.ledger import Ledger
 from trialog._coordinator.worker import Worker, WorkerLost
 from trialog._coordinator.world import World
+from trialog._core.faults import FaultPlan
 from trialog._core.parsing import unparse
 from trialog._core.restore import Plan, divergence, position_after
 from trialog._core.retention import expired
@@ -49,6 +50,7 @@ class Manner:
     rehearsal: bool = False
     """Nothing that it does counts, so the trial is told that it is replaying."""
     refuse_divergence: bool = False
+    faults: FaultPlan = Factory(FaultPlan)
 
 
 class Incarnation:
@@ -330,7 +332,9 @@ class Incarnation:
 
     def _seconds_to_checkpoint(self) -> float:
         interval = self._ledger.state.settings.recovery.checkpoint_interval
-        return interval - self._unsaved_seconds if interval and not self._writing else math.inf
+        if not interval or self._writing:
+            return math.inf
+        return round(interval - self._unsaved_seconds, 6)  # A shorter wait may not move a clock.
 
     def _new_uuid(self) -> str:
         return str(uuids.UUID(self._world.new_id(), version=4))

@@ -1,6 +1,7 @@
 """A log as the event loop uses it: appends are immediate, and syncs are shared and off the loop."""
 
 import contextlib
+import copy
 import itertools
 from collections.abc import AsyncIterator, Iterator
 
@@ -45,6 +46,8 @@ class AsyncLog:
             if self._writer.synced < wanted:
                 await self._sync()
                 self._advanced.ring()
+        if self._writer.error:
+            raise copy.copy(self._writer.error)
 
     def sync_soon(self) -> None:
         if not self._sync_started and self._writer.synced < self._writer.count:
@@ -114,7 +117,14 @@ class Ledger(AsyncLog):
         self.state = apply(self.state, logged)
         return logged
 
+    def sync_now(self) -> None:
+        """As `sync`, but it blocks the event loop."""
+        self._writer.sync()
+        self.durable_state = self.state
+        self._advanced.ring()
+
     async def _sync(self) -> None:
-        state = self.state
+        state, count = self.state, self.count
         await super()._sync()
-        self.durable_state = state
+        if self._writer.synced == count:  # Or else `sync_now` has overtaken this.
+            self.durable_state = state

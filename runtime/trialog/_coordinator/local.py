@@ -16,6 +16,7 @@ import trio
 from attrs import define
 
 from trialog._coordinator.bell import Bell
+from trialog._coordinator.switchboard import Switchboard
 from trialog._coordinator.transport import Transport
 from trialog._coordinator.world import Deliver, Process
 from trialog._core.signals import PREEMPTION_SIGNALS
@@ -40,7 +41,6 @@ _SERVER_TRIES = 4
 class _Process:
     launcher: "LocalLauncher"
     launch: str
-    deliver: Deliver
     pid: int = 0
 
     def send(self, message: messages.ToWorker) -> None:
@@ -54,6 +54,7 @@ class LocalLauncher:
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
         self._processes: dict[str, _Process] = {}
+        self._switchboard = Switchboard()
         self._control: socket.socket | None = None
         self._gpus: int | None = None
         self._exits: list[int] = []
@@ -62,7 +63,7 @@ class LocalLauncher:
         short = temp if len(os.fsencode(temp)) <= _LONGEST_TEMP else "/tmp"
         with writing(Path(short)):
             self._sockets = tempfile.mkdtemp(prefix="trialog-", dir=short)
-        self.transport = Transport(f"ipc://{self._sockets}/socket", self._deliver)
+        self.transport = Transport(f"ipc://{self._sockets}/socket", self._switchboard.route)
         nursery.start_soon(self.transport.receive_forever)
 
     def close(self) -> None:
@@ -88,7 +89,8 @@ class LocalLauncher:
 
     async def launch(self, launch: str, device: str, output: Path, deliver: Deliver) -> Process:
         await self.count_gpus()
-        process = self._processes[launch] = _Process(self, launch, deliver)
+        process = self._processes[launch] = _Process(self, launch)
+        self._switchboard.connect(launch, deliver)
         self.tell_server(messages.Fork(launch, self.transport.address, device, str(output)))
         return process
 
@@ -97,10 +99,6 @@ class LocalLauncher:
         with contextlib.suppress(OSError):
             if self._control is not None:
                 self._control.sendall(pack(TO_SERVER.encode(request)))
-
-    def _deliver(self, launch: str, message: messages.FromWorker) -> None:
-        if launch in self._processes:
-            self._processes[launch].deliver(message)
 
     def _spawn(self, control: socket.socket) -> subprocess.Popen[bytes]:
         path = [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100
@@ -139,7 +137,7 @@ class LocalLauncher:
                 if process.pid:
                     with contextlib.suppress(ProcessLookupError, PermissionError):
                         os.killpg(process.pid, signal.SIGKILL)
-                process.deliver(messages.Exited(process.launch, -signal.SIGKILL))
+                self._switchboard.disconnect(messages.Exited(process.launch, -signal.SIGKILL))
             with trio.CancelScope(shield=True):
                 self._exits.append(await trio.to_thread.run_sync(server.wait))
             self._changed.ring()
@@ -153,4 +151,5 @@ class LocalLauncher:
                 self._processes[launch].pid = pid
             case messages.Exited(launch):
                 self.transport.drain()
-                self._processes.pop(launch).deliver(report)
+                del self._processes[launch]
+                self._switchboard.disconnect(report)

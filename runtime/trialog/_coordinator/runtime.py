@@ -12,6 +12,7 @@ import trio
 
 from trialog._coordinator.calls import Calls
 from trialog._coordinator.incarnation import Manner
+from trialog._coordinator.injection import Injector
 from trialog._coordinator.journal import Journal
 from trialog._coordinator.ledger import Ledger
 from trialog._coordinator.local import LocalLauncher
@@ -19,10 +20,10 @@ from trialog._coordinator.slots import Slots, SlotSpec
 from trialog._coordinator.supervisor import Supervisor
 from trialog._coordinator.trial import Trial
 from trialog._coordinator.world import World
+from trialog._core.faults import Faults, as_plan
 from trialog._core.state import State
 from trialog._errors import ConfigError, TrialogError
 from trialog._store.branch import At, Branching, discarded_on_error, is_forked, write_branch
-from trialog._store.code import CodeScanner
 from trialog._store.config import ConfigLike, StrPath, as_config
 from trialog._store.disk import writing
 from trialog._store.folder import Folder
@@ -32,7 +33,6 @@ from trialog._store.opening import Opener, Opening
 T = TypeVar("T")
 
 _OPENED_AT_ONCE = 4
-_USUAL = Manner()
 
 
 class Runtime:
@@ -41,7 +41,7 @@ class Runtime:
     def __init__(self, world: World, slots: SlotSpec) -> None:
         self._world = world
         self._slots = Slots(slots, world.launcher)
-        self._opener = Opener(CodeScanner(), world.now, world.new_id, self._slots.check_fits)
+        self._opener = Opener(world.scanner, world.now, world.new_id, self._slots.check_fits)
         self._opening = trio.Semaphore(_OPENED_AT_ONCE)
         self._trials: dict[Trial, None] = {}
         self._journal: Journal | None = None
@@ -60,14 +60,17 @@ class Runtime:
         overrides: Mapping[str, Any] | None = None,
         retry: bool = False,
         current_code: bool = False,
+        faults: Faults = None,
     ) -> contextlib.AbstractAsyncContextManager[Trial]:
         """Create the trial in `path`, or resume it. Leaving the block pauses it.
 
         To resume, `config` is optional. `overrides` changes dotted keys of it, or of the recorded
         one. `retry` lets a failed trial run again. `current_code` records the code anew.
+        `faults` is a `testing.FaultPlan`.
         """
         checked = None if config is None else as_config(config)
-        return self._open(path, Opening(checked, overrides or {}, retry, current_code), _USUAL)
+        opening = Opening(checked, overrides or {}, retry, current_code)
+        return self._open(path, opening, Manner(faults=as_plan(faults)))
 
     async def fork(
         self,
@@ -137,12 +140,9 @@ class Runtime:
             with trio.CancelScope(shield=True):
                 writer, state = await self._world.offload(open_log)
             writer.rest(keep_lock=self._may_keep_lock())
-            ledger = Ledger(self._world, folder, writer, state)
-            supervisor = Supervisor(self._world, self._slots, ledger, manner)
-            calls = Calls(supervisor, ledger, self._slots, self._may_keep_lock)
-            trial = Trial(self._world, ledger, supervisor, calls)
+            trial = self._assemble(folder, writer, state, manner)
             self._trials[trial] = None
-            self._world.nursery.start_soon(calls.serve)
+            self._world.nursery.start_soon(trial._calls.serve)
         try:
             yield trial
         except BaseException as error:
@@ -152,6 +152,19 @@ class Runtime:
                 await self._close_trial(trial)
             raise
         await self._close_trial(trial)
+
+    def _assemble(self, folder: Folder, writer: LogWriter, state: State, manner: Manner) -> Trial:
+        def trial_on(world: World, ledger: Ledger) -> Trial:
+            supervisor = Supervisor(world, self._slots, ledger, manner)
+            calls = Calls(supervisor, ledger, self._slots, self._may_keep_lock)
+            return Trial(self._world, ledger, supervisor, calls)
+
+        if not manner.faults:
+            return trial_on(self._world, Ledger(self._world, folder, writer, state))
+        injector = Injector(self._world, folder, writer, state, manner.faults)
+        trial = trial_on(injector.world, injector)
+        injector.preempt = trial.preempt
+        return trial
 
     async def _close_trial(self, trial: Trial) -> None:
         with trio.CancelScope(shield=True):
@@ -174,10 +187,16 @@ class Runtime:
         if self._journal:
             await self._journal.log.close()
 
-    async def _open_journal(self, path: StrPath) -> None:
-        self._journal = await self._world.offload(
-            lambda: Journal(self._world, Path(path).resolve())
-        )
+    @contextlib.asynccontextmanager
+    async def _serve(self, journal: StrPath | None) -> AsyncIterator["Runtime"]:
+        try:
+            if journal is not None:
+                path = Path(journal).resolve()
+                self._journal = await self._world.offload(lambda: Journal(self._world, path))
+            yield self
+        finally:
+            with trio.CancelScope(shield=True):
+                await self._close()
 
     def _require_open(self) -> None:
         if self._closed:
@@ -216,25 +235,26 @@ async def services() -> AsyncIterator[trio.Nursery]:
         raise error
 
 
-@contextlib.asynccontextmanager
-async def open_runtime(
+def open_runtime(
     slots: SlotSpec = None, *, journal: StrPath | None = None
-) -> AsyncIterator[Runtime]:
+) -> contextlib.AbstractAsyncContextManager[Runtime]:
     """Run trials under trio.
 
     `slots` is how many run at once: a count, or devices such as `["cuda:0", "cuda:1"]`.
     By default there is one for every GPU, or else one for every core. `journal` is a file in
     which `record` keeps a scheduler's decisions.
     """
+    return real_runtime(slots, journal)
+
+
+@contextlib.asynccontextmanager
+async def real_runtime(
+    slots: SlotSpec, journal: StrPath | None = None, **seams: Any
+) -> AsyncIterator[Runtime]:
+    """`seams` replace parts of the `World`."""
     with contextlib.ExitStack() as afterwards:
         async with services() as nursery:
             launcher = LocalLauncher(nursery)
             afterwards.callback(launcher.close)
-            runtime = Runtime(World(launcher, nursery), slots)
-            try:
-                if journal is not None:
-                    await runtime._open_journal(journal)
+            async with Runtime(World(launcher, nursery, **seams), slots)._serve(journal) as runtime:
                 yield runtime
-            finally:
-                with trio.CancelScope(shield=True):
-                    await runtime._close()

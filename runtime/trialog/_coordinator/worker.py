@@ -62,7 +62,7 @@ class Worker:
             message = self._inbox.popleft()
             if isinstance(message, messages.Hello):
                 self._send(self._request)
-            elif self._is_new(message):
+            elif isinstance(message, News) and self._is_new(message):
                 return message
         if self._exited:
             raise WorkerLost(_describe_exit(self._exited))

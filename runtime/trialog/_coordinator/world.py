@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 import trio
 from attrs import Factory, frozen
 
+from trialog._store.code import CodeScanner
 from trialog._store.disk import Disk
 from trialog_wire.messages import Exited, FromWorker, ToWorker
 
@@ -40,6 +41,9 @@ class World:
     nursery: trio.Nursery
     """Outlives every caller, so that a cancelled call does not cancel its workload."""
     disk: Disk = Factory(Disk)
+    scanner: CodeScanner = Factory(CodeScanner)
+    crash: Callable[[bool], None] = lambda power_lost: None
+    """Ends the whole coordinator for an injected fault. A host program is spared."""
     in_thread: Callable[[Callable[[], Any]], Awaitable[Any]] = trio.to_thread.run_sync
     chance: random.Random = Factory(random.SystemRandom)
     epoch: float = Factory(lambda: time.time() - trio.current_time())

@@ -47,6 +47,8 @@ def apply(state: State, event: events.Event) -> State:
         case events.Diverged(batch_idx):
             earlier = batch_idx if state.diverged_at is None else state.diverged_at
             return state._replace(diverged_at=min(batch_idx, earlier))
+        case events.FaultInjected(name):
+            return state._replace(faults={**state.faults, name: state.faults.get(name, 0) + 1})
         case events.TargetReached():
             return state._replace(reached=event)
         case events.TrialOpened():
@@ -107,6 +109,7 @@ def _validated(state: State, response: Validated) -> State:
 
     return state._replace(
         last_val=here,
+        validations=state.validations + 1,
         validation=validation,
         best=validation if improved else state.best,
         pending=state.pending and scored(state.pending),
@@ -131,6 +134,7 @@ def _committed(state: State, event: events.CheckpointCommitted) -> State:
     return state._replace(
         checkpoints=tuple(sorted((*state.checkpoints, new), key=lambda each: each.position)),
         last_ckpt=max(state.last_ckpt, event.position.batches),
+        commits=state.commits + 1,
     )
 
 
@@ -152,6 +156,7 @@ def _started(state: State, event: events.WorkerStarted) -> State:
     is_current = event.revision == len(state.revisions) - 1
     return state._replace(
         shape=event.shape if is_current else state.shape,
+        starts=state.starts + 1,
         threads=state.threads or event.threads,
         environment=state.environment or event.environment,
     )
@@ -192,5 +197,6 @@ def _forked(state: State, event: events.TrialForked) -> State:
         failure=None,
         restarts=0,
         streak=_NO_FAILURES,
+        faults={},
         forked=event,
     )

@@ -79,6 +79,11 @@ class State(NamedTuple):
     failure: Failure | None = None
     restarts: int = 0
     streak: Streak = Streak()
+    starts: int = 0
+    validations: int = 0
+    commits: int = 0
+    faults: Mapping[str, int] = {}
+    """How often each injected fault has fired."""
     shape: Shape | None = None
     threads: int | None = None
     environment: Mapping[str, str] | None = None

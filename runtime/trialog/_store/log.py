@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import copy
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 
@@ -94,7 +95,7 @@ class LogWriter:
         self._disk = disk
         self._lock = lock
         self._file: File | None = None
-        self.error: str | None = None
+        self.error: StorageError | None = None
         self._index = [Cursor()]
         reader = LogReader(disk, path)
         for event in reader.read():
@@ -103,7 +104,7 @@ class LogWriter:
                 self._index.append(Cursor(reader.offset, reader.seq))
         self._log_id = reader.log_id
         self.end = Cursor(reader.offset, reader.seq)
-        self._durable = Cursor(0, 0)
+        self.durable = Cursor(0, 0)
         self._sealed = reader.seq if reader.sealed else 0
 
     @property
@@ -113,7 +114,7 @@ class LogWriter:
     @property
     def synced(self) -> int:
         """How many events are known to be on disk."""
-        return self._durable.seq
+        return self.durable.seq
 
     def recover(self) -> None:
         """Set a torn tail aside, and make sure of the rest."""
@@ -140,7 +141,7 @@ class LogWriter:
         end = end or self.end
         with self._writing():
             self._open().sync()
-        self._durable = end
+        self.durable = max(self.durable, end)
 
     def seal(self, time: float) -> None:
         """Vouch for what is synced, so that damage to it is never taken for a torn tail."""
@@ -152,6 +153,12 @@ class LogWriter:
         """A reader that starts at event `since`, or a little before it."""
         nearest = bisect.bisect_right(self._index, since, key=lambda cursor: cursor.seq) - 1
         return LogReader(self._disk, self.path, self._index[max(nearest, 0)])
+
+    def reopened(self) -> "LogWriter":
+        """A second writer of the file as it is now, for when this one has stopped."""
+        writer = LogWriter(self._disk, self.path, self._lock, lambda _: None)
+        writer.recover()
+        return writer
 
     def rest(self, *, keep_lock: bool) -> None:
         """Give back descriptors until the next write."""
@@ -167,7 +174,7 @@ class LogWriter:
 
     def _write(self, body: bytes, time: float) -> None:
         end = self.end
-        frame = frames.frame(self._log_id, end, self._durable.offset, time, body)
+        frame = frames.frame(self._log_id, end, self.durable.offset, time, body)
         with self._writing():
             self._open().append(frame)
         self.end = Cursor(end.offset + len(frame), end.seq + bool(body))
@@ -189,5 +196,5 @@ class LogWriter:
                 yield
                 return
             except OSError as error:
-                self.error = storage_advice(self.path, error)
-        raise StorageError(self.error)
+                self.error = StorageError(storage_advice(self.path, error))
+        raise copy.copy(self.error)

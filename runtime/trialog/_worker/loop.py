@@ -13,6 +13,7 @@ from typing import Any, NoReturn, assert_never
 import torch
 
 from trialog._core.parsing import recorded
+from trialog._failures import Reported, describe, injected
 from trialog._store import checkpoints
 from trialog._store.disk import Disk, storage_advice
 from trialog._worker.imports import load_entrypoint
@@ -20,7 +21,6 @@ from trialog._worker.link import Link
 from trialog.pytorch import _environment, _snapshot
 from trialog.pytorch._context import Setup
 from trialog.pytorch._engine import Engine
-from trialog.pytorch._failure import describe
 from trialog.pytorch._seeding import Seeds
 from trialog_wire import messages
 from trialog_wire.codec import MAX_MESSAGE, WireError
@@ -41,6 +41,7 @@ class _Worker:
         self._report: messages.Written | messages.WriteFailed | None = None
         self._writer: threading.Thread | None = None
         self._suspend = False
+        self._traps: list[int | None] = []
         self._listen_at = 0.0
         self._report_at = 0.0
 
@@ -53,10 +54,10 @@ class _Worker:
         self._link.send(self._reply)
         while True:
             request = self._link.receive()
-            if isinstance(request, messages.Suspend):
-                continue
-            if request.number > self._number:
-                self._number, self._suspend = request.number, False
+            if not isinstance(request, messages.Request):
+                self._heed(request)
+            elif request.number > self._number:
+                self._number, self._suspend, self._traps = request.number, False, request.traps
                 self._answer(request)
             else:  # The coordinator asks again when it has heard nothing for a while.
                 self._link.send(self._reply)
@@ -92,6 +93,7 @@ class _Worker:
                 self._engine.moment.replaying = replaying
                 if workload.kind is Workload.Kind.RUN_STEP:
                     return self._engine.train(workload, functools.partial(self._pause, suspend_at))
+                self._trap(None)
                 return self._engine.validate(self._tick)
             case messages.Save():
                 return self._save(command)
@@ -126,13 +128,31 @@ class _Worker:
         Seeds(reproducibility.experiment_seed, self._device).stream("import")(0)
         trial_class = load_entrypoint(settings.entrypoint, Path(start.root), Path(start.code))
         self._built = Engine(trial_class, setup, start.replaying, stored.uuid if stored else None)
+        self._trap(None)
         self._built.start(Path(stored.path) if stored else None)
         return messages.Ready(self._built.shape, environment, bool(self._built.hooks.callbacks))
 
     def _pause(self, suspend_at: int | None, batch_idx: int) -> bool:
         self._batch[0] = batch_idx
         self._tick()
+        if self._traps and not self._suspend and batch_idx != suspend_at:
+            self._trap(batch_idx)
         return self._suspend or batch_idx == suspend_at
+
+    def _trap(self, batch_idx: int | None) -> None:
+        if batch_idx in self._traps:
+            self._link.send(messages.Trapped(batch_idx))
+            while (message := self._link.receive()) != messages.Act("go-on"):
+                self._heed(message, batch_idx)
+
+    def _heed(self, message: messages.ToWorker, batch_idx: int | None = None) -> None:
+        match message:
+            case messages.Suspend(number):
+                self._suspend |= number == self._number
+            case messages.Act("hang"):
+                threading.Event().wait()
+            case messages.Act("raise" | "out-of-memory" as action):
+                raise Reported(injected(action, batch_idx))
 
     def _tick(self) -> None:
         """Between two batches. Quick ones pay for no more than a look at the clock."""
@@ -141,7 +161,7 @@ class _Worker:
             return
         self._listen_at = now + _LISTEN_SECONDS
         while self._link.has_message():
-            self._suspend |= self._link.receive() == messages.Suspend(self._number)
+            self._heed(self._link.receive())
         if now >= self._report_at:
             self._report_at = now + _PROGRESS_SECONDS
             self._link.send(messages.Progress(self._engine.moment.batches))

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 from trialog._core.lengths import Epochs
 from trialog._errors import InvalidTrial
-from trialog.pytorch._failure import Reported, describe
+from trialog._failures import Reported, describe
 from trialog.pytorch._order import Order
 from trialog.pytorch._seeding import Seeds, Stream
 
@@ -87,7 +87,7 @@ class _Fetcher(Dataset[Batch | Reported]):
             else:
                 samples = [dataset[index] for index in indices]
             return Batch(indices, self._loader.collate_fn(samples))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             # As a value, since torch would flatten an error from a loader child into a string.
             return Reported(describe(error, sample_indices=indices))
 

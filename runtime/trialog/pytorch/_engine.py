@@ -10,13 +10,13 @@ from attrs import Factory, define
 
 from trialog._core.lengths import epochs
 from trialog._errors import ConfigError, InvalidTrial
+from trialog._failures import Reported, describe
 from trialog.pytorch import _snapshot
 from trialog.pytorch._batches import to_device
 from trialog.pytorch._callbacks import Hooks
 from trialog.pytorch._context import Moment, PyTorchTrialContext, Setup
 from trialog.pytorch._data import TrainingData
 from trialog.pytorch._evaluation import Evaluation
-from trialog.pytorch._failure import Reported, describe
 from trialog.pytorch._metrics import Columns, average, first_non_finite, named
 from trialog.pytorch._optimization import Optimization
 from trialog.pytorch._seeding import Seeds
@@ -141,7 +141,7 @@ class Engine:
             self.moment.batches = batch_idx + 1
             if batch_idx + 1 == epochs.start(epoch + 1):
                 self.hooks.run("on_training_epoch_end", batch_idx, epoch)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise Reported(describe(error, batch_idx, indices)) from error
 
     def _finish(self, step: _Step, first: int) -> Trained:

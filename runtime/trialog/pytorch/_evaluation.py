@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from trialog._errors import InvalidTrial
+from trialog._failures import Reported, describe
 from trialog.pytorch._batches import to_device
 from trialog.pytorch._callbacks import Hooks
 from trialog.pytorch._context import Setup
 from trialog.pytorch._data import ValidationData
-from trialog.pytorch._failure import Reported, describe
 from trialog.pytorch._metrics import Columns, named, reduce_all, storable
 from trialog.pytorch._seeding import Seeds
 from trialog.pytorch._trial import PyTorchTrial, overrides
@@ -79,7 +79,7 @@ class Evaluation:
                 output = named(self._trial.evaluate_batch(batch, **extra), "evaluate_batch")
                 names = _same_names(names, set(output), index)
                 columns.add(output)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 raise Reported(describe(error, sample_indices=indices)) from error
             if keeps_outputs:
                 outputs.append(output)

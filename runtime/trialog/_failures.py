@@ -5,15 +5,18 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-import torch
 from attrs import evolve
 
 from trialog._errors import ConfigError, InvalidHP, InvalidTrial
 from trialog_wire.values import UnstorableError, plain
 from trialog_wire.workloads import Failure, FailureKind
 
-_PACKAGE = Path(__file__).parent.parent
-_OURS = (str(_PACKAGE / "_"), str(_PACKAGE / "pytorch"), f"{_PACKAGE}_wire", "<frozen importlib")
+_PACKAGE = Path(__file__).parent
+_OURS = (
+    *(str(_PACKAGE / start) for start in ("_", "pytorch", "testing")),
+    f"{_PACKAGE}_wire",
+    "<frozen importlib",
+)
 _LONGEST_MESSAGE = 4_000
 _LONGEST_TRACEBACK = 60_000
 
@@ -44,13 +47,20 @@ def describe(
     )
 
 
+def injected(action: str, batch_idx: int | None) -> Failure:
+    """What the fault `raise` or `out-of-memory` raises."""
+    error = MemoryError if action == "out-of-memory" else RuntimeError
+    return describe(error(f"The fault {action} was injected here."), batch_idx)
+
+
 def _kind(error: BaseException) -> FailureKind:
     if isinstance(error, InvalidHP):
         return "invalid_hp"
     if isinstance(error, InvalidTrial | ConfigError | UnstorableError):
         return "misuse"
     message = str(error) if isinstance(error, RuntimeError) else ""
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in message:
+    names = {kind.__name__ for kind in type(error).__mro__}  # So as not to import torch.
+    if names & {"MemoryError", "OutOfMemoryError"} or "allocate memory" in message:
         return "out_of_memory"
     if isinstance(error, OSError) or message.startswith("DataLoader worker (pid"):
         return "transient"

@@ -1,0 +1,101 @@
+"""`trialog chaos`."""
+
+import contextlib
+import json
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+import trio
+from rich import progress
+
+from trialog._cli.options import device_option, fault_option, json_option, set_option
+from trialog._cli.text import console, jsonable, say, show, show_json
+from trialog._coordinator.runtime import services
+from trialog._coordinator.slots import SlotSpec
+from trialog._coordinator.trial import Trial
+from trialog._core.faults import FaultPlan
+from trialog._store.config import Config
+from trialog.testing._chaos import Finding, open_chaos
+
+_REFRESH_SECONDS = 0.2
+
+
+@click.command()
+@click.argument("config_file", metavar="CONFIG", type=click.Path(path_type=Path))
+@click.option("--runs", type=click.IntRange(1), default=5, show_default=True, help="Plans to try.")
+@click.option("--seed", type=int, default=0, show_default=True, help="Chooses the plans.")
+@set_option
+@fault_option
+@device_option
+@json_option
+def chaos(
+    config_file: Path,
+    runs: int,
+    seed: int,
+    overrides: dict[str, Any],
+    faults: FaultPlan,
+    slots: SlotSpec,
+    as_json: bool,
+) -> None:
+    """Test that a trial survives faults with the same bits.
+
+    It runs once in peace, then under random plans, or under the one that --fault gives.
+    """
+    config = Config.load(config_file, overrides)
+    words = ["trialog", "chaos", str(config_file)]
+    for key, value in overrides.items():
+        words += ["--set", f"{key}={json.dumps(value)}"]
+    verdicts = trio.run(_search, config, slots, faults, seed, runs)
+    findings = [finding for finding in verdicts if finding]
+    if as_json:
+        failures = [jsonable(each) | {"faults": list(map(str, each.faults))} for each in findings]
+        show_json({"runs": len(verdicts), "failures": failures})
+    elif findings:
+        earliest = min(findings, key=lambda each: (len(each.faults), each.batch_idx or 0))
+        show(f"{len(findings)} of {len(verdicts)} runs differ from the run in peace.")
+        show(earliest.explain(shlex.join(words)))
+    else:
+        show(f"The same bits in all {len(verdicts)} runs under faults.")
+    sys.exit(1 if findings else 0)
+
+
+async def _search(
+    config: Config, slots: SlotSpec, faults: FaultPlan, seed: int, runs: int
+) -> list[Finding | None]:
+    bar, verdicts = _Bar(), []
+    async with open_chaos(config, slots, bar.watch) as trials, services() as nursery:
+        nursery.start_soon(bar.keep_fresh)
+        say(f"in peace: digest {(await trials.run_in_peace()).state.digest}")
+        plans = [faults] if faults else list(trials.plans(seed, runs))
+        for number, plan in enumerate(plans, 1):
+            label = f"run {number}/{len(plans)}"
+            verdicts.append(finding := await trials.examine(plan, label))
+            say(f"{label}: {'DIFFERENT' if finding else 'the same'} under {plan}")
+            if finding and not finding.faults:
+                break  # No plan can tell more about a trial that never repeats.
+    return verdicts
+
+
+class _Bar:
+    def __init__(self) -> None:
+        self._watched: tuple[str, Trial] | None = None
+
+    def watch(self, label: str, trial: Trial) -> None:
+        self._watched = label, trial
+
+    async def keep_fresh(self) -> None:
+        if not console().is_terminal:
+            return
+        columns = "{task.description}", progress.BarColumn(), progress.MofNCompleteColumn()
+        bar = progress.Progress(*columns, console=console(), auto_refresh=False, transient=True)
+        task = bar.add_task("starting", total=None)
+        with contextlib.suppress(OSError), bar:
+            while True:
+                if self._watched:
+                    done, total, _ = self._watched[1]._progress()
+                    bar.update(task, description=self._watched[0], completed=done, total=total)
+                bar.refresh()
+                await trio.sleep(_REFRESH_SECONDS)

@@ -1,0 +1,283 @@
+"""Faults on purpose. They enter between a trial and its launcher and log, so nothing else knows."""
+
+import contextlib
+import errno
+import logging
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import trio
+from attrs import Factory, define, evolve
+
+from trialog._coordinator.ledger import Ledger
+from trialog._coordinator.world import Deliver, Process, World
+from trialog._core.faults import Fault, FaultPlan
+from trialog._core.state import State
+from trialog._errors import CoordinatorKilled, StorageError
+from trialog._store.disk import storage_advice
+from trialog._store.folder import Folder
+from trialog._store.log import LogWriter
+from trialog_wire import events, messages
+from trialog_wire.workloads import Failure, Workload
+
+_DELAY_SECONDS = 1.5  # Longer than the first wait for an answer, so the message comes twice.
+_LEAVE_IT_WORKING = ("preempt", "corrupt-checkpoint")
+_NO_SPACE = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+_log = logging.getLogger("trialog")
+
+
+@define(eq=False)
+class _Victim:
+    """A worker whose messages pass through the injector."""
+
+    injector: "Injector"
+    deliver: Deliver
+    process: Process | None = None
+    rank: int = 0
+    number: int = 0
+    point: tuple[str, int] = ("batch", 0)
+    """Where the request in hand is, if it is trapped as it begins."""
+    saving: dict[str, Path] = Factory(dict)
+    reports: dict[str, messages.Written | messages.WriteFailed | None] = Factory(dict)
+
+    @property
+    def pid(self) -> int:
+        return self.process.pid if self.process else 0
+
+    def send(self, message: messages.ToWorker) -> None:
+        self.injector.outgoing(self, message)
+
+    def tell(self, message: messages.ToWorker) -> None:
+        if self.process:
+            self.process.send(message)
+
+    def kill(self, *, want_stack: bool = False) -> None:
+        if self.process:
+            self.process.kill(want_stack=want_stack)
+
+
+class Injector(Ledger):
+    """A trial's ledger and its launcher in one. Each fault is on disk before it acts."""
+
+    def __init__(
+        self, world: World, folder: Folder, writer: LogWriter, state: State, plan: FaultPlan
+    ) -> None:
+        super().__init__(world, folder, writer, state)
+        self.preempt: Callable[[], None] = lambda: None
+        self.world = evolve(world, launcher=self, in_thread=self._unless_killed)
+        self._plan = plan
+        self._victims: list[_Victim] = []
+        self._issued: Workload | None = None
+        self._messages = 0
+
+    async def count_gpus(self) -> int:
+        return await self._world.launcher.count_gpus()
+
+    async def launch(self, launch: str, device: str, output: Path, deliver: Deliver) -> Process:
+        victim = _Victim(self, deliver)
+        victim.process = await self._world.launcher.launch(
+            launch, device, output, lambda message: self._incoming(victim, message)
+        )
+        self._victims.append(victim)
+        self._issued = None
+        return victim
+
+    def append(self, event: events.Event) -> events.Event:
+        for fault in self._due("event", self.count + 1):
+            victim = next((each for each in self._victims if each.rank == fault.rank), None)
+            if victim or fault.action not in ("kill-worker", "hang"):
+                self._fire(fault, victim, lambda: self._tear(event))
+                break
+        self._issued = event.workload if isinstance(event, events.WorkloadIssued) else None
+        return super().append(event)
+
+    async def close(self) -> None:
+        if self.state.has_ended or self.state.status == "completed":
+            for fault in self._plan:
+                if (fired := self.state.faults.get(fault.name, 0)) < fault.times:
+                    how = f"fired only {fired} times" if fired else "never fired"
+                    _log.warning("The fault %s %s: the trial ended first.", fault, how)
+        await super().close()
+
+    def outgoing(self, victim: _Victim, message: messages.ToWorker) -> None:
+        if not isinstance(message, messages.Request):
+            victim.tell(message)
+            return
+        request = evolve(message, traps=self._traps(victim, message))
+        self._carry(victim, lambda: victim.tell(request))
+
+    def _incoming(self, victim: _Victim, message: messages.FromWorker | messages.Exited) -> None:
+        match message:
+            case messages.Trapped(batch_idx):
+                self._spring(victim, *(victim.point if batch_idx is None else ("batch", batch_idx)))
+            case messages.Written(uuid):
+                if uuid not in victim.reports:
+                    victim.reports[uuid] = self._spoil(victim, message)
+                if report := victim.reports[uuid]:
+                    self._carry(victim, lambda: victim.deliver(report))
+            case messages.Reply():
+                self._carry(victim, lambda: victim.deliver(message))
+            case _:
+                if isinstance(message, messages.Exited) and victim in self._victims:
+                    self._victims.remove(victim)
+                victim.deliver(message)
+
+    def _traps(self, victim: _Victim, request: messages.Request) -> list[int | None]:
+        state, victim.number = self.state, request.number
+        match request.command:
+            case messages.Start(rank=rank):
+                victim.rank = rank
+                cut_short = sum(n for name, n in state.faults.items() if "@restore=" in name)
+                victim.point = "restore", state.starts and state.starts + cut_short
+            case messages.Execute(Workload(Workload.Kind.RUN_STEP)):
+                return [
+                    fault.number
+                    for fault in self._armed(victim)
+                    if fault.point == "batch" and fault.number >= state.steps_completed
+                ]
+            case messages.Execute(workload) if workload == self._issued or self._waits(victim):
+                victim.point = "validation", state.validations + 1
+            case messages.Save(uuid, path):
+                victim.saving[uuid] = Path(path)
+                return []
+            case _:
+                return []
+        return [None] if any(self._due(*victim.point, victim)) else []
+
+    def _waits(self, victim: _Victim) -> bool:
+        """Whether a request is sent again for a validation that has not been answered."""
+        return victim.point == ("validation", self.state.validations + 1)
+
+    def _spring(self, victim: _Victim, point: str, number: int) -> None:
+        for fault in self._due(point, number, victim):
+            self._fire(fault, victim)
+            if fault.action not in _LEAVE_IT_WORKING:
+                return
+            victim.tell(messages.Suspend(victim.number))
+        victim.tell(messages.Act("go-on"))
+
+    def _spoil(
+        self, victim: _Victim, written: messages.Written
+    ) -> messages.Written | messages.WriteFailed | None:
+        """Return what the coordinator hears of a checkpoint that is about to be committed."""
+        path = victim.saving[written.uuid] / min(written.files)
+        for fault in self._due("checkpoint", self.state.commits + 1, victim):
+            self._fire(fault, victim, lambda: self._cut_in_half(path))
+            if fault.action == "corrupt-checkpoint":
+                self._flip_a_bit(path)
+            elif fault.action == "disk-full":
+                failure = Failure("transient", "StorageError", storage_advice(path, _NO_SPACE))
+                return messages.WriteFailed(written.uuid, failure)
+            elif fault.action != "preempt":
+                return None
+        return written
+
+    def _carry(self, victim: _Victim, arrive: Callable[[], None]) -> None:
+        self._messages += 1
+        fault = next(self._due("message", self._messages, victim), None)
+        if fault:
+            self._fire(fault, victim)
+        action = fault and fault.action
+        if action == "delay-message":
+            self._world.nursery.start_soon(_arrive_late, arrive)
+        elif action != "drop-message":
+            for _ in range(2 if action else 1):
+                arrive()
+
+    def _fire(
+        self, fault: Fault, victim: _Victim | None, tear: Callable[[], None] = lambda: None
+    ) -> None:
+        """`tear` leaves the write in hand half done."""
+        try:
+            if fault.action == "power-loss":
+                self._lose_unsynced(events.FaultInjected(fault.name))
+            else:
+                super().append(events.FaultInjected(fault.name))
+                self.sync_now()
+            if fault.action in ("disk-full", "torn-write"):
+                tear()
+        except StorageError:
+            self._kill_workers()  # One may wait in a trap. Whoever next appends gets the error.
+            return
+        in_log = fault.point == "event"
+        if fault.action == "preempt":
+            self.preempt()
+        elif fault.action == "disk-full" and in_log:
+            self._writer.error = StorageError(storage_advice(self.folder.log, _NO_SPACE))
+        elif fault.action in ("kill-coordinator", "power-loss") or (
+            fault.action == "torn-write" and in_log
+        ):
+            self._die(fault)
+        elif victim and fault.action in ("kill-worker", "torn-write"):
+            victim.kill()
+        elif victim and fault.action in ("hang", "raise", "out-of-memory"):
+            victim.tell(messages.Act(fault.action))  # type: ignore[arg-type]
+
+    def _die(self, fault: Fault) -> None:
+        self._writer.error = CoordinatorKilled(
+            f"The fault {fault.name} ended the coordinator of {self.folder.path}. "
+            "Open the trial again to go on."
+        )
+        self._world.crash(fault.action == "power-loss")
+        self._kill_workers()
+
+    def _kill_workers(self) -> None:
+        for victim in list(self._victims):
+            victim.kill()
+
+    def _lose_unsynced(self, record: events.FaultInjected) -> None:
+        self._writer.error = StorageError("The power is off.")
+        self._truncate(self.folder.log, self._writer.durable.offset)
+        survivor = self._writer.reopened()
+        try:
+            survivor.append(record, self._world.now())
+            survivor.sync()
+        finally:
+            survivor.rest(keep_lock=True)
+
+    def _tear(self, event: events.Event) -> None:
+        start = self._writer.end.offset
+        self._writer.append(event, self._world.now())
+        self._truncate(self.folder.log, (start + self._writer.end.offset) // 2)
+        self._writer.end = self._writer.durable
+
+    def _cut_in_half(self, path: Path) -> None:
+        with contextlib.closing(self.folder.disk.open(path)) as file:
+            self._truncate(path, file.size() // 2)
+
+    def _flip_a_bit(self, path: Path) -> None:
+        with (
+            contextlib.suppress(OSError),
+            contextlib.closing(self.folder.disk.open(path, write=True)) as file,
+        ):
+            middle = file.size() // 2
+            tail = file.read_at(middle, file.size() - middle)
+            file.truncate(middle)
+            file.append(bytes([tail[0] ^ 1]) + tail[1:])
+            file.sync()
+
+    def _truncate(self, path: Path, size: int) -> None:
+        with contextlib.closing(self.folder.disk.open(path, write=True)) as file:
+            file.truncate(size)
+
+    def _armed(self, victim: _Victim | None) -> Iterator[Fault]:
+        for fault in self._plan:
+            is_left = self.state.faults.get(fault.name, 0) < fault.times
+            if is_left and self.is_writable and (victim is None or victim.rank == fault.rank):
+                yield fault
+
+    def _due(self, point: str, number: int, victim: _Victim | None = None) -> Iterator[Fault]:
+        return (fault for fault in self._armed(victim) if fault.is_at(point, number))
+
+    async def _unless_killed(self, blocking: Callable[[], Any]) -> Any:
+        if not isinstance(self._writer.error, CoordinatorKilled):
+            return await self._world.in_thread(blocking)
+        return None
+
+
+async def _arrive_late(arrive: Callable[[], None]) -> None:
+    await trio.sleep(_DELAY_SECONDS)
+    arrive()

@@ -1,0 +1,179 @@
+"""Running a user's trial under faults, and finding the fewest that change its results."""
+
+import contextlib
+import itertools
+import logging
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from pathlib import Path
+
+from attrs import frozen
+
+from trialog._blocking import block_on
+from trialog._coordinator.incarnation import Manner
+from trialog._coordinator.runtime import Runtime, open_runtime
+from trialog._coordinator.slots import SlotSpec
+from trialog._coordinator.trial import Trial
+from trialog._core.faults import Fault, FaultPlan
+from trialog._core.lengths import epochs
+from trialog._errors import ConfigError, StorageError, TrialFailed
+from trialog._inspect.difference import first_difference
+from trialog._inspect.history import History, read
+from trialog._store.config import Config, ConfigLike, as_config
+from trialog._store.opening import Opening
+from trialog_wire.events import Diverged
+
+Watcher = Callable[[str, Trial], None]
+"""Is told of each trial as it is opened, and what it is run for."""
+
+_NEVER_REPEATS = (
+    "It differs with no fault at all. The usual causes are a private random generator with no "
+    "seed (random.Random(), numpy.random.default_rng(), torch.Generator().seed()), the clock, "
+    "data that changes, and an operator with no deterministic form."
+)
+_LOSES_STATE = (
+    "Something that the trial depends on is lost at a restore. The usual causes are a counter or "
+    "other attribute that is in no state_dict, a private random generator whose state is not "
+    "saved, and a hook that changes the data set: save the change in the callback's state_dict, "
+    "and make it again in load_state_dict."
+)
+
+
+@frozen
+class Finding:
+    faults: FaultPlan
+    batch_idx: int | None
+    metric: str | None
+    what: str
+
+    def explain(self, command: str) -> str:
+        under = f"Under {self.faults}, " if self.faults else "In a second run, "
+        repeat = " ".join([command, *(f"--fault {fault}" for fault in self.faults)])
+        cause = _LOSES_STATE if self.faults else _NEVER_REPEATS
+        return f"{under}{self.what}\n{cause}\nRepeat it with: {repeat}"
+
+
+class Chaos:
+    def __init__(self, runtime: Runtime, config: Config, scratch: Path, watch: Watcher) -> None:
+        self._runtime = runtime
+        self._config = config
+        self._calm = scratch / "calm"
+        self._shaken = scratch / "shaken"
+        self._watch = watch
+
+    async def run_in_peace(self) -> History:
+        await self._run(self._calm, FaultPlan(), "in peace")
+        state = read(self._calm).state
+        if state.failure:
+            cause = f"{state.failure.type}: {state.failure.message}"
+            raise TrialFailed(f"With no fault, the trial ends as {state.status}. {cause}")
+        return read(self._calm)
+
+    def plans(self, seed: int, runs: int) -> Iterator[FaultPlan]:
+        """Each restores in mid-epoch, the first late enough for state to have built up."""
+        state = read(self._calm)._folder.read_state()
+        batches = max(state.steps_completed, 1)
+        layout = epochs(state.settings, state.shape.loader_length if state.shape else 1)
+        for run in range(runs):
+            drawn = FaultPlan.random(seed * 1_000_003 + run, batches)
+            batch = max(int(batches * ((0.8 + (seed + run) * 0.618 * bool(run)) % 1)), 1)
+            if batch == layout.start(layout.containing(batch)) and batch + 1 < batches:
+                batch += 1
+            restore = Fault("preempt", "batch", batch)
+            yield FaultPlan((restore, *(fault for fault in drawn if fault != restore)))
+
+    async def examine(self, plan: FaultPlan, label: str) -> Finding | None:
+        """If the plan changes the results, drop each fault that is not needed for that."""
+        finding = await self._attempt(plan, label)
+        if finding and plan and (unshaken := await self._attempt(FaultPlan(), "shrinking")):
+            return unshaken
+        for fault in reversed(plan.faults):
+            if finding and len(finding.faults) > 1:
+                fewer = FaultPlan(tuple(each for each in finding.faults if each != fault))
+                finding = await self._attempt(fewer, "shrinking") or finding
+        return finding
+
+    async def _attempt(self, plan: FaultPlan, label: str) -> Finding | None:
+        shutil.rmtree(self._shaken, ignore_errors=True)
+        failure = None
+        try:
+            with _without_warnings():
+                await self._run(self._shaken, plan, label)
+        except TrialFailed as error:
+            failed_at = error.failure.batch_idx if error.failure else None
+            failure = Finding(plan, failed_at, None, str(error))
+        calm, shaken = read(self._calm), read(self._shaken)
+        places = [
+            (event.batch_idx, event.metric, event.logged, event.repeated)
+            for event in shaken.events()
+            if isinstance(event, Diverged)
+        ]
+        if found := first_difference(calm, shaken):
+            places.append((found.batch_idx, found.metric, found.first, found.second))
+        if places:
+            batch_idx, metric, was, now = min(places, key=lambda place: place[0])
+            what = f"{metric} first differs at batch {batch_idx}: {was!r:.60}, then {now!r:.60}."
+            return Finding(plan, batch_idx, metric, what)
+        ends = [(each.state.status, each.state.steps_completed) for each in (calm, shaken)]
+        if failure or ends[0] == ends[1]:
+            return failure
+        what = "it ends as {2} after {3} batches, not as {0} after {1}.".format(*ends[0], *ends[1])
+        return Finding(plan, min(ends[0][1], ends[1][1]), None, what)
+
+    async def _run(self, folder: Path, plan: FaultPlan, label: str) -> None:
+        fires = sum(fault.times for fault in plan)
+        opening = Opening(self._config, {"max_restarts": self._config.max_restarts + fires})
+        for tries in itertools.count():
+            try:
+                async with self._runtime._open(folder, opening, Manner(True, faults=plan)) as trial:
+                    self._watch(label, trial)
+                    if (await trial.run()).status != "preempted":
+                        return
+            except StorageError:
+                if tries >= fires:
+                    raise
+
+
+@contextlib.asynccontextmanager
+async def open_chaos(config: Config, slots: SlotSpec, watch: Watcher) -> AsyncIterator[Chaos]:
+    with tempfile.TemporaryDirectory(prefix="trialog-chaos-") as scratch:
+        async with open_runtime(slots) as runtime:
+            yield Chaos(runtime, config, Path(scratch), watch)
+
+
+def assert_resumable(config: ConfigLike, runs: int = 5, seed: int = 0) -> None:
+    """Run a trial in peace, then under `runs` seeded plans, and assert that nothing differs."""
+    __tracebackhide__ = True
+    if type(runs) is not int or runs < 1:
+        raise ConfigError(f"runs is {runs!r:.60}. Give a whole number of at least 1.")
+    checked = as_config(config)
+
+    async def search() -> Finding | None:
+        async with open_chaos(checked, checked.resources.slots_per_trial, lambda *_: None) as chaos:
+            await chaos.run_in_peace()
+            return await first_finding(chaos, chaos.plans(seed, runs))
+
+    if finding := block_on(search):
+        raise AssertionError(finding.explain("trialog chaos CONFIG"))
+
+
+async def first_finding(chaos: Chaos, plans: Iterable[FaultPlan]) -> Finding | None:
+    for plan in plans:
+        if finding := await chaos.examine(plan, "under faults"):
+            return finding
+    return None
+
+
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    """They would tell of damage that was done on purpose."""
+
+    def passes(record: logging.LogRecord) -> bool:
+        return False
+
+    logging.getLogger("trialog").addFilter(passes)
+    try:
+        yield
+    finally:
+        logging.getLogger("trialog").removeFilter(passes)

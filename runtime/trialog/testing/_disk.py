@@ -1,0 +1,201 @@
+"""A disk in memory that keeps only what POSIX promises: all else may be lost, torn or reordered."""
+
+import errno
+import os
+import random
+from collections.abc import Callable
+from pathlib import Path
+
+from attrs import Factory, define
+
+from trialog._errors import TrialLocked
+from trialog._store.disk import Disk, File, Lock
+
+_SECTOR = 64  # Smaller than a real one, so that small frames tear too.
+
+
+@define(eq=False)
+class _Data:
+    now: bytearray = Factory(bytearray)
+    synced: int = 0
+    before_cut: bytes | None = None
+    """What was synced before a truncation that is not."""
+
+    def surviving(self, chance: random.Random | None) -> "_Data":
+        if chance is None:
+            return _Data(self.now.copy(), self.synced, self.before_cut)
+        if self.before_cut is not None and chance.random() < 0.5:
+            return _Data(bytearray(self.before_cut), len(self.before_cut))
+        size = len(self.now)
+        kept = self.now[: chance.choice((self.synced, size, chance.randint(self.synced, size)))]
+        for sector in range(self.synced - self.synced % _SECTOR, len(kept), _SECTOR):
+            if chance.random() < 0.2:
+                start, end = max(sector, self.synced), min(sector + _SECTOR, len(kept))
+                kept[start:end] = bytes(end - start)
+        return _Data(kept, len(kept))
+
+
+@define(eq=False)
+class _Directory:
+    now: dict[str, "_Node"] = Factory(dict)
+    synced: dict[str, "_Node"] = Factory(dict)
+
+
+_Node = _Data | _Directory
+
+
+@define
+class _OpenFile:
+    disk: "MemoryDisk"
+    data: _Data
+
+    def size(self) -> int:
+        return len(self.data.now)
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        return bytes(self.data.now[offset : offset + size])
+
+    def append(self, data: bytes) -> None:
+        self.disk.before_change()
+        if self.disk.refusals:
+            self.disk.refusals -= 1
+            self.data.now += data[: len(data) // 2]
+            raise _error(errno.ENOSPC)
+        self.data.now += data
+
+    def truncate(self, size: int) -> None:
+        self.disk.before_change()
+        data = self.data
+        if size < data.synced:
+            data.before_cut = data.before_cut or bytes(data.now[: data.synced])
+            data.synced = size
+        del data.now[size:]
+
+    def sync(self) -> None:
+        self.disk.before_change()
+        self.data.synced, self.data.before_cut = len(self.data.now), None
+
+    def close(self) -> None:
+        pass
+
+
+@define
+class _Lock:
+    release: Callable[[], None]
+
+    def retake(self) -> None:
+        pass
+
+    def loosen(self) -> None:
+        pass
+
+
+class MemoryDisk(Disk):
+    def __init__(self, root: _Directory | None = None) -> None:
+        self._root = root or _Directory()
+        self._locks: set[Path] = set()
+        self.before_change: Callable[[], None] = lambda: None
+        self.refusals = 0
+        """The disk is full for this many more writes."""
+
+    def after_crash(self, power_loss: random.Random | None) -> "MemoryDisk":
+        """What the next process finds. With no loss of power, the page cache is there too."""
+        copies: dict[_Node, _Node] = {}
+
+        def survivor(node: _Node) -> _Node:
+            if isinstance(node, _Data):
+                return copies.setdefault(node, copies.get(node) or node.surviving(power_loss))
+            if node not in copies or power_loss:
+                names, synced = node.now, node.synced
+                if power_loss:
+                    either = {name: power_loss.choice((names, synced)) for name in names | synced}
+                    names = {name: side[name] for name, side in either.items() if name in side}
+                now = {name: survivor(child) for name, child in names.items()}
+                copies[node] = _Directory(
+                    now, {name: survivor(child) for name, child in synced.items()}
+                    if not power_loss else dict(now),
+                )  # fmt: skip
+            return copies[node]
+
+        root = survivor(self._root)
+        assert isinstance(root, _Directory)
+        return MemoryDisk(root)
+
+    def open(self, path: Path, *, write: bool = False) -> File:
+        if write and not self.exists(path):
+            self._link(path, _Data())
+        node = self._find(path)
+        if not isinstance(node, _Data):
+            raise _error(errno.EISDIR if node else errno.ENOENT, path)
+        return _OpenFile(self, node)
+
+    def exists(self, path: Path) -> bool:
+        return self._find(path) is not None
+
+    def names(self, folder: Path) -> list[str]:
+        return sorted(self._directory(folder).now) if self.exists(folder) else []
+
+    def files(self, folder: Path) -> list[str]:
+        found = []
+        for name in self.names(folder):
+            is_file = isinstance(self._find(folder / name), _Data)
+            found += [name] if is_file else [f"{name}/{each}" for each in self.files(folder / name)]
+        return found
+
+    def make_folder(self, path: Path) -> None:
+        if not self.exists(path):
+            self._link(path, _Directory())
+
+    def sync_folder(self, path: Path) -> None:
+        self.before_change()
+        directory = self._directory(path)
+        directory.synced = dict(directory.now)
+
+    def rename(self, source: Path, target: Path) -> None:
+        replaced = self._find(target)
+        if isinstance(replaced, _Directory) and replaced.now:
+            raise _error(errno.ENOTEMPTY, target)
+        self.link(source, target)
+        del self._directory(source.parent).now[source.name]
+
+    def link(self, source: Path, target: Path) -> None:
+        if (node := self._find(source)) is None:
+            raise _error(errno.ENOENT, source)
+        self._link(target, node)
+
+    refer = link
+
+    def remove(self, path: Path) -> None:
+        if self.exists(path):
+            self.before_change()
+            del self._directory(path.parent).now[path.name]
+
+    def lock(self, path: Path, what: str) -> Lock:
+        if path in self._locks:
+            raise TrialLocked(f"{what} is already open in this program. Use that handle.")
+        self.open(path, write=True)
+        self._locks.add(path)
+        return _Lock(lambda: self._locks.discard(path))
+
+    def is_locked(self, path: Path) -> bool:
+        return path in self._locks
+
+    def _find(self, path: Path) -> _Node | None:
+        node: _Node | None = self._root
+        for name in path.parts[1:]:
+            node = node.now.get(name) if isinstance(node, _Directory) else None
+        return node
+
+    def _directory(self, path: Path) -> _Directory:
+        node = self._find(path)
+        if not isinstance(node, _Directory):
+            raise _error(errno.ENOTDIR if node else errno.ENOENT, path)
+        return node
+
+    def _link(self, path: Path, node: _Node) -> None:
+        self.before_change()
+        self._directory(path.parent).now[path.name] = node
+
+
+def _error(number: int, path: Path | None = None) -> OSError:
+    return OSError(number, os.strerror(number), path and str(path))

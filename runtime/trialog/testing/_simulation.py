@@ -1,0 +1,258 @@
+"""A scheduler on the real coordinator, in a world of simulated workers, disk and time."""
+
+import contextlib
+import logging
+import math
+import os
+import random
+import threading
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar
+
+import trio
+import trio.testing
+from attrs import Factory, define, evolve, frozen
+
+from trialog._coordinator.incarnation import Manner
+from trialog._coordinator.runtime import Runtime, services
+from trialog._coordinator.trial import Trial
+from trialog._coordinator.world import World
+from trialog._core.faults import POINTS, FaultPlan, Faults, as_plan
+from trialog._core.schedule import resolve
+from trialog._core.state import State
+from trialog._errors import ConfigError, StorageError, TrialogError
+from trialog._inspect.history import History
+from trialog._store.code import Code, CodeScanner
+from trialog._store.config import StrPath
+from trialog._store.folder import Folder
+from trialog._store.log import LogWriter
+from trialog.testing._determinism import seeded_task_order
+from trialog.testing._disk import MemoryDisk
+from trialog.testing._network import Network, latency
+from trialog.testing._worker import Curve, Model
+
+T = TypeVar("T")
+
+Scheduler = Callable[[Runtime], Awaitable[T]]
+Outage = Literal["kill", "power loss", "preemption", "full disk"]
+
+_OUTAGES: tuple[Outage, ...] = ("kill", "power loss", "power loss", "preemption", "full disk")
+_END_THE_COORDINATOR = ("kill-coordinator", "disk-full", "torn-write", "power-loss")
+_TRIALS_THAT_END_IT = 8  # Each end reopens every trial, which for a large sweep would be slow.
+_FOREVER = 100 * 365 * 86400.0
+_FIRST_SECOND = 1e9
+_JOURNAL = "/simulated/journal.log"
+
+
+class _Histories(dict[str, History]):
+    def __missing__(self, folder: StrPath) -> History:
+        if (key := _key(Path(folder).resolve())) not in self:
+            raise KeyError(folder)
+        return self[key]
+
+
+@frozen
+class Simulation(Generic[T]):
+    result: T
+    """What the scheduler returned."""
+    trials: Mapping[str, History]
+    """By folder: relative to the working folder where it lies inside that."""
+    elapsed: float
+    """Virtual seconds."""
+    starts: int
+    """How often the scheduler was started."""
+
+
+def simulate(
+    scheduler: Scheduler[T],
+    seed: int = 0,
+    slots: int = 1,
+    curve: Curve | None = None,
+    faults: Faults | Mapping[StrPath, Faults] = None,
+    batch_seconds: float = 1.0,
+) -> Simulation[T]:
+    """Run `await scheduler(runtime)` in virtual time, with no torch, process or disk.
+
+    `curve(hparams, steps_completed)` gives the searcher metric, or raises. `faults` is a plan
+    for every trial, plans by folder, or "random". Whenever the coordinator dies, the scheduler
+    starts again from its top. One seed gives one run.
+    """
+    if type(slots) is not int:
+        raise ConfigError(f"slots is {slots!r:.60}. In a simulation, give a count.")
+    if type(batch_seconds) not in (int, float) or not 0 <= batch_seconds < math.inf:
+        raise ConfigError(f"batch_seconds is {batch_seconds!r:.60}. Give 0 or more seconds.")
+    model = Model(curve or (lambda _, batches: 1 / (1 + batches)), batch_seconds)
+    universe = Universe(random.Random(seed), slots, model)
+    if faults == "random":
+        universe.draw_faults()
+    elif isinstance(faults, Mapping):
+        universe.plans = {Path(key).resolve(): as_plan(each) for key, each in faults.items()}
+    else:
+        universe.plan = as_plan(faults)
+    return universe.run(scheduler)
+
+
+@define
+class Universe:
+    """What outlasts a coordinator."""
+
+    chance: random.Random
+    slots: int
+    model: Model
+    disk: MemoryDisk = Factory(MemoryDisk)
+    elapsed: float = 0.0
+    plan: FaultPlan | None = Factory(FaultPlan)
+    """For each trial that is not in `plans`. With None, each draws its own."""
+    plans: dict[Path, FaultPlan] = Factory(dict)
+    outages: dict[int, Outage] = Factory(dict)
+    """By the number of the change to the disk just before which each strikes."""
+    changes: int = 0
+    folders: dict[Path, None] = Factory(dict)
+
+    def draw_faults(self) -> None:
+        self.plan, change = None, 0
+        for number in range(self.chance.randint(1, 4)):
+            change += int(2 ** self.chance.uniform(3, 8 + 2 * number))
+            self.outages[change] = self.chance.choice(_OUTAGES)
+
+    def run(self, scheduler: Scheduler[T]) -> Simulation[T]:
+        starts, results = 0, list[T]()
+        with seeded_task_order(self.chance):
+            while not results:
+                clock, life = trio.testing.MockClock(autojump_threshold=0), _Life(self)
+                clock.jump(self.elapsed)
+                with _hushed(lambda life=life: life.is_over or self.plan is None):  # type: ignore[misc]
+                    results = trio.run(life.live, scheduler, clock=clock)
+                starts += 1
+        folders = (Folder(self.disk, path) for path in self.folders)
+        trials = {_key(each.path): History(each) for each in folders if each.holds_trial()}
+        return Simulation(results[0], _Histories(trials), self.elapsed, starts)
+
+    def plan_for(self, folder: Path, state: State) -> FaultPlan:
+        if folder not in self.plans and self.plan is None:
+            spared = ["preempt"]  # That comes to the whole job, as an outage.
+            spared += _END_THE_COORDINATOR * (len(self.plans) >= _TRIALS_THAT_END_IT)
+            spared += ["hang"] * (not state.settings.recovery.hang_timeout)
+            self.plans[folder] = FaultPlan.random(
+                self.chance.getrandbits(32),
+                resolve(state, state.settings.searcher.max_length) or 100,
+                actions=[action for action in POINTS if action not in spared],
+            )
+        return self.plans.get(folder) or self.plan or FaultPlan()
+
+
+class _Life(CodeScanner):
+    """One coordinator process. Once it has crashed, it winds down on a disk that nobody keeps."""
+
+    def __init__(self, universe: Universe) -> None:
+        self._universe = universe
+        self._disk = universe.disk
+        self._disk.before_change = self._before_change
+        self._scheduling = trio.CancelScope(deadline=_FOREVER)
+        self._network: Network | None = None
+        self._preempted = False
+        self.is_over = False
+
+    async def live(self, scheduler: Scheduler[T]) -> list[T]:
+        """Return the scheduler's result, or none if it must start again."""
+        universe, results = self._universe, []
+        try:
+            async with services() as nursery:
+                self._network = Network(nursery, universe.model, self._disk, universe.chance)
+                world = World(
+                    self._network,
+                    nursery,
+                    disk=self._disk,
+                    scanner=self,
+                    crash=self._crash,
+                    in_thread=self._in_thread,
+                    chance=universe.chance,
+                    epoch=_FIRST_SECOND,
+                )
+                with self._scheduling:
+                    async with _Runtime(world, universe)._serve(_JOURNAL) as runtime:
+                        results.append(await scheduler(runtime))
+        except Exception as error:
+            if not self.is_over and not _is_from_storage(error):
+                raise
+            results = []
+        if self.is_over:
+            return []
+        if self._scheduling.cancelled_caught and not self._preempted:
+            raise TrialogError("The scheduler waits for something that can never happen.")
+        universe.elapsed = trio.current_time()
+        return results
+
+    def scan(self, root: Path, entrypoint: str, pickled_class: bytes | None) -> Code:
+        self._disk.ensure_folder(root)
+        return Code({})
+
+    async def _in_thread(self, blocking: Callable[[], Any]) -> Any:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        with trio.CancelScope(shield=True):
+            await trio.sleep(latency(self._universe.chance))
+        return blocking()
+
+    def _before_change(self) -> None:
+        if self.is_over:
+            return
+        self._universe.changes += 1
+        match self._universe.outages.get(self._universe.changes):
+            case "kill" | "power loss" as outage:
+                self._crash(outage == "power loss")
+            case "preemption":
+                self._preempted = True
+                self._scheduling.cancel()
+            case "full disk":
+                self._disk.refusals = 2
+
+    def _crash(self, power_lost: bool) -> None:
+        if not self.is_over:
+            self.is_over, universe = True, self._universe
+            universe.disk = self._disk.after_crash(universe.chance if power_lost else None)
+            universe.elapsed = trio.current_time()
+            self._scheduling.cancel()
+            if self._network:
+                self._network.kill_all()
+
+
+class _Runtime(Runtime):
+    def __init__(self, world: World, universe: Universe) -> None:
+        super().__init__(world, universe.slots)
+        self._universe = universe
+
+    def _folder(self, path: StrPath) -> Folder:
+        folder = super()._folder(path)
+        if not folder.path.name.startswith("."):
+            self._universe.folders[folder.path] = None
+        return folder
+
+    def _assemble(self, folder: Folder, writer: LogWriter, state: State, manner: Manner) -> Trial:
+        if not manner.faults and not manner.rehearsal:
+            manner = evolve(manner, faults=self._universe.plan_for(folder.path, state))
+        return super()._assemble(folder, writer, state, manner)
+
+
+def _is_from_storage(error: Exception) -> bool:
+    if isinstance(error, ExceptionGroup):
+        return error.split(StorageError)[1] is None
+    return isinstance(error, StorageError)
+
+
+def _key(folder: Path) -> str:
+    return os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else str(folder)
+
+
+@contextlib.contextmanager
+def _hushed(is_noise: Callable[[], bool]) -> Iterator[None]:
+    thread, logger = threading.get_ident(), logging.getLogger("trialog")
+
+    def passes(record: logging.LogRecord) -> bool:
+        return record.thread != thread or not is_noise()
+
+    logger.addFilter(passes)
+    try:
+        yield
+    finally:
+        logger.removeFilter(passes)

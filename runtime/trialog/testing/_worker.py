@@ -1,0 +1,210 @@
+"""A worker with no torch. Its weight is a number that shows any batch skipped or done twice."""
+
+import math
+import random
+import zlib
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn, assert_never
+
+import trio
+import xxhash
+from attrs import Factory, astuple, define, frozen
+
+from trialog._coordinator.bell import Bell
+from trialog._core.fold import searcher_metric
+from trialog._core.parsing import recorded
+from trialog._core.settings import Settings
+from trialog._errors import InvalidTrial
+from trialog._failures import Reported, describe, injected
+from trialog._store import checkpoints
+from trialog._store.disk import Disk, storage_advice
+from trialog_wire import messages
+from trialog_wire.codec import pack, unpack
+from trialog_wire.values import plain
+from trialog_wire.workloads import Failure, Saved, Shape, Suspended, Trained, Validated, Workload
+
+Curve = Callable[[dict[str, Any], int], float]
+
+_STATE_FILE = "state"
+_START_SECONDS = 0.1
+_LOADER_LENGTH = 100
+
+
+@frozen
+class Model:
+    curve: Curve
+    batch_seconds: float
+
+
+@define
+class _State:
+    batches: int = 0
+    weight: int = 0
+    losses: list[float] = Factory(list)
+    """Those of the step in hand."""
+
+
+class SimulatedWorker:
+    def __init__(
+        self,
+        model: Model,
+        disk: Disk,
+        chance: random.Random,
+        send: Callable[[messages.FromWorker, bool], None],
+    ) -> None:
+        self._model = model
+        self._disk = disk
+        self._chance = chance
+        self._send = send
+        self._inbox: deque[messages.ToWorker] = deque()
+        self._mail = Bell()
+        self._request = messages.Request(0, messages.Terminate())
+        self._reply: messages.FromWorker | None = messages.Hello()
+        self._report: messages.Written | messages.WriteFailed | None = None
+        self._suspend = False
+        self._state = _State()
+        self._built: Settings | None = None
+        self.batch_idx: int | None = None
+
+    @property
+    def _settings(self) -> Settings:
+        assert self._built, "the first request is Start"
+        return self._built
+
+    def would_heed(self, message: messages.ToWorker) -> bool:
+        """A busy worker ignores its request when that comes again, so it need not be carried."""
+        return self._reply is not None or message != self._request
+
+    def receive(self, message: messages.ToWorker) -> None:
+        self._inbox.append(message)
+        self._mail.ring()
+
+    async def serve(self) -> NoReturn:
+        async with trio.open_nursery() as background:
+            while True:
+                message = await self._next()
+                if not isinstance(message, messages.Request):
+                    await self._heed(message)
+                    continue
+                if message.number > self._request.number:
+                    self._request, self._reply, self._suspend = message, None, False
+                    try:
+                        result = await self._perform(message.command, background)
+                    except Exception as error:
+                        result = describe(error)
+                    self._reply, self.batch_idx = messages.Reply(message.number, result), None
+                elif self._report:
+                    self._send(self._report, False)
+                if self._reply:
+                    self._send(self._reply, False)
+        raise AssertionError("a worker ends only by a kill")
+
+    async def _perform(self, command: messages.Command, writers: trio.Nursery) -> messages.Result:
+        match command:
+            case messages.Start():
+                return await self._start(command)
+            case messages.Execute(Workload(Workload.Kind.RUN_STEP) as step, _, suspend_at):
+                return await self._train(step, suspend_at)
+            case messages.Execute():
+                return await self._validate()
+            case messages.Save(uuid):
+                digest = xxhash.xxh3_128_hexdigest(str(self._state.weight).encode())
+                writers.start_soon(self._write, command, pack(astuple(self._state)), digest)
+                return Saved(uuid)
+            case messages.Announce() | messages.Terminate():
+                return messages.Done()
+            case _:
+                assert_never(command)
+
+    async def _start(self, start: messages.Start) -> messages.Ready | messages.Damaged:
+        await trio.sleep(_START_SECONDS * self._chance.random())
+        if stored := start.checkpoint:
+            if damage := checkpoints.damage(self._disk, Path(stored.path), stored.files):
+                return messages.Damaged(damage)
+            self._state = _State(*unpack(self._disk.read(Path(stored.path, _STATE_FILE))))
+        await self._trap(None)
+        self._built = recorded(start.config)
+        return messages.Ready(Shape(_LOADER_LENGTH, True), {"device": "simulated"}, False)
+
+    async def _train(self, step: Workload, suspend_at: int | None) -> Trained | Suspended:
+        state, first, pace = self._state, step.total_batches_processed, self._model.batch_seconds
+        assert first + len(state.losses) == state.batches, "the worker is not at this step"
+        end = first + step.num_batches
+        quiet_batches = (self._settings.recovery.hang_timeout or math.inf) / 4 / (pace or 1e-9)
+        while (here := state.batches) < end:
+            self.batch_idx = here
+            while self._inbox:
+                await self._heed(self._inbox.popleft())
+            if here != suspend_at and not self._suspend:
+                await self._trap(here)
+            if here == suspend_at or self._suspend:
+                return Suspended(len(state.losses), pack({"loss": state.losses}))
+            stops = (end, suspend_at, here + 1 + quiet_batches, *self._request.traps)
+            count = int(min(stop for stop in stops if stop is not None and stop > here)) - here
+            self._learn(await self._batches_until_mail(count))
+            if state.batches < end:
+                self._send(messages.Progress(state.batches), False)
+        losses, state.losses = state.losses, []
+        return Trained({"loss": sum(losses) / len(losses)}, pack({"loss": losses}), len(losses))
+
+    async def _batches_until_mail(self, most: int) -> int:
+        began, pace = trio.current_time(), self._model.batch_seconds
+        if not self._inbox and not await self._mail.wait(most * pace):
+            return most
+        count = min(most, int((trio.current_time() - began) / (pace or math.inf)) + 1)
+        await trio.sleep_until(began + count * pace)
+        return count
+
+    def _learn(self, count: int) -> None:
+        state, hparams = self._state, zlib.crc32(pack(self._settings.hyperparameters))
+        for batch_idx in range(state.batches, state.batches + count):
+            state.weight = (state.weight * 31 + hparams + batch_idx) & 0xFFFFFFFF
+            state.losses.append(1 / (1 + batch_idx + state.weight / 2**32))
+        state.batches += count
+
+    async def _validate(self) -> Validated:
+        await self._trap(None)
+        await trio.sleep(self._model.batch_seconds)
+        searcher = self._settings.searcher
+        name = searcher.metric or "loss"
+        value = self._model.curve(dict(self._settings.hyperparameters), self._state.batches)
+        metrics = {name: plain(value, "The curve's value")}
+        if searcher.metric and searcher_metric(metrics, searcher) is None:
+            raise InvalidTrial(f"The curve returned {value!r:.60}. Make it return a number.")
+        return Validated(metrics, 1)
+
+    async def _write(self, save: messages.Save, data: bytes, digest: str) -> None:
+        folder = Path(save.path)
+        await trio.sleep(self._model.batch_seconds * 3 * self._chance.random())
+        try:
+            self._disk.make_folder(folder)
+            self._disk.write(folder / _STATE_FILE, data)
+            self._disk.sync_folder(folder)
+            files = {_STATE_FILE: xxhash.xxh3_128_hexdigest(data)}
+            self._report = messages.Written(save.uuid, digest, files)
+        except OSError as error:
+            failure = Failure("transient", "StorageError", storage_advice(folder, error))
+            self._report = messages.WriteFailed(save.uuid, failure)
+        self._send(self._report, True)
+
+    async def _trap(self, batch_idx: int | None) -> None:
+        if batch_idx in self._request.traps:
+            self._send(messages.Trapped(batch_idx), False)
+            while (message := await self._next()) != messages.Act("go-on"):
+                await self._heed(message)
+
+    async def _heed(self, message: messages.ToWorker) -> None:
+        match message:
+            case messages.Suspend(number):
+                self._suspend |= number == self._request.number
+            case messages.Act("hang"):
+                await trio.sleep_forever()
+            case messages.Act("raise" | "out-of-memory" as action):
+                raise Reported(injected(action, self.batch_idx))
+
+    async def _next(self) -> messages.ToWorker:
+        while not self._inbox:
+            await self._mail.wait()
+        return self._inbox.popleft()
