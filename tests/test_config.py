@@ -93,7 +93,7 @@ BAD_YAML = {
     "an escape beyond Unicode": (data(r'"\U99999999"'), "not valid YAML"),
     "a set": (data("!!set {a}"), r"data\.x is of type set"),
     "a huge number": (data(2**64), r"data\.x does not fit in 64 bits"),
-    "a huge file": (BASE + "#" * MAX_FILE_BYTES, "over 1 MB"),
+    "a huge file": (BASE + "#" * MAX_FILE_BYTES, "over 1 MiB"),
     "deep nesting": (data("\n    " + "- " * 100_000), "over 32 levels"),
     "deep nesting through aliases": (alias_chain(40), "over 32 levels"),
     "an alias of itself": (data("&a [*a]"), "over 32 levels"),
@@ -134,7 +134,7 @@ def test_a_huge_file_is_not_read_to_its_end(tmp_path):
         file.truncate(1 << 28)
     tracemalloc.start()
     try:
-        with pytest.raises(ConfigError, match="over 1 MB"):
+        with pytest.raises(ConfigError, match="over 1 MiB"):
             Config.load(tmp_path / "weights.yaml")
         assert tracemalloc.get_traced_memory()[1] < 4 * MAX_FILE_BYTES
     finally:

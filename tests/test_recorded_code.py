@@ -76,7 +76,7 @@ def test_the_limit_on_bytes_is_exact_and_counts_all_files(tmp_path):
     sparse(tmp_path / "b.py", 1)
     assert len(scan(tmp_path).files) == 2
     sparse(tmp_path / "b.py", 2)
-    with pytest.raises(ConfigError, match=r"64 MB.*a folder of their own"):
+    with pytest.raises(ConfigError, match=r"64 MiB.*a folder of their own"):
         scan(tmp_path)
 
 

@@ -35,7 +35,7 @@ def tell(event: events.Event) -> str | None:
         case events.WorkloadFailed(workload, failure):
             return f"{_name(workload) if workload else 'the trial'} failed{_cause(failure)}"
         case events.WorkloadRepeated(workload, identical):
-            return f"{_name(workload)} repeated: {'the same' if identical else 'DIFFERENT'}"
+            return f"{_name(workload)} repeated: {'the same metrics' if identical else 'DIFFERENT'}"
         case events.Diverged(batch_idx, metric, logged, repeated):
             values = f"{one_line(metric)} was {number(logged)}, now {number(repeated)}"
             return f"diverged at batch {batch_idx}: {values}"

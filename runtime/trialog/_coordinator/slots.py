@@ -65,11 +65,12 @@ class Slots:
         """Whether more trials wait than are already giving way."""
         return len(self._waiting) > sum(claim.giving_way for claim in self._held.values())
 
-    async def device(self, claim: Claim) -> str:
+    async def device(self, claim: Claim, *, began_on_cpu: bool) -> str:
+        """Unless devices were named, a trial that began on the CPU stays there, with its bits."""
         assert claim.index is not None, "the claim was granted"
         gpus = await self._launcher.count_gpus()
         if self._devices is None:
-            return f"cuda:{claim.index % gpus}" if gpus else "cpu"
+            return f"cuda:{claim.index % gpus}" if gpus and not began_on_cpu else "cpu"
         device = self._devices[claim.index]
         if device != "cpu" and int(device.partition(":")[2]) >= gpus:
             raise ConfigError(

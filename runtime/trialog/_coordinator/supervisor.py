@@ -175,7 +175,8 @@ class Supervisor:
             self.claim = self.claim or await self._slots.acquire(self.bell)
             if ledger.state.status != "running":
                 ledger.append(events.TrialResumed())
-            device = await self._slots.device(self.claim)
+            began_on_cpu = (ledger.state.environment or {}).get("device") == "cpu"
+            device = await self._slots.device(self.claim, began_on_cpu=began_on_cpu)
             scratch = ledger.folder.prepare_launch(world.new_id())
             worker = Worker(self.bell, scratch, ledger.state.settings.recovery.hang_timeout)
             await worker.launch(world, device, ledger.folder.worker_log)

@@ -8,10 +8,10 @@ from trialog._core.state import Checkpoint, State
 def expired(state: State) -> list[Checkpoint]:
     storage, searcher = state.settings.checkpoint_storage, state.settings.searcher
     usable = [each for each in state.checkpoints if each.position >= state.fresh]
-    keep = usable[-max(storage.save_trial_latest, 1) :]
+    latest_by_count = {each.position.batches: each for each in usable}
+    keep = list(latest_by_count.values())[-max(storage.save_trial_latest, 1) :]
 
     sign = 1 if searcher.smaller_is_better else -1
-    latest_by_count = {each.position.batches: each for each in usable}
     scores = {
         batches: sign * each.metric
         for batches, each in latest_by_count.items()

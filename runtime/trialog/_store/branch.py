@@ -96,6 +96,8 @@ def is_forked(source: Folder, target: Folder, how: Branching) -> bool:
             f"{target.path} already holds a trial, which is not this fork of {source.path}. "
             "Choose a new folder."
         )
+    with writing(target.path):
+        target.disk.sync_name(target.path)
     return True
 
 

@@ -65,7 +65,7 @@ class CodeScanner:
             room -= len(files[ENTRYPOINT_FILE])
         if room < 0 or len(files) > MAX_FILES:
             raise ConfigError(
-                f"The code under {root} is over {MAX_FILES:,} files or {MAX_BYTES >> 20} MB, too "
+                f"The code under {root} is over {MAX_FILES:,} files or {MAX_BYTES >> 20} MiB, too "
                 "much to record. Give the config and the trial's code a folder of their own, "
                 "and have the trial load its data from files."
             )

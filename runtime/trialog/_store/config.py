@@ -116,7 +116,7 @@ def _read(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
     if len(data) > MAX_FILE_BYTES:
-        raise ConfigError(f"{path} is over 1 MB. Keep data of that size in a file of its own.")
+        raise ConfigError(f"{path} is over 1 MiB. Keep data of that size in a file of its own.")
     values = (_parse_json if path.suffix.lower() == ".json" else _parse_yaml)(data, str(path))
     if not isinstance(values, dict):
         found = "is empty" if values is None else "is not a mapping of keys to values"

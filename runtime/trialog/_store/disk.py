@@ -116,6 +116,13 @@ class Disk:
             self.make_folder(path)
             self.sync_folder(path.parent)
 
+    def sync_name(self, path: Path) -> None:
+        """Make a path durable that a killed process may have made and never synced."""
+        self.sync_folder(path.parent)
+        for ancestor in path.parent.parents:
+            with contextlib.suppress(OSError):  # Not one that we could have written in.
+                self.sync_folder(ancestor)
+
     def read(self, path: Path) -> bytes:
         with contextlib.closing(self.open(path)) as file:
             return file.read_at(0, file.size())

@@ -117,7 +117,9 @@ class Folder:
                     self.disk.write(draft / name, content)
                 for folder in folders:
                     self.disk.sync_folder(folder)
-                self.disk.publish(draft, target)
+                self.disk.rename(draft, target)
+        with writing(target):
+            self.disk.sync_folder(target.parent)
         return code.digest
 
     def prepare_launch(self, launch: str) -> Path:

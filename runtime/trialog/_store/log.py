@@ -125,6 +125,7 @@ class LogWriter:
                 self._disk.write(self.path.with_name(f"{self.path.name}.torn-{end}"), torn)
                 self._disk.sync_folder(self.path.parent)
                 file.truncate(end)
+            self._disk.sync_name(self.path)
         self.sync()
 
     def append(self, event: Event, time: float) -> Event:

@@ -18,7 +18,7 @@ from trialog._errors import ConfigError
 from trialog._store.checkpoints import missing
 from trialog._store.code import CLASS_FILE, Code, CodeScanner
 from trialog._store.config import Config
-from trialog._store.disk import Lock
+from trialog._store.disk import Lock, writing
 from trialog._store.folder import Folder
 from trialog._store.log import LogWriter, create_log
 from trialog_wire import events
@@ -47,7 +47,7 @@ class Opener:
 
     def open(self, folder: Folder, opening: Opening) -> tuple[LogWriter, State]:
         if opening.config is None or folder.holds_trial():
-            folder.require_trial()
+            next(folder.events(), None)  # So that no lock file is left in a foreign folder.
             return self.create(folder, lambda: False, opening)
         folder.require_vacant()
         config = opening.config
@@ -93,7 +93,9 @@ class Opener:
     def _begin(self, folder: Folder, settings: Settings, code: Code) -> bool:
         if folder.holds_trial():  # Another process got there first.
             return False
-        folder.disk.remove(folder.scratch)
+        with writing(folder.path):
+            folder.disk.sync_folder(folder.path)  # The lock file marks what follows as ours.
+            folder.disk.remove(folder.scratch)
         trial_id, digest = self.new_id(), folder.record(code)
         created = events.TrialCreated(trial_id, unparse(settings), digest, time=self.now())
         create_log(folder.disk, folder.log, bytes.fromhex(trial_id), [created])

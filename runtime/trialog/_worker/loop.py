@@ -79,7 +79,7 @@ class _Worker:
             self._link.send(self._reply)
         except WireError:
             message = (
-                f"The metrics of one workload are over {MAX_MESSAGE >> 20} MB. "
+                f"The metrics of one workload are over {MAX_MESSAGE >> 20} MiB. "
                 "Report less from each batch, or lower scheduling_unit."
             )
             self._reply = messages.Reply(request.number, Failure("misuse", "InvalidTrial", message))

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 import traceback
+import weakref
 from typing import IO, NoReturn
 
 import msgpack
@@ -162,6 +163,9 @@ def main(descriptor: int, coordinator: int, sockets: str) -> NoReturn:
     for module in _PRELOAD:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
+    # Each worker would take torch's operator libraries apart as it ends, which is slow.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
     gc.freeze()  # A worker's collections would otherwise copy every page of torch's objects.
     gc.enable()
     server = _Server(socket.socket(fileno=descriptor), coordinator)

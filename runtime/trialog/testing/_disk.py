@@ -147,9 +147,10 @@ class MemoryDisk(Disk):
             self._link(path, _Directory())
 
     def sync_folder(self, path: Path) -> None:
-        self.before_change()
         directory = self._directory(path)
-        directory.synced = dict(directory.now)
+        if directory.synced != directory.now:
+            self.before_change()
+            directory.synced = dict(directory.now)
 
     def rename(self, source: Path, target: Path) -> None:
         replaced = self._find(target)

@@ -18,12 +18,10 @@ from trialog._store.disk import Disk
 from trialog.testing._worker import Model, SimulatedWorker
 from trialog_wire.messages import Exited, FromWorker, ToWorker
 
-_TYPICAL_SECONDS = 1e-3
-
 
 def latency(chance: random.Random) -> float:
-    """Mostly about a millisecond, and now and then a hundred times that."""
-    return _TYPICAL_SECONDS * chance.random() * (100 if chance.random() < 0.1 else 1)
+    """Mostly none, so that the order of tasks decides; else up to a tenth of a second."""
+    return chance.random() * chance.choice((0, 0, 0, 0, 0, 0, 0, 1e-3, 1e-3, 0.1))
 
 
 class _Channel:

@@ -139,7 +139,7 @@ class Universe:
                 resolve(state, state.settings.searcher.max_length) or 100,
                 actions=[action for action in POINTS if action not in spared],
             )
-        return self.plans.get(folder) or self.plan or FaultPlan()
+        return self.plans.get(folder, self.plan) or FaultPlan()
 
 
 class _Life(CodeScanner):
@@ -189,9 +189,7 @@ class _Life(CodeScanner):
         return Code({})
 
     async def _in_thread(self, blocking: Callable[[], Any]) -> Any:
-        await trio.lowlevel.checkpoint_if_cancelled()
-        with trio.CancelScope(shield=True):
-            await trio.sleep(latency(self._universe.chance))
+        await trio.sleep(latency(self._universe.chance))
         return blocking()
 
     def _before_change(self) -> None:
