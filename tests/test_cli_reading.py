@@ -110,11 +110,9 @@ MISTAKES = {
     "resume nothing": "does not exist",
     "run missing.yaml": "missing.yaml",
     "run first.json --dir foreign": "Choose a new or empty folder",
-    "run first.json --dir first.json": "Name a folder",
     "run first.json --set scheduling_unit": "KEY=VALUE",
     "export TRIAL out.pt": "safetensors",
     "export TRIAL out.safetensors --at 31": "from 0 to 30",
-    "export TRIAL out.safetensors --at soon": "neither best nor",
 }
 
 

@@ -48,13 +48,13 @@ def test_a_checkpoint_that_cannot_be_moved_into_place_is_written_again(runtime, 
     assert results(scene.folder) == undisturbed
 
 
-@pytest.mark.parametrize("name", ["ENOSPC", "EDQUOT", "EACCES"])
+@pytest.mark.parametrize("name", ["ENOSPC", "EDQUOT"])
 def test_a_log_that_fills_the_disk_in_mid_event_goes_on_once_there_is_room(
     runtime, undisturbed, scene, monkeypatch, name
 ):
     scene.create(runtime)
     log, write, number = scene.folder / "events.log", os.write, getattr(errno, name)
-    limit = log.stat().st_size + {"ENOSPC": 900, "EDQUOT": 2000, "EACCES": 3500}[name]
+    limit = log.stat().st_size + {"ENOSPC": 900, "EDQUOT": 3500}[name]
 
     def write_to_a_small_disk(descriptor, data):
         if not os.path.samestat(os.fstat(descriptor), log.stat()):

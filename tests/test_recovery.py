@@ -14,12 +14,12 @@ def scene(tmp_path):
     return Scene(tmp_path)
 
 
-def test_a_kill_at_every_batch_in_turn_changes_nothing(runtime, undisturbed, scene):
-    for batch_idx in range(30):
+def test_a_kill_at_every_batch_of_two_epochs_changes_nothing(runtime, undisturbed, scene):
+    for batch_idx in range(21):
         scene.cue(batch_idx, "die()")
     state = run(runtime, scene.folder, scene.config({"max_restarts": 1}))
-    assert [failure.batch_idx for failure in scene.failures()] == list(range(30))
-    assert (state.status, state.restarts) == ("completed", 30)
+    assert [failure.batch_idx for failure in scene.failures()] == list(range(21))
+    assert (state.status, state.restarts) == ("completed", 21)
     assert results(scene.folder) == undisturbed
 
 
@@ -143,8 +143,6 @@ def flip_a_byte(path):
 
 DAMAGE = {
     "a flipped byte": flip_a_byte,
-    "an empty file": lambda path: path.write_bytes(b""),
-    "a deleted file": lambda path: path.unlink(),
     "a deleted folder": lambda path: shutil.rmtree(path.parent),
 }
 

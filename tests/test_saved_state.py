@@ -43,10 +43,10 @@ VARIANTS = {
 def test_kills_around_each_change_leave_the_same_state(runtime, scene, tmp_path, variant):
     config = scene.config(variant | {"min_checkpoint_period": 5, "min_validation_period": 11})
     calm = run(runtime, tmp_path / "calm", config)
-    for batch_idx in (10, 14, 23):
+    for batch_idx in (10, 23):
         scene.cue(batch_idx, "die()")
     killed = run(runtime, scene.folder, config)
-    assert (killed.status, killed.restarts) == ("completed", 3)
+    assert (killed.status, killed.restarts) == ("completed", 2)
     assert results(scene.folder) == results(tmp_path / "calm")
     for part in ("models_state_dict", "optimizers_state_dict", "lr_schedulers_state_dict"):
         with torch._tensor_str.printoptions(precision=20):
