@@ -35,6 +35,13 @@ def curve(hparams, steps_completed):
     return abs(steps_completed * 0.37 % 1 - hparams["lr"])
 
 
+class LosesAll(random.Random):
+    """Makes a loss of power take everything that was not synced."""
+
+    def choice(self, options):
+        return options[0]
+
+
 class Oracle:
     """Drives one trial and a fork of it, and remembers over crashes what it was told."""
 
@@ -79,6 +86,8 @@ class Oracle:
         """Every answer that the caller may have heard of must outlast any crash from here on."""
         if trio.current_effective_deadline() > -float("inf"):  # Or else we have been killed.
             self.told[name] = asked_for(trial._ledger.read())
+            disk = trial._ledger.folder.disk.after_crash(power_loss=LosesAll())
+            self.check_survivor(Folder(disk, trial.path), name)
 
     def check_survivor(self, folder, name):
         told = self.told[name]

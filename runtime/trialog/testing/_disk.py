@@ -102,19 +102,21 @@ class MemoryDisk(Disk):
         """What the next process finds. With no loss of power, the page cache is there too."""
         copies: dict[_Node, _Node] = {}
 
+        def survivors(names: dict[str, _Node]) -> dict[str, _Node]:
+            return {name: survivor(node) for name, node in names.items()}
+
         def survivor(node: _Node) -> _Node:
-            if isinstance(node, _Data):
-                return copies.setdefault(node, copies.get(node) or node.surviving(power_loss))
-            if node not in copies or power_loss:
-                names, synced = node.now, node.synced
-                if power_loss:
-                    either = {name: power_loss.choice((names, synced)) for name in names | synced}
-                    names = {name: side[name] for name, side in either.items() if name in side}
-                now = {name: survivor(child) for name, child in names.items()}
-                copies[node] = _Directory(
-                    now, {name: survivor(child) for name, child in synced.items()}
-                    if not power_loss else dict(now),
-                )  # fmt: skip
+            if isinstance(node, _Directory) and power_loss:
+                sides = (node.synced, node.now)
+                chosen = {name: power_loss.choice(sides) for name in node.now | node.synced}
+                kept = survivors({name: of[name] for name, of in chosen.items() if name in of})
+                return _Directory(kept, dict(kept))
+            if node not in copies:
+                copies[node] = (
+                    node.surviving(power_loss)
+                    if isinstance(node, _Data)
+                    else _Directory(survivors(node.now), survivors(node.synced))
+                )
             return copies[node]
 
         root = survivor(self._root)

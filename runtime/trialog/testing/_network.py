@@ -1,10 +1,12 @@
 """A launcher whose workers are tasks, and whose messages take virtual time."""
 
+import functools
 import heapq
 import itertools
 import math
 import random
 import signal
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
@@ -17,6 +19,8 @@ from trialog._coordinator.world import Deliver, Process
 from trialog._store.disk import Disk
 from trialog.testing._worker import Model, SimulatedWorker
 from trialog_wire.messages import Exited, FromWorker, ToWorker
+
+_ECHOES = 8
 
 
 def latency(chance: random.Random) -> float:
@@ -44,6 +48,7 @@ class _Process:
         self._launch = launch
         self._down, self._up, self._side = (_Channel(network) for _ in range(3))
         self._life = trio.CancelScope()
+        self._said: deque[FromWorker] = deque(maxlen=_ECHOES)
         self._worker = SimulatedWorker(network.model, network.disk, network.chance, self._report)
 
     async def run(self) -> None:
@@ -55,12 +60,18 @@ class _Process:
             self._down.carry(lambda: self._worker.receive(message))
 
     def kill(self, *, want_stack: bool = False) -> None:
-        """News of the exit takes another way than the worker's messages, and may overtake them."""
+        """If it was busy, its last messages come once more, long after the news of its exit."""
         self._life.cancel()
+        network = self._network
+        while self._said and self._worker.is_busy:
+            late = 1 + _ECHOES * network.model.batch_seconds * network.chance.random()
+            echo = functools.partial(network.switchboard.route, self._launch, self._said.pop())
+            network.at(trio.current_time() + late, echo)
         exited = Exited(self._launch, -signal.SIGKILL, self._worker.batch_idx)
         _Channel(self._network).carry(lambda: self._network.bury(exited))
 
     def _report(self, message: FromWorker, from_writer: bool) -> None:
+        self._said.append(message)
         channel = self._side if from_writer else self._up
         channel.carry(lambda: self._network.switchboard.route(self._launch, message))
 

@@ -73,9 +73,13 @@ class SimulatedWorker:
         assert self._built, "the first request is Start"
         return self._built
 
+    @property
+    def is_busy(self) -> bool:
+        return self._reply is None
+
     def would_heed(self, message: messages.ToWorker) -> bool:
         """A busy worker ignores its request when that comes again, so it need not be carried."""
-        return self._reply is not None or message != self._request
+        return not self.is_busy or message != self._request
 
     def receive(self, message: messages.ToWorker) -> None:
         self._inbox.append(message)
