@@ -4,12 +4,22 @@ import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 from support import events, noisy, wait_for
-from trialog import aio, sync
+from trialog import Runtime, aio, sync
 
 
 def under_trio(runtime, scheduler):
     """Await `scheduler(runtime)` with the trio runtime that the blocking one wraps."""
     return sync._wait(runtime._portal, scheduler, runtime._inner)
+
+
+def with_journal(runtime, journal, scheduler):
+    """As `under_trio`, with a runtime of its own that borrows the fork server."""
+
+    async def borrowing(shared):
+        async with Runtime(shared._world, ["cpu"] * 2)._serve(journal) as own:
+            return await scheduler(own)
+
+    return under_trio(runtime, borrowing)
 
 
 def for_asyncio(runtime):

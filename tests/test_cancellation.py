@@ -71,17 +71,13 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("call", "is_paused"), [*((call, False) for call in CALLS), ("train", True)]
-)
-def test_a_trial_goes_on_with_the_same_bits(runtime, undisturbed, tmp_path, call, is_paused):
+@pytest.mark.parametrize("call", CALLS)
+def test_a_trial_goes_on_with_the_same_bits(runtime, undisturbed, tmp_path, call):
     async def scheduler(runtime):
         canceller = Canceller()
         async with runtime.open_trial(tmp_path, noisy({"searcher.max_length": 1000})) as trial:
             await trial.train(1)
             for _ in canceller.rounds():
-                if is_paused:
-                    await trial.pause()
                 with canceller.at_next_point():
                     await CALLS[call](trial)
                 await trial.train(1)

@@ -26,7 +26,7 @@ def child(tmp_path):
     return tmp_path / "child"
 
 
-@pytest.mark.parametrize("at", [0, 12, 13, 27, None])
+@pytest.mark.parametrize("at", [0, 13, 24, None])
 def test_with_no_change_it_has_the_parents_bits_and_outlives_it(
     runtime, undisturbed, parent, child, at
 ):

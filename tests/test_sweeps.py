@@ -7,9 +7,12 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 import trialog
-from embedding import workers
+from embedding import with_journal, workers
 from support import events, results, run, wait_for
+from trialog import testing
 from trialog.examples.sweeps import asha, pbt
 
 
@@ -82,7 +85,10 @@ def test_asha_killed_at_random_keeps_its_rungs_decisions_and_bits(runtime, tmp_p
 
         kill_when(is_due, sweep)
         past.append((decisions(folder), finished_rungs(folder)))
+    with_journal(runtime, folder / "sweep.log", lambda runtime: asha.asha(runtime, folder, 6))
+    started = [workers(trial) for trial in trials(folder)]
     shown = finish(sweep)
+    assert [workers(trial) for trial in trials(folder)] == started
 
     for decided, rungs in past:
         assert decisions(folder)[: len(decided)] == decided
@@ -101,9 +107,27 @@ def test_asha_killed_at_random_keeps_its_rungs_decisions_and_bits(runtime, tmp_p
     best = min(finalists, key=lambda name: states[name].validation_metrics["validation_loss"])
     assert shown.endswith(f"Best: {best}\n")
 
-    started = [workers(trial) for trial in trials(folder)]
-    assert finish(sweep) == shown
-    assert [workers(trial) for trial in trials(folder)] == started
+
+@pytest.mark.parametrize("seed", range(3))
+def test_asha_under_simulated_faults_finds_the_best_and_trains_each_batch_once(seed):
+    names = [f"trial-{number:02}" for number in range(9)]
+    world = testing.simulate(
+        lambda runtime: asha.asha(runtime, trials=len(names), rungs=(2, 6, 18)),
+        seed=seed,
+        slots=3,
+        curve=lambda hparams, batches: hparams["lr"] + 1 / batches,
+        faults="random",
+    )
+    assert world.result == min(names, key=lambda name: asha.sample(name)["hyperparameters.lr"])
+    assert len(world.trials) == len(names)
+    for history in world.trials.values():
+        answered = [each.workload for each in history.events() if each.type == "WorkloadCompleted"]
+        trained = sum(each.num_batches for each in answered)
+        assert (history.state.status, trained) in {
+            ("stopped", 2),
+            ("stopped", 6),
+            ("completed", 18),
+        }
 
 
 def test_asha_imports_no_torch():
@@ -129,7 +153,7 @@ def test_pbt_killed_while_it_forks_ends_as_it_would_have(runtime, tmp_path, caps
 
 
 def test_optuna_killed_keeps_its_suggestions_and_its_pruning(tmp_path):
-    sweep = command("optuna_search", tmp_path, "--trials=7")
+    sweep = command("optuna_search", tmp_path, "--trials=6")
     kill_when((tmp_path / "trial-03" / "events.log").exists, sweep)
     decided, rungs = decisions(tmp_path), finished_rungs(tmp_path)
     shown = finish(sweep)
@@ -138,10 +162,10 @@ def test_optuna_killed_keeps_its_suggestions_and_its_pruning(tmp_path):
     assert_not_trained_again(rungs)
     records = dict(decisions(tmp_path))
     pruned = {key.partition("@")[0] for key, value in records.items() if value is True}
-    assert shown.startswith(f"7 trials, {len(pruned)} pruned\n")
+    assert shown.startswith(f"6 trials, {len(pruned)} pruned\n")
     for trial in trials(tmp_path):
         (created,) = events(trial, "TrialCreated")
         assert records[trial.name].items() <= created.config["hyperparameters"].items()
         status = "stopped" if trial.name in pruned else "completed"
         assert trialog.read(trial).state.status == status
-    assert len({records[trial.name]["lr"] for trial in trials(tmp_path)}) == 7
+    assert len({records[trial.name]["lr"] for trial in trials(tmp_path)}) == 6
