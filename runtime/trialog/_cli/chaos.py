@@ -48,6 +48,8 @@ def chaos(
     words = ["trialog", "chaos", str(config_file)]
     for key, value in overrides.items():
         words += ["--set", f"{key}={json.dumps(value)}"]
+    if isinstance(slots, list):
+        words += ["--device", *slots]
     verdicts = trio.run(_search, config, slots, faults, seed, runs)
     findings = [finding for finding in verdicts if finding]
     if as_json:
@@ -74,6 +76,8 @@ async def _search(
             label = f"run {number}/{len(plans)}"
             verdicts.append(finding := await trials.examine(plan, label))
             say(f"{label}: {'DIFFERENT' if finding else 'the same'} under {plan}")
+            for fault in trials.unfired(faults) if not finding else ():
+                say(f"The trial ended before {fault} had fired, so that is untested.", "yellow")
             if finding and not finding.faults:
                 break  # No plan can tell more about a trial that never repeats.
     return verdicts

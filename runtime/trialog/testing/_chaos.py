@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import logging
+import os
+import shlex
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
@@ -94,6 +96,11 @@ class Chaos:
                 finding = await self._attempt(fewer, "shrinking") or finding
         return finding
 
+    def unfired(self, plan: FaultPlan) -> list[Fault]:
+        """The faults that the latest run ended too soon for."""
+        fired = read(self._shaken)._folder.read_state().faults
+        return [fault for fault in plan if fired.get(fault.name, 0) < fault.times]
+
     async def _attempt(self, plan: FaultPlan, label: str) -> Finding | None:
         shutil.rmtree(self._shaken, ignore_errors=True)
         failure = None
@@ -155,7 +162,8 @@ def assert_resumable(config: ConfigLike, runs: int = 5, seed: int = 0) -> None:
             return await first_finding(chaos, chaos.plans(seed, runs))
 
     if finding := block_on(search):
-        raise AssertionError(finding.explain("trialog chaos CONFIG"))
+        file = os.fspath(config) if isinstance(config, str | os.PathLike) else "CONFIG"
+        raise AssertionError(finding.explain(shlex.join(["trialog", "chaos", file])))
 
 
 async def first_finding(chaos: Chaos, plans: Iterable[FaultPlan]) -> Finding | None:
