@@ -1,0 +1,38 @@
+"""Trials that break the promise in the usual ways."""
+
+import random
+
+from noisy import Noisy
+
+from trialog import pytorch
+
+
+class UnsavedCounter(Noisy):
+    seen = 0
+
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        self.seen += 1
+        return super().train_batch(batch, epoch_idx, batch_idx) | {"seen": self.seen}
+
+
+class PrivateGenerator(Noisy):
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        jitter = random.Random().random() if batch_idx >= 3 else 0
+        return super().train_batch([batch[0], batch[1] + jitter], epoch_idx, batch_idx)
+
+
+class ChangedDataSet(Noisy):
+    def build_training_data_loader(self):
+        self.loader = super().build_training_data_loader()
+        return self.loader
+
+    def build_callbacks(self):
+        return {"curriculum": Harden(self)}
+
+
+class Harden(pytorch.PyTorchCallback):
+    def __init__(self, trial):
+        self.trial = trial
+
+    def on_training_epoch_end(self, epoch_idx):
+        self.trial.loader.dataset.points *= 2
