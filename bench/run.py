@@ -15,7 +15,7 @@ from pathlib import Path
 from _figures import Effort
 
 HERE = Path(__file__).parent
-BENCHMARKS = sorted(path.stem for path in HERE.glob("[!_]*.py") if path.stem != "run")
+BENCHMARKS = sorted(path.stem for path in HERE.glob("[!_]*.py") if path.stem not in ("run", "soak"))
 
 
 def main() -> int:
