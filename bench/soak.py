@@ -6,6 +6,7 @@ Exits with 1 on any breach. docs/performance.md gives the method.
 import argparse
 import contextlib
 import ctypes
+import faulthandler
 import itertools
 import json
 import random
@@ -96,6 +97,7 @@ class Soak:
 
     def simulated(self, seeds: range) -> None:
         for done, seed in enumerate(seeds, 1):
+            _watch_for_a_deadlock()
             try:
                 check_seed(seed)
             except Exception:
@@ -118,6 +120,7 @@ class Soak:
         while done < total:
             folder = self._scratch / f"trial-{next(self._numbers)}"
             victim = Victim(folder, loader_workers=int(self._chance.random() < 0.2))
+            _watch_for_a_deadlock()
             try:
                 shake(victim, min(total - done, _MOST_FAULTS_A_TRIAL))
                 victim.check_log()
@@ -230,6 +233,11 @@ class Soak:
             print(line, file=sys.stderr, flush=True)
 
 
+def _watch_for_a_deadlock() -> None:
+    """One in this process cannot be counted, so it ends the soak with each thread's stack."""
+    faulthandler.dump_traceback_later(5 * _PATIENCE, exit=True)
+
+
 def _timed(runtime: trialog.sync.Runtime, folder: Path, until: int | None = None) -> float:
     began = time.monotonic()
     run(runtime, folder, noisy(_LONG), until)
@@ -240,7 +248,8 @@ def _wait(condition: Callable[[], object], what: str, every: float = 0.01) -> No
     deadline = time.monotonic() + _PATIENCE
     while not condition():
         if time.monotonic() > deadline:
-            _send(psutil.Process().children(recursive=True)[1:], signal.SIGKILL)
+            for child in psutil.Process().children():
+                _send(child.children(recursive=True), signal.SIGKILL)
             raise Breach("hang", f"waited {_PATIENCE} s for {what}")
         time.sleep(every)
 
