@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import itertools
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -208,3 +210,30 @@ def test_under_asyncio_a_cancelled_block_saves_and_unlocks(runtime, undisturbed,
     assert 0 < state.steps_completed == state.last_ckpt < 30
     (tmp_path / "slow").unlink()
     assert run(runtime, folder).digest == undisturbed["digest"]
+
+
+INTERRUPTED_HOST = """
+import os, signal, sys, trio, trialog
+
+def stream():
+    {action}
+    yield trialog.workload.train_workload(), print
+
+async def main():
+    async with trialog.open_runtime(1) as runtime, runtime.open_trial("trial") as trial:
+        await trial.drive(stream())
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+trio.run(main)
+"""
+
+
+@pytest.mark.parametrize(
+    ("action", "code"), [("os.kill(os.getpid(), signal.SIGINT)", -2), ("sys.exit(7)", 7)]
+)
+def test_an_interrupt_inside_the_runtimes_own_task_ends_the_host(runtime, tmp_path, action, code):
+    with runtime.open_trial(tmp_path / "trial", noisy()):
+        pass
+    command = [sys.executable, "-c", INTERRUPTED_HOST.format(action=action)]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert result.returncode == code, result.stderr

@@ -58,7 +58,10 @@ class _Simplifier:
             return os.fsdecode(value)
         if hasattr(value, "tolist") and hasattr(value, "shape"):
             self._refuse_beyond_limits(depth, coming=math.prod(n or 1 for n in value.shape))
-            listed = value.tolist()
+            try:
+                listed = value.tolist()
+            except RuntimeError as error:
+                raise UnstorableError(f"{path} cannot be read: {error}. Make it dense.") from None
             if type(listed) is type(value):  # NumPy's long doubles have no Python twin.
                 listed = complex(value) if value.dtype.kind == "c" else float(value)
             return self.visit(listed, path, depth)

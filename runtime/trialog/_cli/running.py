@@ -18,7 +18,7 @@ from trialog._cli.preemption import Preemption
 from trialog._cli.progress import showing
 from trialog._cli.rehearsal import rehearse
 from trialog._cli.status import summary
-from trialog._cli.text import say, show
+from trialog._cli.text import outlive_stderr, say, show
 from trialog._coordinator.runtime import real_runtime
 from trialog._coordinator.slots import SlotSpec
 from trialog._errors import TrialFailed
@@ -71,6 +71,7 @@ def resume(folder: Path, slots: SlotSpec, **opening: Any) -> None:
 
 
 def _train(folder: Path, slots: SlotSpec, preemption: Preemption, **opening: Any) -> None:
+    outlive_stderr()
     try:
         state = trio.run(functools.partial(_run_to_end, folder, slots, preemption, **opening))
     except TrialFailed as error:

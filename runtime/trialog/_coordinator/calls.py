@@ -25,7 +25,7 @@ class _Call:
     action: Callable[[], Awaitable[Any]]
     done: trio.Event = Factory(trio.Event)
     result: Any = None
-    error: Exception | None = None
+    error: BaseException | None = None
 
 
 class Calls:
@@ -76,6 +76,7 @@ class Calls:
         if error and not (isinstance(error, StorageError) and self._told_of_storage):
             raise error
 
+    @trio.lowlevel.enable_ki_protection  # Ctrl-C goes to the host's task, which closes us in order.
     async def serve(self) -> None:
         try:
             while not self._last or self._queue:
@@ -124,7 +125,7 @@ class Calls:
             if error and call is not self._last:
                 raise error
             call.result = await self._guarded(call.action)
-        except Exception as error:
+        except (Exception, SystemExit, KeyboardInterrupt) as error:  # A stream may raise any.
             call.error = error
         self._active = None
         if isinstance(call.error, Preempted) and not self._supervisor.abandoned:

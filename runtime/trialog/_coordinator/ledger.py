@@ -95,6 +95,7 @@ class AsyncLog:
         end = self._writer.end
         await self._world.offload(lambda: self._writer.sync(end))
 
+    @trio.lowlevel.enable_ki_protection
     async def _sync_behind(self) -> None:
         # The writer keeps the error, and gives it to whoever next appends or syncs.
         with contextlib.suppress(TrialogError):

@@ -117,6 +117,7 @@ class LocalLauncher:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
+    @trio.lowlevel.enable_ki_protection
     async def _supervise(self, server: subprocess.Popen[bytes], control: socket.socket) -> None:
         try:
             reports = msgpack.Unpacker()

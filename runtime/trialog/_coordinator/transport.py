@@ -23,6 +23,7 @@ class Transport:
         self._socket.set(zmq.MAXMSGSIZE, MAX_MESSAGE)
         self._socket.bind(address)
 
+    @trio.lowlevel.enable_ki_protection
     async def receive_forever(self) -> NoReturn:
         descriptor = self._socket.fileno()
         while True:

@@ -1,20 +1,27 @@
 """Workers and their children leave preemption to the coordinator, and never outlive it."""
 
+import atexit
+import contextlib
 import ctypes
+import gc
+import io
 import os
 import signal
 import sys
 import threading
+from typing import Any
 
 from trialog._core.signals import PREEMPTION_SIGNALS
 
 _PR_SET_PDEATHSIG = 1
+_LIBC = ctypes.CDLL(None)
+_BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 def tie_to(parent: int) -> None:
     """Have the kernel kill this process when the thread that forked it ends."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
 
@@ -46,6 +53,28 @@ def shield_from_signals() -> None:
             threading.Thread(target=_obey_only, args=(forking.parent,), daemon=True).start()
 
     os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        _flush(stream)
+    _LIBC.fflush(None)
+
+
+def wind_down() -> None:
+    """What Python does as it exits, short of waiting for the trial's own threads."""
+    # Executors stop their processes here. Without it, multiprocessing would wait for them forever.
+    for stop in reversed(getattr(threading, "_threading_atexits", [])):
+        stop()
+    atexit._run_exitfuncs()
+    for each in gc.get_objects():
+        if type(each) in _BUFFERED:
+            _flush(each)
+
+
+def _flush(stream: Any) -> None:
+    with contextlib.suppress(Exception):
+        stream.flush()
 
 
 def _obey_only(parent: int) -> None:

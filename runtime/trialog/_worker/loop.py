@@ -1,7 +1,5 @@
 """A worker: it takes numbered requests, one at a time, until it is killed."""
 
-import atexit
-import contextlib
 import functools
 import os
 import sys
@@ -16,6 +14,7 @@ from trialog._core.parsing import recorded
 from trialog._failures import Reported, describe, injected
 from trialog._store import checkpoints
 from trialog._store.disk import Disk, storage_advice
+from trialog._worker import lifetime
 from trialog._worker.imports import load_entrypoint
 from trialog._worker.link import Link
 from trialog.pytorch import _environment, _snapshot
@@ -73,7 +72,7 @@ class _Worker:
                 raise
             result = describe(error)
         self._batch[0] = -1
-        _flush_output()
+        lifetime.flush_output()
         try:
             self._reply = messages.Reply(request.number, result)
             self._link.send(self._reply)
@@ -193,14 +192,8 @@ class _Worker:
             if self._built:
                 self._built.hooks.run("on_trial_shutdown", self._built.moment.batches)
         finally:
-            atexit._run_exitfuncs()
+            lifetime.wind_down()
         return messages.Done()
-
-
-def _flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
 
 
 def _redirect_output(path: str) -> None:
