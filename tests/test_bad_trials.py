@@ -93,6 +93,7 @@ UNSTORABLE = {
     "{'inner': [object()]}": r"The metric odd.inner\[0\] is of type object",
     "torch.zeros(1000, 1000)": "The metric odd holds over",
     "{(1, 2): 3}": "The metric odd has the key",
+    "torch.eye(2).to_sparse()": "The metric odd",
 }
 
 

@@ -60,6 +60,18 @@ def test_run_tells_its_story_in_plain_lines_and_is_done_only_once(undisturbed, s
     assert len(events(folder, "WorkerStarted")) == 2
 
 
+def test_training_goes_on_when_nobody_reads_its_progress(runtime, undisturbed, scene):
+    scene.create(runtime)
+    scene.cue(1, "ctypes.CDLL(None).puts(b'from C')")
+    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+    with in_background("resume", scene.folder, env=buffered) as command:
+        command.stderr.close()
+        assert "completed after 30 batches" in command.stdout.read()
+        assert command.wait() == 0
+    assert (scene.folder / "logs" / "worker.log").read_text() == "from C\n"
+    assert results(scene.folder) == undisturbed
+
+
 def test_a_failure_shows_the_users_traceback_and_a_fix_is_taken(runtime, undisturbed, project):
     source = project / "noisy.py"
     correct = source.read_text()

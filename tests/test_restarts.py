@@ -50,6 +50,7 @@ def test_failures_with_no_progress_use_up_the_restarts(runtime, scene, max_resta
 CRASHES = {
     "a segmentation fault": ("die(signal.SIGSEGV)", "signal 11", "in train_batch"),
     "os._exit": ("os._exit(7)", "exited with code 7", ""),
+    "sys.exit": ("raise SystemExit(0)", "", "SystemExit"),
     "KeyboardInterrupt": ("raise KeyboardInterrupt", "", "KeyboardInterrupt"),
 }
 

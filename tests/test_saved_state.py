@@ -75,13 +75,12 @@ def test_loading_and_saving_again_gives_the_same_state(runtime, scene, batches):
     with runtime.open_trial(scene.folder, config) as trial:
         if batches:
             trial.train(batches)
-        first = trial.checkpoint()
+        first, before = trial.checkpoint(), saved(trial.state)
         trial.pause()
-        second = trial.checkpoint()
+        second, after = trial.checkpoint(), saved(trial.state)
     assert events(scene.folder, "WorkerStarted")[-1].checkpoint == first.uuid != second.uuid
-    states = [torch.load(each.path / "state.pt", weights_only=True) for each in (first, second)]
     with torch._tensor_str.printoptions(precision=20):
-        assert repr(states[0]) == repr(states[1])
+        assert repr(before) == repr(after)
 
 
 def test_training_goes_on_without_changing_a_checkpoint_that_is_being_written(
