@@ -1,55 +1,154 @@
 """`trialog log` and `trialog metrics`."""
 
-import datetime
+import contextlib
+import os
+import select
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, get_args
 
 import click
 
 from trialog._cli.options import json_option
-from trialog._cli.story import tell
-from trialog._cli.text import jsonable, metrics_line, say, show, show_json
-from trialog._inspect.history import MetricKind, read
-from trialog_wire.codec import unpack
-from trialog_wire.events import Event
-
-_folder_argument = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
-
-
-@click.command()
-@_folder_argument
-@json_option
-def log(folder: Path, as_json: bool) -> None:
-    """Tell what happened to a trial."""
-    for event in read(folder).events():
-        if as_json:
-            show_json(_fields(event))
-        elif sentence := tell(event):
-            show(f"{datetime.datetime.fromtimestamp(event.time):%Y-%m-%d %H:%M:%S}  {sentence}")
-
-
-@click.command()
-@_folder_argument
-@click.option(
-    "--kind", type=click.Choice(get_args(MetricKind)), default="validation", show_default=True
+from trialog._cli.spreadsheet import Sheet
+from trialog._cli.story import tell_in_context
+from trialog._cli.text import (
+    counted,
+    jsonable,
+    local_time,
+    metrics_line,
+    one_line,
+    say,
+    show,
+    show_json,
 )
+from trialog._inspect import following
+from trialog._inspect.history import History, MetricKind, MetricRow, Rows, trial_folder
+from trialog._inspect.tensorboard import open_board
+from trialog._store.columns import batch_columns
+from trialog._store.folder import Folder
+from trialog._store.log import LogReader
+from trialog_wire.events import Answer, Event
+
+_POLL_MILLISECONDS = 100
+
+_folder_argument = click.argument("path", metavar="DIR", type=click.Path(path_type=Path))
+_follow_option = click.option(
+    "--follow", "-f", is_flag=True, help="Go on as the log grows, until the trial stops running."
+)
+
+
+@click.command()
+@_folder_argument
+@_follow_option
 @json_option
-def metrics(folder: Path, kind: MetricKind, as_json: bool) -> None:
+def log(path: Path, follow: bool, as_json: bool) -> None:
+    """Tell what happened to a trial."""
+    folder = trial_folder(path)
+    with _ending_quietly():
+        for turn in following.follow(folder, _wait) if follow else following.turns(folder):
+            if as_json:
+                show_json(_fields(turn.event, folder))
+            elif sentence := tell_in_context(*turn):
+                show(f"{local_time(turn.event.time)}  {sentence}")
+            if follow:
+                sys.stdout.flush()
+
+
+@click.command()
+@_folder_argument
+@click.option("--kind", type=click.Choice(get_args(MetricKind)), help="[default: validation]")
+@_follow_option
+@json_option
+@click.option("--csv", "as_csv", is_flag=True, help="Write CSV, with a column for each metric.")
+@click.option(
+    "--tensorboard",
+    "out",
+    metavar="OUT",
+    type=click.Path(path_type=Path),
+    help="Write validations and steps, and with --kind batch also batches, to this folder.",
+)
+def metrics(
+    path: Path, kind: MetricKind | None, follow: bool, as_json: bool, as_csv: bool, out: Path | None
+) -> None:
     """List metrics: one row for each validation, training step or batch."""
-    empty = True
-    for row in read(folder).metrics(kind):
-        empty = False
-        if as_json:
-            show_json(row)
+    if as_json + as_csv + (out is not None) > 1:
+        raise click.UsageError("Give only one of --json, --csv and --tensorboard.")
+    folder, kind = trial_folder(path), kind or "validation"
+    with _ending_quietly():
+        if out is not None:
+            _to_tensorboard(folder, out, kind, follow)
+        elif as_csv:
+            sheet = Sheet(name for row in History(folder).metrics(kind) for name in row["metrics"])
+            _list(folder, kind, follow, sheet.write)
+            sheet.ensure_header()
         else:
-            show(f"{row['steps_completed']:>8}  {metrics_line(row['metrics'], most=None)}")
-    if empty:
+            _list(folder, kind, follow, show_json if as_json else _show_row)
+
+
+def _list(
+    folder: Folder, kind: MetricKind, follow: bool, write: Callable[[MetricRow], None]
+) -> None:
+    rows, is_empty = Rows(kind, folder.log), True
+    for event in _events(folder, follow):
+        for row in rows.of(event):
+            is_empty = False
+            write(row)
+            if follow:
+                sys.stdout.flush()
+    if is_empty:
         say(f"The trial has no {kind} metrics yet. --kind chooses others.")
 
 
-def _fields(event: Event) -> dict[str, Any]:
+def _show_row(row: MetricRow) -> None:
+    show(f"{row['steps_completed']:>8}  {metrics_line(row['metrics'], most=None)}")
+
+
+def _to_tensorboard(folder: Folder, out: Path, kind: MetricKind, follow: bool) -> None:
+    kinds: tuple[MetricKind, ...] = ("validation", "training", kind)
+    sources = {each: Rows(each, folder.log) for each in kinds}
+    reader = LogReader(folder.disk, folder.log)
+    next(reader.read(), None)
+    with open_board(out, reader.log_id) as board:
+        for event in _events(folder, follow):
+            for each, rows in sources.items():
+                for row in rows.of(event):
+                    board.add(each, row, event.time)
+            if follow:
+                board.flush()
+    show(f"{one_line(out)} holds {counted(board.scalars, 'value')}")
+
+
+def _events(folder: Folder, follow: bool) -> Iterator[Event]:
+    return (turn.event for turn in following.follow(folder, _wait)) if follow else folder.events()
+
+
+def _fields(event: Event, folder: Folder) -> dict[str, Any]:
     fields: dict[str, Any] = {"seq": event.seq, "time": event.time, "type": event.type}
     fields |= jsonable(event)
-    if "batch_metrics" in (response := fields.get("response", {})):
-        response["batch_metrics"] = unpack(response["batch_metrics"])
+    if isinstance(event, Answer) and "batch_metrics" in fields["response"]:
+        fields["response"]["batch_metrics"] = batch_columns(event, folder.log)
     return fields
+
+
+def _wait() -> None:
+    """Sleep, but notice a reader that has gone although there is nothing to tell it."""
+    watcher = select.poll()
+    with contextlib.suppress(OSError):  # A stdout that is no file.
+        watcher.register(sys.stdout.fileno(), 0)
+    if any(
+        news & (select.POLLERR | select.POLLHUP) for _, news in watcher.poll(_POLL_MILLISECONDS)
+    ):
+        sys.exit(0)
+
+
+@contextlib.contextmanager
+def _ending_quietly() -> Iterator[None]:
+    try:
+        yield
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.

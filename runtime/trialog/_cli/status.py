@@ -9,7 +9,16 @@ from typing import Any
 import click
 
 from trialog._cli.options import json_option
-from trialog._cli.text import jsonable, metrics_line, number, one_line, say, show, show_json
+from trialog._cli.text import (
+    counted,
+    jsonable,
+    metrics_line,
+    number,
+    one_line,
+    say,
+    show,
+    show_json,
+)
 from trialog._core.settings import Settings
 from trialog._errors import TrialogError
 from trialog._store.disk import Disk
@@ -27,7 +36,7 @@ _MOST_HYPERPARAMETERS = 4
 def status(folders: tuple[Path, ...], as_json: bool) -> None:
     """Say where trials stand. Several are shown as one table, best first."""
     # A glob over a sweep also matches its journal, and trials that have no log yet.
-    wanted = [path for path in dict.fromkeys(folders) if not _is_bystander(path)] or folders
+    wanted = [path for path in dict.fromkeys(folders) if not is_bystander(path)] or folders
     found: dict[Path, tuple[TrialState, Settings]] = {}
     for path in wanted:
         folder = Folder(Disk(), path.resolve())
@@ -48,7 +57,7 @@ def status(folders: tuple[Path, ...], as_json: bool) -> None:
     sys.exit(0 if len(found) == len(wanted) else 2)
 
 
-def _is_bystander(path: Path) -> bool:
+def is_bystander(path: Path) -> bool:
     folder = Folder(Disk(), path)
     with contextlib.suppress(OSError, TrialogError):
         if not path.is_dir():
@@ -104,7 +113,7 @@ def _trouble(state: TrialState) -> str:
 
 
 def summary(state: TrialState, folder: Path) -> Iterator[str]:
-    yield f"{one_line(folder)}: {state.status} after {state.steps_completed} batches"
+    yield f"{one_line(folder)}: {state.status} after {counted(state.steps_completed)}"
     rows = {"steps": str(state.step_id), "restarts": str(state.restarts)}
     if state.validation_metrics:
         rows["validation"] = f"{metrics_line(state.validation_metrics)} (after {state.last_val})"

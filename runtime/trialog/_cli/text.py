@@ -1,5 +1,6 @@
 """Writing to the terminal, where whatever came from a user or a log stays text."""
 
+import datetime
 import functools
 import io
 import json
@@ -78,6 +79,22 @@ def jsonable(value: Any) -> Any:
 
 def number(value: object) -> str:
     return f"{value:.5g}" if isinstance(value, float) else f"{one_line(value):.40}"
+
+
+def counted(count: int, noun: str = "batch") -> str:
+    return f"{count} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
+
+
+def local_time(seconds: float) -> str:
+    try:
+        return f"{datetime.datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}"
+    except (ValueError, OverflowError, OSError):
+        return "????-??-?? ??:??:??"
+
+
+def brief(value: object) -> str:
+    """A value of a config or a metric, with all its digits."""
+    return f"{one_line(value if isinstance(value, str) and value else repr(value)):.200}"
 
 
 def metrics_line(metrics: Mapping[str, object], most: int | None = _MOST_METRICS) -> str:

@@ -1,16 +1,16 @@
 """A trial's log, for readers: no lock, no torch and none of the trial's code."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, TypedDict, get_args
 
 from trialog._core.restore import position_after
 from trialog._errors import ConfigError
+from trialog._store.columns import batch_columns
 from trialog._store.config import StrPath
 from trialog._store.disk import Disk
 from trialog._store.folder import Folder
 from trialog._store.views import TrialState
-from trialog_wire.codec import batch_rows
 from trialog_wire.events import Answer, Event
 from trialog_wire.workloads import Suspended, Trained, Validated
 
@@ -47,27 +47,49 @@ class History:
         """One row for each validation, step or batch, however often it was repeated."""
         if kind not in get_args(MetricKind):
             raise ConfigError(f"kind is {kind!r}. Use one of {', '.join(get_args(MetricKind))}.")
-        return metric_rows(self.events(), kind)
+        rows = Rows(kind, self._folder.log)
+        return (row for event in self.events() for row in rows.of(event))
 
 
 def read(path: StrPath) -> History:
     """The history of the trial in a folder. It may be running."""
-    return History(Folder(Disk(), Path(path).resolve()))
+    return History(trial_folder(path))
 
 
-def metric_rows(events: Iterable[Event], kind: MetricKind) -> Iterator[MetricRow]:
-    shown = 0
-    for event in events:
+def trial_folder(path: StrPath) -> Folder:
+    folder = Folder(Disk(), Path(path).resolve())
+    folder.require_trial()
+    return folder
+
+
+class Rows:
+    """Turns events into rows of one kind, so that no work is counted twice."""
+
+    def __init__(self, kind: MetricKind, log: Path) -> None:
+        self._kind = kind
+        self._log = log
+        self._seq = -1
+        self._shown = 0
+        self._shown_before_cut = -1
+
+    def of(self, event: Event) -> Iterator[MetricRow]:
+        if event.seq <= self._seq:  # A followed log has lost its end, and is written anew.
+            self._shown_before_cut = self._shown
+        self._seq = event.seq
         if not isinstance(event, Answer):
-            continue
+            return
         response, batches = event.response, position_after(event).batches
-        if kind == "validation" and isinstance(response, Validated):
+        if batches <= self._shown_before_cut:
+            return
+        if self._kind == "validation" and isinstance(response, Validated):
             yield MetricRow(steps_completed=batches, metrics=response.validation_metrics)
-        elif kind == "training" and isinstance(response, Trained):
+        elif self._kind == "training" and isinstance(response, Trained):
             yield MetricRow(steps_completed=batches, metrics=response.avg_metrics)
-        elif kind == "batch" and isinstance(response, Trained | Suspended):
-            first = event.workload.total_batches_processed
-            rows = batch_rows(response.batch_metrics, batches - first)
-            for batch_idx in range(max(shown, first), batches):
-                yield MetricRow(steps_completed=batch_idx + 1, metrics=rows[batch_idx - first])
-            shown = batches
+        elif self._kind == "batch" and isinstance(response, Trained | Suspended):
+            first, columns = event.workload.total_batches_processed, batch_columns(event, self._log)
+            for batch_idx in range(max(self._shown, first), batches):
+                metrics = {name: column[batch_idx - first] for name, column in columns.items()}
+                yield MetricRow(steps_completed=batch_idx + 1, metrics=metrics)
+        else:
+            return
+        self._shown = batches

@@ -56,9 +56,11 @@ class LogReader:
                 yield event
 
     def _corrupted(self, offset: int, cause: str) -> LogCorrupted:
+        repair = ", or go back to its intact part with `trialog verify --repair`"
         return LogCorrupted(
             f"{self._path} is damaged at offset {offset}, in a part that had reached the disk: "
-            f"{cause}. It was not touched. Put back a copy of it from a backup."
+            f"{cause}. It was not touched. Put back a copy of it from a backup"
+            f"{repair if self._path.name == 'events.log' else ''}."
         )
 
 

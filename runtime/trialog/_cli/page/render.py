@@ -1,0 +1,174 @@
+"""From surveys of trials to one page."""
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import jinja2
+from markupsafe import Markup
+
+from trialog._cli.page.charts import COLOURS, GREY, Drawing, Line, draw
+from trialog._cli.story import tell_in_context
+from trialog._cli.text import brief, counted, inert, local_time, number
+from trialog._core.parsing import unparse
+from trialog._inspect.survey import MOST_CURVES, Survey
+from trialog._inspect.timeline import moment_of
+from trialog._store.folder import Folder
+
+_MOST_POINTS = 600
+_FEWEST_POINTS = 16
+_POINTS_OF_A_SWEEP = 6000
+_POINTS_OF_AN_OVERLAY = 120
+_MOST_SWEEP_CURVES = 3
+_MOST_COLUMNS = 6
+_MOST_CONFIG_ROWS = 300
+
+
+class Entry(NamedTuple):
+    label: str
+    colour: str
+    survey: Survey
+    config: dict[str, str]
+
+
+class Chart(NamedTuple):
+    kind: str
+    name: str
+    drawing: Drawing
+    lines: list[Line]
+
+
+def detail_for(trials: int) -> int:
+    return max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS_OF_A_SWEEP // trials))
+
+
+def render(surveys: Sequence[Survey]) -> str:
+    ranked = sorted(surveys, key=_rank)
+    top = os.path.commonpath([each.folder.path.parent for each in ranked])
+    colours = itertools.chain(COLOURS, itertools.repeat(GREY))
+    entries = [
+        Entry(_label(each.folder, top), colour, each, dict(_rows(unparse(each.state.settings))))
+        for each, colour in zip(ranked, colours, strict=False)
+    ]
+    timelines = [each.timeline for each in ranked]
+    start = min(each.start for each in timelines)
+    varied = _varied(entries)
+    template = resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
+    return (
+        _environment()
+        .from_string(template)
+        .render(
+            title=entries[0].label if len(entries) == 1 else Path(top).name or "Sweep",
+            entries=entries,
+            style=Markup(resources.files(__package__).joinpath("report.css").read_text("utf-8")),
+            charts=list(_charts(entries)),
+            has_more_metrics=any(
+                each.training.has_more or each.validation.has_more for each in ranked
+            ),
+            start=start,
+            length=max(max(each.end for each in timelines) - start, 1e-6),
+            seconds={
+                name: sum(each.seconds[name] for each in timelines) for name in timelines[0].seconds
+            },
+            counts={
+                name: sum(each.counts[name] for each in timelines) for name in timelines[0].counts
+            },
+            varied=varied,
+            columns=[key for key in varied if key.startswith("hyperparameters.")][:_MOST_COLUMNS],
+            metrics={each.state.settings.searcher.metric for each in ranked} - {None},
+            most_config_rows=_MOST_CONFIG_ROWS,
+        )
+    )
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: inert(value) if type(value) is str else value,
+    )
+    environment.filters |= {
+        "brief": brief,
+        "counted": counted,
+        "duration": _duration,
+        "grouped": "{:,}".format,
+        "local_time": local_time,
+        "moment": moment_of,
+        "number": number,
+        "told": lambda turn: f"{tell_in_context(*turn) or '':.600}",
+    }
+    return environment
+
+
+def _label(folder: Folder, top: str) -> str:
+    return os.path.relpath(folder.path, top)
+
+
+def _rank(survey: Survey) -> tuple[bool, str, bool, float]:
+    """Only trials that follow the same metric in the same direction are compared."""
+    best, searcher = survey.state.best, survey.state.settings.searcher
+    if best is None or best.metric is None:
+        return True, "", False, 0
+    sign = 1 if searcher.smaller_is_better else -1
+    return False, searcher.metric or "", searcher.smaller_is_better, sign * best.metric
+
+
+def _rows(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in section.items():
+        if isinstance(value, dict) and value:
+            yield from _rows(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", "null" if value is None else _spelled(value)
+
+
+def _spelled(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else brief(value)
+
+
+def _varied(entries: Sequence[Entry]) -> list[str]:
+    keys = dict.fromkeys(key for each in entries for key in each.config)
+    return [key for key in keys if len({each.config.get(key) for each in entries}) > 1]
+
+
+def _charts(entries: Sequence[Entry]) -> Iterator[Chart]:
+    """The loss and the searcher's metric come first."""
+    state, is_sweep = entries[0].survey.state, len(entries) > 1
+    batches = max(each.survey.state.steps_completed for each in entries)
+    metric = state.settings.searcher.metric
+    most = _MOST_SWEEP_CURVES if is_sweep else MOST_CURVES + 1
+    training = _names(entries, "training", "loss")[:most]
+    validation = _names(entries, "validation", metric)[:most]
+    for kind, name in (*training[:1], *validation[:1], *training[1:], *validation[1:]):
+        lines = [
+            Line(curve, each.colour)
+            for each in entries
+            if (curve := getattr(each.survey, kind).by_name.get(name))
+        ]
+        if is_sweep and kind == "training":  # Noisy lines would hide one another.
+            for line in lines:
+                line.curve.widen(1 << (batches // _POINTS_OF_AN_OVERLAY).bit_length())
+        best = None
+        if (kind, name) == ("validation", metric) and state.best and state.best.metric is not None:
+            best = state.best.steps_completed, state.best.metric
+        yield Chart(kind, name, draw(lines, batches, best), lines)
+
+
+def _names(
+    entries: Sequence[Entry], kind: Literal["training", "validation"], chief: str | None
+) -> list[tuple[str, str]]:
+    names = dict.fromkeys(name for each in entries for name in getattr(each.survey, kind).by_name)
+    return [(kind, name) for name in sorted(names, key=lambda name: name != chief)]
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds * 1000:.0f} ms" if 0 < seconds < 1 else f"{seconds:.3g} s"
+    for large, size, small, part in (("d", 86400, "h", 3600), ("h", 3600, "min", 60)):
+        if seconds >= size:
+            return f"{seconds // size:.0f} {large} {seconds % size // part:.0f} {small}"
+    return f"{seconds // 60:.0f} min {seconds % 60 // 1:.0f} s"

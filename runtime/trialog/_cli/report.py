@@ -1,0 +1,63 @@
+"""`trialog report`."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from trialog._cli.status import is_bystander
+from trialog._cli.text import counted, one_line, say, show
+from trialog._errors import ConfigError, TrialogError
+from trialog._inspect.history import trial_folder
+from trialog._inspect.survey import Survey
+from trialog._store.disk import Disk, writing
+
+_EXTRA = ("jinja2", "markupsafe", "matplotlib")
+
+
+@click.command()
+@click.argument("paths", metavar="DIR...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "--out",
+    "-o",
+    metavar="OUT.html",
+    required=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Where to write the page.",
+)
+def report(paths: tuple[Path, ...], out: Path) -> None:
+    """Write one self-contained HTML page on a trial or a sweep."""
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise ConfigError(f"{out} would hold a web page. Give it a name that ends in .html.")
+    try:
+        from trialog._cli.page.render import detail_for, render
+    except ModuleNotFoundError as error:
+        if (missing := (error.name or "").partition(".")[0]) not in _EXTRA:
+            raise
+        raise ConfigError(
+            f"A report needs {missing}, which is not installed. Install trialog's report extra: "
+            "in its checkout, pip install '.[report]'"
+        ) from None
+    resolved = list(dict.fromkeys(path.resolve() for path in paths))
+    wanted = [path for path in resolved if not is_bystander(path)] or resolved
+    surveys = []
+    for path in wanted:
+        try:
+            surveys.append(Survey(trial_folder(path), detail_for(len(wanted))))
+        except TrialogError as error:
+            say(f"Error: {error}", style="red")
+    if surveys:
+        _write(out, render(surveys))
+        show(f"Wrote a report on {counted(len(surveys), 'trial')} to {one_line(out)}")
+    sys.exit(0 if len(surveys) == len(wanted) else 2)
+
+
+def _write(out: Path, page: str) -> None:
+    disk, draft = Disk(), out.with_name(f".{out.name}.new")
+    with writing(out):
+        disk.ensure_folder(out.parent)
+        try:
+            disk.write(draft, page.encode(errors="backslashreplace"))
+            disk.publish(draft, out)
+        finally:
+            disk.remove(draft)

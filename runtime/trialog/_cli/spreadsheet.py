@@ -1,0 +1,50 @@
+"""Metrics as CSV, in which a spreadsheet finds no formula."""
+
+import csv
+import json
+import math
+import re
+import sys
+from collections.abc import Iterable
+
+from trialog._cli.text import jsonable, one_line, say
+from trialog._inspect.history import MetricRow
+
+# In some locales a spreadsheet also begins a cell after a semicolon.
+_FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-+=@\uff0b\uff0d\uff1d\uff20])""")
+_COUNT = "steps_completed"
+
+
+class Sheet:
+    """The columns are `names` and those of the first row."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._writer = csv.writer(sys.stdout, lineterminator="\n")
+        self._names = dict.fromkeys(names)
+        self._left_out: set[str] = set()
+        self._has_header = False
+
+    def write(self, row: MetricRow) -> None:
+        metrics = row["metrics"]
+        if not self._has_header:
+            self._names |= dict.fromkeys(metrics)
+            self.ensure_header()
+        for name in metrics.keys() - self._names.keys() - self._left_out:
+            self._left_out.add(name)
+            say(f"The new metric {one_line(name):.80} has no column. Run this again to get it.")
+        self._writer.writerow([row["steps_completed"], *map(_cell, map(metrics.get, self._names))])
+
+    def ensure_header(self) -> None:
+        if not self._has_header:
+            self._has_header = True
+            names = (f"metrics.{name}" if name == _COUNT else name for name in self._names)
+            self._writer.writerow([_COUNT, *map(_cell, names)])
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else jsonable(value)
+    if value is None or isinstance(value, int):
+        return value
+    text = value if isinstance(value, str) else json.dumps(jsonable(value), default=str)
+    return _FORMULA.sub(r"\1'", one_line(text))

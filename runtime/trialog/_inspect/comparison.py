@@ -1,0 +1,84 @@
+"""All that differs between two trials: what went in, and what came out."""
+
+import difflib
+from typing import Any
+
+from attrs import frozen
+
+from trialog._core.amendments import changes
+from trialog._core.state import State
+from trialog._errors import ConfigError
+from trialog._inspect.difference import Difference, first_difference
+from trialog._inspect.following import turns
+from trialog._inspect.history import History
+from trialog._store.code import CLASS_FILE, read_recorded
+from trialog._store.folder import Folder
+from trialog_wire.events import WorkerStarted
+
+
+@frozen
+class Comparison:
+    """Each pair has the first trial's value, then the second's."""
+
+    config: dict[str, tuple[Any, Any]]
+    code: dict[str, list[str]]
+    """The lines of a unified diff, by file."""
+    environment: dict[str, tuple[list[str], list[str]]]
+    """Every value under which some worker ran."""
+    steps_completed: tuple[int, int]
+    results: Difference | None
+
+    @property
+    def is_same(self) -> bool:
+        first, second = self.steps_completed
+        return first == second and not (
+            self.config or self.code or self.environment or self.results
+        )
+
+
+def compare(a: Folder, b: Folder) -> Comparison:
+    (state_a, used_a), (state_b, used_b) = _read(a), _read(b)
+    config = changes(state_a.settings, state_b.settings)
+    config.pop("name", None)
+    files_a, files_b = _files(a, state_a), _files(b, state_b)
+    return Comparison(
+        config,
+        {
+            name: _patch(name, files_a.get(name), files_b.get(name))
+            for name in sorted(files_a | files_b)
+            if files_a.get(name) != files_b.get(name)
+        },
+        {
+            key: (used_a.get(key, []), used_b.get(key, []))
+            for key in used_a | used_b
+            if used_a.get(key) != used_b.get(key)
+        },
+        (state_a.steps_completed, state_b.steps_completed),
+        first_difference(History(a), History(b)),
+    )
+
+
+def _read(folder: Folder) -> tuple[State, dict[str, list[str]]]:
+    used: dict[str, list[str]] = {}
+    for turn in turns(folder):
+        if isinstance(event := turn.event, WorkerStarted):
+            for key, value in (event.environment | {"threads": str(event.threads)}).items():
+                used[key] = sorted({*used.get(key, ()), value})
+    return turn.after, used
+
+
+def _files(folder: Folder, state: State) -> dict[str, bytes]:
+    try:
+        return dict(read_recorded(folder.disk, folder.code(state.revision.code)).files)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+def _patch(name: str, old: bytes | None, new: bytes | None) -> list[str]:
+    if old is None or new is None:
+        return [f"only in the {'second' if old is None else 'first'} trial"]
+    if name == CLASS_FILE:
+        return ["the pickled class differs"]
+    lines = (each.decode(errors="backslashreplace").splitlines() for each in (old, new))
+    patch = difflib.unified_diff(next(lines), next(lines), lineterm="", n=1)
+    return list(patch)[2:] or ["only its line ends differ"]

@@ -1,0 +1,108 @@
+"""What a trial was doing when, in bounded memory."""
+
+from typing import Literal, get_args
+
+from attrs import define
+
+from trialog._inspect.following import Turn
+from trialog_wire import events
+from trialog_wire.workloads import Saved, Validated
+
+Activity = Literal["training", "validating", "saving", "recovering", "waiting"]
+Moment = Literal["checkpoint", "restart", "preemption", "failure"]
+
+_Setback = events.WorkerLost | events.WorkloadFailed | events.CheckpointFailed
+_Pause = events.TrialOpened | events.TrialResumed | events.TrialHalted | events.WorkloadIssued
+
+
+@define
+class Span:
+    start: float
+    end: float
+    first: Turn
+    count: int = 1
+    gaps: float = 0.0
+    """The seconds between the spans that were joined into this one."""
+
+
+class Lane:
+    """Spans in order of time. Once there are too many, those that lie close become one."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._grain = 0.0
+        self.spans: list[Span] = []
+
+    def add(self, span: Span) -> None:
+        self._join(span)
+        if len(self.spans) > self._most:
+            self._grain = 3 * (span.end - self.spans[0].start) / self._most
+            apart, self.spans = self.spans, []
+            for each in apart:
+                self._join(each)
+
+    def _join(self, span: Span) -> None:
+        last = self.spans[-1] if self.spans else None
+        if last and span.end - last.start <= self._grain:
+            last.gaps += span.gaps + span.start - last.end
+            last.end = span.end
+            last.count += span.count
+        else:
+            self.spans.append(span)
+
+
+class Timeline:
+    """The time between two events goes to the activity that the later one ends."""
+
+    def __init__(self, start: float, most_spans: int) -> None:
+        self.start = self.end = start
+        self.seconds: dict[Activity, float] = dict.fromkeys(get_args(Activity), 0.0)
+        self.counts: dict[Moment, int] = dict.fromkeys(get_args(Moment), 0)
+        self.lanes = {name: Lane(most_spans) for name in (*self.seconds, *self.counts)}
+        self._in_workload = False
+        self._is_recovering = False
+
+    def add(self, turn: Turn) -> None:
+        now = max(self.end, turn.event.time)  # A clock may be set back.
+        if activity := self._activity(turn):
+            self.seconds[activity] += now - self.end
+            if now > self.end:
+                self.lanes[activity].add(Span(self.end, now, turn))
+            self.end = now
+            self._in_workload = isinstance(turn.event, events.WorkloadIssued)
+            self._is_recovering = activity == "recovering"
+        if moment := moment_of(turn):
+            self.counts[moment] += 1
+            self.lanes[moment].add(Span(now, now, turn))
+
+    def _activity(self, turn: Turn) -> Activity | None:
+        event = turn.event
+        if isinstance(event, events.Answer):
+            if isinstance(event.response, Saved):
+                return "saving"
+            return "validating" if isinstance(event.response, Validated) else "training"
+        if isinstance(event, _Pause):
+            return "waiting"
+        if isinstance(event, _Setback):
+            was_idle = isinstance(event, events.WorkerLost) and not self._in_workload
+            return "waiting" if was_idle and not self._is_recovering else "recovering"
+        if isinstance(event, events.WorkloadRepeated):
+            return "recovering"
+        if isinstance(event, events.WorkerStarted):
+            return "recovering" if turn.after.starts > 1 else "waiting"
+        if isinstance(event, events.CheckpointCommitted) and not self._in_workload:
+            return "recovering" if self._is_recovering else "saving"
+        return None
+
+
+def moment_of(turn: Turn) -> Moment | None:
+    event, before, after = turn
+    if isinstance(event, events.CheckpointCommitted):
+        return "checkpoint"
+    if isinstance(event, events.TrialHalted):
+        if event.status == "preempted":
+            return "preemption"
+        return "failure" if event.failure else None
+    if before and isinstance(event, events.TrialOpened) and before.status == "running":
+        return "restart"
+    return "restart" if before and after.restarts > before.restarts else None

@@ -1,0 +1,33 @@
+"""A step's metrics by batch, from a log that nobody has vouched for."""
+
+from pathlib import Path
+from typing import Any
+
+from trialog._core.restore import position_after
+from trialog._errors import LogCorrupted
+from trialog_wire.codec import WireError, unpack
+from trialog_wire.events import Answer
+from trialog_wire.workloads import Suspended, Trained
+
+Columns = dict[str, list[Any]]
+
+
+def batch_columns(answer: Answer, log: Path) -> Columns:
+    """Each metric's values from the step's first batch on. Other workloads have none."""
+    if not isinstance(answer.response, Trained | Suspended):
+        return {}
+    count = position_after(answer).batches - answer.workload.total_batches_processed
+    try:
+        columns = unpack(answer.response.batch_metrics)
+    except WireError:
+        columns = None
+    if type(columns) is not dict or not all(
+        type(name) in (str, int) and type(column) is list and len(column) == count
+        for name, column in columns.items()
+    ):
+        raise LogCorrupted(
+            f"{log} is damaged in event {answer.seq}: its metrics are not one value for each "
+            "batch. Put back a copy from a backup, or go back to the events before it with "
+            "`trialog verify --repair`."
+        )
+    return columns

@@ -1,0 +1,193 @@
+"""Finding the damage in a trial folder, and going back to what is intact."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from attrs import frozen
+
+from trialog._core.state import Checkpoint, State
+from trialog._errors import ConfigError, LogCorrupted
+from trialog._store.checkpoints import damage
+from trialog._store.code import read_recorded
+from trialog._store.columns import batch_columns
+from trialog._store.disk import Lock, writing
+from trialog._store.folder import Folder
+from trialog._store.log import LogReader, LogWriter, create_log
+from trialog_wire import events, frames
+
+_TRIAL_ID = re.compile(rb"trial_id\xd9\x20([0-9a-f]{32})")
+
+
+@frozen
+class IntactPart:
+    """A log up to its first damage."""
+
+    log_id: bytes
+    state: State | None
+    events: int
+    end: int
+    damage: str | None
+
+
+@frozen
+class Findings:
+    log: IntactPart
+    checkpoints: dict[str, str | None]
+    """What is wrong with each, by uuid."""
+    code: dict[str, str | None]
+    """The same for each version of the code, by hash."""
+
+    @property
+    def is_sound(self) -> bool:
+        return not any((self.log.damage, *self.checkpoints.values(), *self.code.values()))
+
+
+def examine(folder: Folder) -> Findings:
+    """This takes no lock and changes nothing."""
+    log = _intact_part(folder, folder.log)
+    if log.state is None:
+        return Findings(log, {}, {})
+    checkpoints = {each.uuid: _checkpoint_damage(folder, each) for each in log.state.checkpoints}
+    if any(checkpoints.values()) and (now := _intact_part(folder, folder.log).state):
+        kept = {each.uuid for each in now.checkpoints}  # A running trial may have pruned them.
+        checkpoints = {uuid: problem for uuid, problem in checkpoints.items() if uuid in kept}
+    code = {each.code: _code_damage(folder, each.code) for each in log.state.revisions}
+    return Findings(log, checkpoints, code)
+
+
+@frozen
+class Repair:
+    found: Findings
+    set_aside: list[Path]
+    dropped: dict[str, str]
+    """The checkpoints that are gone, with their damage."""
+    left: Findings
+
+
+def repair(folder: Folder, now: float) -> Repair:
+    """A kill at any instant leaves a folder that this can repair again."""
+    _intact_part(folder, folder.log)  # So that no lock file is left in a foreign folder.
+    with contextlib.ExitStack() as stack:
+        lock = folder.lock()
+        stack.callback(lock.release)
+        found = left = examine(folder)
+        set_aside = []
+        if found.log.damage:
+            with writing(folder.log):
+                set_aside = _go_back(folder, found.log)
+            left = examine(folder)
+        if dropped := {uuid: problem for uuid, problem in left.checkpoints.items() if problem}:
+            _drop(folder, lock, dropped, now)
+        sound: dict[str, str | None] = dict.fromkeys(left.checkpoints.keys() - dropped.keys())
+        return Repair(found, set_aside, dropped, Findings(left.log, sound, left.code))
+
+
+def _intact_part(folder: Folder, path: Path) -> IntactPart:
+    reader, state, problem = LogReader(folder.disk, path), None, None
+    count, end = 0, 0
+    try:
+        for event in reader.read():
+            if isinstance(event, events.Answer):
+                batch_columns(event, path)
+            state, count, end = folder.fold(state, event), reader.seq, reader.offset
+        if state is None:
+            problem = "it has lost its events"
+    except LogCorrupted:
+        end = end if reader.seq > count or not reader.log_id else reader.offset
+        problem = f"damaged at offset {end}"
+    return IntactPart(reader.log_id, state, count, end, problem)
+
+
+def _checkpoint_damage(folder: Folder, checkpoint: Checkpoint) -> str | None:
+    try:
+        path = folder.checkpoint(checkpoint.uuid)
+        for name in folder.disk.names(path):
+            if name in checkpoint.files and not (path / name).is_file():
+                return f"{name} is not a file"
+        return damage(folder.disk, path, checkpoint.files)
+    except LogCorrupted:
+        return "its name is not an id"
+    except (FileNotFoundError, NotADirectoryError):
+        return "it is missing"
+    except OSError as error:  # That says nothing of the checkpoint, which must not be dropped.
+        raise ConfigError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
+
+
+def _code_damage(folder: Folder, digest: str) -> str | None:
+    try:
+        code = read_recorded(folder.disk, folder.code(digest))
+    except LogCorrupted:
+        return "its name is not an id"
+    except OSError as error:
+        return f"it cannot be read ({error.strerror})"
+    if code.digest == digest:
+        return None
+    return "it does not match its hash" if code.files else "it is missing"
+
+
+def _go_back(folder: Folder, intact: IntactPart) -> list[Path]:
+    disk, source = folder.disk, folder.log
+    with contextlib.ExitStack() as stack:
+        if not intact.log_id:
+            source = source.with_name(f"{source.name}.reheaded")
+            stack.callback(disk.remove, source)
+            intact = _under_a_new_header(folder, source)
+        state = intact.state
+        if state is None:
+            raise LogCorrupted(
+                f"{folder.log} has no intact part to go back to, so it was not touched. "
+                "Put back a copy from a backup, or start the trial in a new folder."
+            )
+        if state.revision.trial_id != intact.log_id.hex():
+            raise LogCorrupted(
+                f"{folder.log} is damaged before the point at which it was forked, and going back "
+                "would make it its parent. It was not touched. Make the fork again."
+            )
+        suffix = next(each for each in _suffixes() if not disk.exists(Path(f"{folder.log}{each}")))
+        set_aside = [Path(f"{folder.log}{suffix}")]
+        disk.link(folder.log, set_aside[0])
+        # The next opening would sweep these away, and they may hold days of training.
+        saved, kept = folder.path / "checkpoints", {each.uuid for each in state.checkpoints}
+        if later := [name for name in disk.names(saved) if name not in kept]:
+            set_aside.append(Path(f"{saved}{suffix}"))
+            disk.ensure_folder(set_aside[1])
+            for name in later:
+                disk.publish(saved / name, set_aside[1] / name)
+        disk.sync_folder(folder.path)
+        history = itertools.islice(LogReader(disk, source).read(), intact.events)
+        create_log(disk, folder.log, intact.log_id, history)
+    return set_aside
+
+
+def _suffixes() -> Iterator[str]:
+    return (f".damaged-{number}" for number in itertools.count(1))
+
+
+def _under_a_new_header(folder: Folder, copy: Path) -> IntactPart:
+    """The header holds only the log's id, which the events repeat and their checksums confirm."""
+    data = folder.disk.read(folder.log)
+    intact = IntactPart(b"", None, 0, 0, None)
+    for trial_id in reversed(_TRIAL_ID.findall(data)):
+        header = frames.header(bytes.fromhex(trial_id.decode()))
+        folder.disk.write(copy, header + data[frames.HEADER_SIZE :])
+        if (intact := _intact_part(folder, copy)).state:
+            break
+    return intact
+
+
+def _drop(folder: Folder, lock: Lock, damaged: dict[str, str], now: float) -> None:
+    writer = LogWriter(folder.disk, folder.log, lock, lambda _: None)
+    try:
+        writer.recover()
+        for uuid, problem in damaged.items():
+            writer.append(events.CheckpointDropped(uuid, problem), now)
+        writer.sync()
+        writer.seal(now)
+    finally:
+        writer.rest(keep_lock=True)
+    for uuid in damaged:
+        with writing(folder.path), contextlib.suppress(LogCorrupted, NotADirectoryError):
+            folder.disk.remove(folder.checkpoint(uuid))
