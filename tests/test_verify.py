@@ -39,10 +39,7 @@ def flip(path, offset):
 
 def test_a_repaired_log_resumes_to_the_same_bits(runtime, finished, copy, undisturbed):
     log = copy / "events.log"
-    damaged, saved = (
-        flip(log, log.stat().st_size // 2),
-        {path.name for path in copy.glob("checkpoints/*")},
-    )
+    damaged = flip(log, log.stat().st_size // 2)
     before = contents(copy)
     assert "trialog verify --repair" in cli("status", copy, code=2).stderr
     assert "log: damaged at offset" in cli("verify", copy, code=1).stdout
@@ -50,10 +47,11 @@ def test_a_repaired_log_resumes_to_the_same_bits(runtime, finished, copy, undist
 
     assert "The log now ends after" in cli("verify", copy, "--repair").stdout
     assert (copy / "events.log.damaged-1").read_bytes() == damaged
-    assert {path.name for path in copy.glob("checkpoints*/*")} == saved
     assert 0 < trialog.read(copy).state.steps_completed < 30
     run(runtime, copy)
     assert results(copy) == undisturbed
+    last = trialog.read(finished).state.checkpoints[-1]
+    assert (copy / "checkpoints.damaged-1" / last.uuid / "state.pt").exists()
     assert examine(trial_folder(copy)).is_sound
     assert json.loads(cli("diff", finished, copy, "--json").stdout)["batch_idx"] is None
 

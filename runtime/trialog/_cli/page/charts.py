@@ -59,7 +59,7 @@ def draw(lines: Sequence[Line], batches: int, best: tuple[int, float] | None = N
         axes = figure.add_axes((0.105, 0.1, 0.86, 0.85))
         is_logarithmic = _scale(axes, [line.curve for line in lines], batches)
         for line in reversed(lines):
-            _plot(axes, line, is_alone=len(lines) == 1)
+            _plot(axes, line, len(lines))
         if best and math.isfinite(best[1]):
             axes.plot(best[0], _bounded(best[1]), "o", ms=9, mfc="none", mec=COLOURS[2], mew=1.6)
         text = io.StringIO()
@@ -91,19 +91,20 @@ def _scale(axes: Axes, curves: Sequence[Curve], batches: int) -> bool:
     return is_logarithmic
 
 
-def _plot(axes: Axes, line: Line, *, is_alone: bool) -> None:
+def _plot(axes: Axes, line: Line, among: int) -> None:
     buckets, colour = line.curve.buckets, line.colour
     places = [(each.first + each.last) / 2 for each in buckets]
     means, lows, highs = (
         [_bounded(getattr(each, name)) if each.count else math.nan for each in buckets]
         for name in ("mean", "low", "high")
     )
+    strength = min(max(8 / among, 0.04), 0.8) if colour == GREY else 1
     if lows != highs and any(each.count > 1 for each in buckets):
-        alpha = 0.3 if is_alone else 0.13
+        alpha = 0.3 if among == 1 else 0.13 * strength
         axes.fill_between(places, lows, highs, color=colour, alpha=alpha, linewidth=0.7)
     points = sum(each.count for each in buckets)
-    marker = "o" if points <= _MOST_DOTS or len(buckets) == 1 else ""
-    axes.plot(places, means, color=colour, linewidth=1.3, marker=marker, markersize=3)
+    marker = "o" if (points <= _MOST_DOTS and colour != GREY) or len(buckets) == 1 else ""
+    axes.plot(places, means, color=colour, alpha=strength, lw=1.3, marker=marker, markersize=3)
     if broken := [place for place, each in zip(places, buckets, strict=True) if each.not_finite]:
         axes.plot(
             broken,

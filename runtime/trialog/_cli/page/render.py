@@ -31,7 +31,7 @@ class Entry(NamedTuple):
     label: str
     colour: str
     survey: Survey
-    config: dict[str, str]
+    config: dict[str, object]
 
 
 class Chart(NamedTuple):
@@ -118,21 +118,23 @@ def _rank(survey: Survey) -> tuple[bool, str, bool, float]:
     return False, searcher.metric or "", searcher.smaller_is_better, sign * best.metric
 
 
-def _rows(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _rows(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in section.items():
         if isinstance(value, dict) and value:
             yield from _rows(value, f"{prefix}{key}.")
         else:
-            yield f"{prefix}{key}", "null" if value is None else _spelled(value)
+            yield f"{prefix}{key}", _spelled(value)
 
 
-def _spelled(value: object) -> str:
-    return str(value).lower() if isinstance(value, bool) else brief(value)
+def _spelled(value: object) -> object:
+    if value is None:
+        return "null"
+    return str(value).lower() if isinstance(value, bool) else value
 
 
 def _varied(entries: Sequence[Entry]) -> list[str]:
     keys = dict.fromkeys(key for each in entries for key in each.config)
-    return [key for key in keys if len({each.config.get(key) for each in entries}) > 1]
+    return [key for key in keys if len({repr(each.config.get(key)) for each in entries}) > 1]
 
 
 def _charts(entries: Sequence[Entry]) -> Iterator[Chart]:
