@@ -77,3 +77,11 @@ def test_recorded_code_that_was_changed_is_refused(runtime, project):
     with pytest.raises(trialog.TrialogError, match=r"recorded code .* was changed"):
         run(runtime, project / "trial")
     assert trialog.read(project / "trial").state.steps_completed == 4
+
+
+def test_a_data_set_that_has_grown_is_noticed(runtime, project, caplog):
+    edit(project, 'self.data.get("size", 40)', 'int(Path("size.txt").read_text())')
+    for size, until in ((40, 4), (48, 8)):
+        (project / "size.txt").write_text(str(size))
+        run(runtime, project / "trial", noisy(root=project), until=until)
+    assert "the training loader's length 10 is now 12" in caplog.text

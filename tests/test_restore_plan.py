@@ -55,7 +55,7 @@ def test_retention(config, workloads, metrics, expected):
 
 def test_the_last_checkpoint_before_a_first_nan_is_kept():
     trial = PaperTrial({LATEST: 1}).do("T2 C T2 C")
-    trial.answer(trial.next("T2"), first_nan=4)
+    trial.answer(trial.next("T2"), first_nan=5)
     trial.do("C").answer(trial.next("T2"), first_nan=6)
     assert kept(trial.do("C").state) == [4, 8]
 

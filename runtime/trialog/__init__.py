@@ -8,6 +8,7 @@ from trialog._errors import (
     InvalidHP,
     LogCorrupted,
     Preempted,
+    StorageError,
     StreamDiverged,
     TrialFailed,
     TrialLocked,
@@ -15,7 +16,7 @@ from trialog._errors import (
 )
 
 if TYPE_CHECKING:
-    from trialog._blocking import load_weights, run
+    from trialog._blocking import load_weights, replay, run
     from trialog._coordinator.runtime import Runtime, open_runtime
     from trialog._coordinator.trial import Trial
     from trialog._inspect.history import History, read
@@ -31,6 +32,7 @@ __all__ = [
     "Outcome",
     "Preempted",
     "Runtime",
+    "StorageError",
     "StreamDiverged",
     "Trial",
     "TrialFailed",
@@ -40,6 +42,7 @@ __all__ = [
     "load_weights",
     "open_runtime",
     "read",
+    "replay",
     "run",
 ]
 
@@ -54,6 +57,7 @@ _HOMES = {
     "load_weights": "_blocking",
     "open_runtime": "_coordinator.runtime",
     "read": "_inspect.history",
+    "replay": "_blocking",
     "run": "_blocking",
 }
 _SUBMODULES = ("aio", "pytorch", "sync", "testing", "workload")

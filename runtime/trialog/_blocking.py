@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
 import trio
@@ -10,6 +10,9 @@ import trio
 from trialog import sync
 from trialog._coordinator.portal import Portal
 from trialog._coordinator.runtime import open_runtime, services
+from trialog._coordinator.trial import Trial
+from trialog._core.placement import Sole
+from trialog._inspect import replay as replaying
 from trialog._inspect.weights import weights_at
 from trialog._store.branch import At
 from trialog._store.config import ConfigLike, StrPath
@@ -27,21 +30,12 @@ def run(config: ConfigLike, dir: StrPath, **options: Any) -> Outcome:
     `options` are those of `open_trial`. An interrupt saves the trial before it is raised.
     """
 
-    async def relay(output: OutputTail) -> None:
-        try:
-            while True:
-                sys.stderr.writelines(output.new_lines())
-                await trio.sleep(_RELAY_SECONDS)
-        finally:
-            sys.stderr.writelines(output.new_lines(last=True))
-
     async def run_trial() -> Outcome:
         async with (
-            open_runtime(slots=1) as runtime,
-            services() as background,
+            open_runtime(Sole()) as runtime,
             runtime.open_trial(dir, config, **options) as trial,
+            _relaying(trial),
         ):
-            background.start_soon(relay, OutputTail(trial._ledger.folder.worker_log))
             return await trial.run()
 
     return block_on(run_trial)
@@ -53,6 +47,38 @@ def load_weights(dir: StrPath, at: At = "best", model: str | None = None) -> dic
     `at` is "best", "latest" or a number of batches. Weights with no checkpoint are rebuilt.
     """
     return block_on(lambda: weights_at(dir, at, model))
+
+
+def replay(
+    dir: StrPath,
+    *,
+    start: int | None = None,
+    end: int | None = None,
+    debug: bool = False,
+    rank: int | None = None,
+    first_nan: bool = False,
+    current_code: bool = False,
+) -> replaying.Replay:
+    """`trialog replay`, where `start` is --from and `end` is --to. It changes nothing in `dir`."""
+    wishes = replaying.Wishes(start, end, debug, rank, first_nan, current_code)
+    return block_on(lambda: replaying.replay(dir, wishes, _relaying))
+
+
+@contextlib.asynccontextmanager
+async def _relaying(trial: Trial) -> AsyncIterator[None]:
+    output = OutputTail(trial._ledger.folder.worker_log)
+
+    async def relay() -> None:
+        while True:
+            sys.stderr.writelines(output.new_lines())
+            await trio.sleep(_RELAY_SECONDS)
+
+    try:
+        async with services() as background:
+            background.start_soon(relay)
+            yield
+    finally:
+        sys.stderr.writelines(output.new_lines(last=True))
 
 
 def block_on(work: Callable[[], Awaitable[T]]) -> T:

@@ -7,6 +7,7 @@ from typing import Any
 
 from attrs import evolve
 
+import trialog_wire
 from trialog._errors import ConfigError, InvalidHP, InvalidTrial
 from trialog_wire.values import UnstorableError, plain
 from trialog_wire.workloads import Failure, FailureKind
@@ -14,7 +15,7 @@ from trialog_wire.workloads import Failure, FailureKind
 _PACKAGE = Path(__file__).parent
 _OURS = (
     *(str(_PACKAGE / start) for start in ("_", "pytorch", "testing")),
-    f"{_PACKAGE}_wire",
+    str(Path(trialog_wire.__file__).parent),
     "<frozen importlib",
 )
 _LONGEST_MESSAGE = 4_000
@@ -42,7 +43,7 @@ def describe(
         type=type(error).__name__,
         message=str(report)[:_LONGEST_MESSAGE],
         batch_idx=batch_idx,
-        sample_indices=_listed(sample_indices),
+        sample_indices=listed(sample_indices),
         traceback="".join(report.format())[-_LONGEST_TRACEBACK:] if _has_source(report) else "",
     )
 
@@ -51,6 +52,10 @@ def injected(action: str, batch_idx: int | None) -> Failure:
     """What the fault `raise` or `out-of-memory` raises."""
     error = MemoryError if action == "out-of-memory" else RuntimeError
     return describe(error(f"The fault {action} was injected here."), batch_idx)
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS)
 
 
 def _kind(error: BaseException) -> FailureKind:
@@ -62,14 +67,15 @@ def _kind(error: BaseException) -> FailureKind:
     names = {kind.__name__ for kind in type(error).__mro__}  # So as not to import torch.
     if names & {"MemoryError", "OutOfMemoryError"} or "allocate memory" in message:
         return "out_of_memory"
-    if isinstance(error, OSError) or message.startswith("DataLoader worker (pid"):
+    lost_peer = "DistError" in names or "gloo/transport" in message
+    if isinstance(error, OSError) or lost_peer or message.startswith("DataLoader worker (pid"):
         return "transient"
     return "exception"
 
 
 def _hide_our_frames(report: traceback.TracebackException | None) -> None:
     while report is not None:
-        report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_OURS)]
+        report.stack[:] = [frame for frame in report.stack if not is_ours(frame.filename)]
         report = report.__cause__ or report.__context__
 
 
@@ -77,8 +83,8 @@ def _has_source(report: traceback.TracebackException) -> bool:
     return bool(report.stack or report.__cause__ or getattr(report, "filename", None))
 
 
-def _listed(indices: Any) -> list[object] | None:
+def listed(indices: Any) -> list[object] | None:
     with contextlib.suppress(UnstorableError):
-        listed = plain(indices, "indices")
-        return listed if listed is None or isinstance(listed, list) else [listed]
+        values = plain(indices, "indices")
+        return values if values is None or isinstance(values, list) else [values]
     return None

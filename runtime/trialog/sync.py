@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from trialog._coordinator import runtime, trial
 from trialog._coordinator.portal import Manager, Portal, Stay
-from trialog._coordinator.slots import SlotSpec
+from trialog._core.placement import SlotSpec
 from trialog._store.branch import At
 from trialog._store.config import ConfigLike, StrPath
 from trialog._store.views import Outcome, SavedCheckpoint, StepResult, TrialState, ValidationResult

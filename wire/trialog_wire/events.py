@@ -91,6 +91,8 @@ class WorkerStarted(Stamped):
     shape: Shape
     threads: int
     environment: dict[str, str]
+    pids: list[int] = field(factory=list)
+    """Of each rank. `pid` is the first."""
 
 
 @frozen

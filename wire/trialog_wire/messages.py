@@ -24,6 +24,23 @@ class StoredCheckpoint:
 
 
 @frozen
+class Probe:
+    """What a replay wants to see."""
+
+    console: list[int]
+    """Inherited descriptors of the user's input and output."""
+    debug: bool
+    rank: int
+    notes: str
+    """A folder for the sample indices of `batch_idx`, which thus outlast a crash."""
+    batch_idx: int | None = None
+    stack: str = ""
+    """Of the logged crash or hang."""
+    hunt_from: int | None = None
+    """The first batch in which to look for values that are not finite."""
+
+
+@frozen
 class Start:
     """Build the trial, and restore it if there is a checkpoint."""
 
@@ -36,6 +53,9 @@ class Start:
     threads: int
     checkpoint: StoredCheckpoint | None
     replaying: bool
+    rendezvous: str
+    """A file at which the ranks find each other."""
+    probe: Probe | None = None
     rank: int = 0
 
 
@@ -136,6 +156,11 @@ class Hello:
 
 
 @frozen
+class Debugging:
+    """A person is at a prompt in the worker, so its silence is no hang."""
+
+
+@frozen
 class Progress:
     """A batch of training or validation ended. `batches` counts those of training."""
 
@@ -156,7 +181,7 @@ class WriteFailed:
 
 
 ToWorker = Request | Suspend | Act
-FromWorker = Hello | Reply | Progress | Trapped | Written | WriteFailed
+FromWorker = Hello | Reply | Progress | Trapped | Debugging | Written | WriteFailed
 
 
 @frozen

@@ -38,6 +38,7 @@ class Trained:
     stop_requested: bool = False
     first_nan: int | None = None
     """The first `batch_idx` of this step whose loss was not finite."""
+    skipped_updates: int = 0
 
 
 @frozen
@@ -105,4 +106,5 @@ class Shape:
     """What only the built trial can tell the schedule."""
 
     loader_length: int
+    """0 for a stream with no length."""
     validates: bool

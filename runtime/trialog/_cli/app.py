@@ -20,6 +20,7 @@ _COMMANDS = {
     "verify": "verify",
     "report": "report",
     "export": "export",
+    "replay": "replay",
     "fork": "fork",
     "chaos": "chaos",
     "init": "starter",

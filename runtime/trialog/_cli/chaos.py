@@ -14,9 +14,9 @@ from rich import progress
 from trialog._cli.options import device_option, fault_option, json_option, set_option
 from trialog._cli.text import console, jsonable, say, show, show_json
 from trialog._coordinator.runtime import services
-from trialog._coordinator.slots import SlotSpec
 from trialog._coordinator.trial import Trial
 from trialog._core.faults import FaultPlan
+from trialog._core.placement import SlotSpec, Sole
 from trialog._store.config import Config
 from trialog.testing._chaos import Finding, open_chaos
 
@@ -37,7 +37,7 @@ def chaos(
     seed: int,
     overrides: dict[str, Any],
     faults: FaultPlan,
-    slots: SlotSpec,
+    slots: Sole,
     as_json: bool,
 ) -> None:
     """Test that a trial survives faults with the same bits.
@@ -48,8 +48,8 @@ def chaos(
     words = ["trialog", "chaos", str(config_file)]
     for key, value in overrides.items():
         words += ["--set", f"{key}={json.dumps(value)}"]
-    if isinstance(slots, list):
-        words += ["--device", *slots]
+    if slots != Sole():
+        words += ["--device", slots.device]
     verdicts = trio.run(_search, config, slots, faults, seed, runs)
     findings = [finding for finding in verdicts if finding]
     if as_json:

@@ -10,6 +10,7 @@ import trio
 from trialog._cli.options import at_option, current_code_option, set_option
 from trialog._cli.text import one_line, say, show
 from trialog._coordinator.runtime import open_runtime
+from trialog._core.placement import Sole
 from trialog._inspect.history import read
 from trialog._store.branch import At
 
@@ -24,7 +25,7 @@ def fork(source: Path, target: Path, at: At, overrides: dict[str, Any], current_
     """Make a new trial from another's state, with changes."""
 
     async def make() -> None:
-        async with open_runtime(slots=1) as runtime:
+        async with open_runtime(Sole()) as runtime:
             await runtime.fork(source, target, at, overrides=overrides, current_code=current_code)
 
     trio.run(make)

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from trialog._core.faults import FaultPlan
+from trialog._core.placement import Sole
 from trialog._store.config import parse_value
 
 
@@ -41,7 +42,7 @@ device_option = click.option(
     "slots",
     type=click.Choice(["auto", "cpu", "cuda"]),
     default="auto",
-    callback=lambda _, __, device: 1 if device == "auto" else [device],
+    callback=lambda _, __, device: Sole(device),
     help="auto takes a GPU if there is one.",
 )
 fault_option = click.option(

@@ -59,6 +59,9 @@ class _Display:
         for event in self._trial._ledger.read(self._next, durable=True):
             self._next = event.seq + 1
             self._note(event)
+        if (live := self._trial._supervisor.live) and live.worker.is_debugging:
+            self.bar.live.stop()
+            return
         done, total, activity = self._trial._progress()
         restarts = self._trial.state.restarts
         parts = activity, restarts and f"restarts={restarts}", self._training, self._validation

@@ -6,7 +6,7 @@ from trialog._cli.progress import showing
 from trialog._cli.text import metrics_line, show
 from trialog._coordinator.incarnation import Manner
 from trialog._coordinator.runtime import open_runtime
-from trialog._coordinator.slots import SlotSpec
+from trialog._core.placement import SlotSpec
 from trialog._errors import TrialFailed
 from trialog._store.config import Config
 from trialog._store.opening import Opening

@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import shlex
 import signal
 import sys
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from typing import Any
 import click
 import trio
 
+from trialog._cli.advice import next_steps
 from trialog._cli.options import current_code_option, device_option, fault_option, set_option
 from trialog._cli.preemption import Preemption
 from trialog._cli.progress import showing
@@ -20,8 +20,9 @@ from trialog._cli.rehearsal import rehearse
 from trialog._cli.status import summary
 from trialog._cli.text import outlive_stderr, say, show
 from trialog._coordinator.runtime import real_runtime
-from trialog._coordinator.slots import SlotSpec
+from trialog._core.placement import SlotSpec
 from trialog._errors import TrialFailed
+from trialog._inspect.history import read
 from trialog._store.config import Config
 from trialog._store.views import TrialState
 
@@ -75,15 +76,20 @@ def _train(folder: Path, slots: SlotSpec, preemption: Preemption, **opening: Any
     try:
         state = trio.run(functools.partial(_run_to_end, folder, slots, preemption, **opening))
     except TrialFailed as error:
-        advice = f"After a fix, go on with: trialog resume {shlex.quote(str(folder))}"
-        raise TrialFailed(f"{error}\n{advice}", error.failure) from None
+        raise TrialFailed(f"{error}\n{_advice(folder)}", error.failure) from None
     finally:
         preemption.finish()
     for line in summary(state, folder):
         show(line)
     if state.status == "preempted":
         say("The work is saved. Run the same command to go on.")
+    elif state.status == "out_of_memory":
+        say(_advice(folder))
     sys.exit(_EXIT_CODES.get(state.status, 0))
+
+
+def _advice(folder: Path) -> str:
+    return "\n".join(next_steps(read(folder)._folder.read_state(), folder))
 
 
 async def _run_to_end(

@@ -50,6 +50,8 @@ class Manner:
     rehearsal: bool = False
     """Nothing that it does counts, so the trial is told that it is replaying."""
     refuse_divergence: bool = False
+    one_try: bool = False
+    probe: messages.Probe | None = None
     faults: FaultPlan = Factory(FaultPlan)
 
 
@@ -104,6 +106,8 @@ class Incarnation:
             threads,
             stored,
             replaying=self._manner.rehearsal or not self.is_current,
+            rendezvous=str(self.worker.scratch / "rendezvous"),
+            probe=self._manner.probe,
         )
         ready = await self._ask(start)
         if stored and isinstance(ready, messages.Damaged):
@@ -112,11 +116,14 @@ class Incarnation:
             raise Setback
         assert isinstance(ready, messages.Ready), ready
         _warn_if_changed(dict(state.environment or ready.environment), ready.environment)
+        if state.shape and state.steps_completed and revision is state.revision:
+            lengths = state.shape.loader_length, ready.shape.loader_length
+            _warn_if_changed(*({"the training loader's length": str(each)} for each in lengths))
         self._has_callbacks = ready.has_callbacks
-        restored = stored.uuid if stored else None
+        restored, pids = stored.uuid if stored else None, self.worker.pids
         self._ledger.append(
             events.WorkerStarted(
-                self.worker.pid, plan.revision, restored, ready.shape, threads, ready.environment
+                pids[0], plan.revision, restored, ready.shape, threads, ready.environment, pids
             )
         )
 
@@ -170,7 +177,9 @@ class Incarnation:
         try:
             while not isinstance(news := await self.worker.listen(math.inf), messages.Reply):
                 pass
-        except WorkerLost:
+        except WorkerLost as lost:
+            if lost.failure.kind == "hang":
+                _log.warning("The worker hung as it shut down:\n%s", lost.failure.traceback)
             return
         if isinstance(news.result, Failure):
             _log.warning("A shutdown hook failed:\n%s", news.result.traceback)
@@ -278,7 +287,8 @@ class Incarnation:
             reply = await self._listen(left)
             self._unsaved_seconds += is_work * (trio.current_time() - began)
         if isinstance(reply, Failure):
-            await self._finish_writing()
+            if self.worker.is_in_step:
+                await self._finish_writing()
             self._fail(workload, reply)
         return reply
 

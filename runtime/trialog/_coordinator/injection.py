@@ -278,6 +278,7 @@ class Injector(Ledger):
         return None
 
 
+@trio.lowlevel.enable_ki_protection
 async def _arrive_late(arrive: Callable[[], None]) -> None:
     await trio.sleep(_DELAY_SECONDS)
     arrive()

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgpack
@@ -33,6 +34,12 @@ sys.path[:] = path
 from trialog._worker.server import main
 main(*arguments)
 """
+_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+_DEFAULTS = {
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+}
 _LONGEST_TEMP = 60  # A socket's whole path may be little over 100 bytes.
 _SERVER_TRIES = 4
 
@@ -51,7 +58,9 @@ class _Process:
 
 
 class LocalLauncher:
-    def __init__(self, nursery: trio.Nursery) -> None:
+    def __init__(self, nursery: trio.Nursery, inherited: Sequence[int] = ()) -> None:
+        """`inherited` are descriptors that every worker gets."""
+        self._inherited = inherited
         self._nursery = nursery
         self._processes: dict[str, _Process] = {}
         self._switchboard = Switchboard()
@@ -103,14 +112,14 @@ class LocalLauncher:
     def _spawn(self, control: socket.socket) -> subprocess.Popen[bytes]:
         path = [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100
         arguments = json.dumps([path, control.fileno(), os.getpid(), self._sockets])
-        environment = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", **os.environ, "PYTHONHASHSEED": "0"}
+        environment = {**_DEFAULTS, **os.environ, "PYTHONHASHSEED": "0"}
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTION_SIGNALS)
         try:
             return subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[control.fileno()],
+                pass_fds=[control.fileno(), *self._inherited],
                 env=environment,
                 start_new_session=True,  # So that it survives a kill of our group, to clean up.
             )

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import resource
 import tempfile
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,11 +16,12 @@ from trialog._coordinator.injection import Injector
 from trialog._coordinator.journal import Journal
 from trialog._coordinator.ledger import Ledger
 from trialog._coordinator.local import LocalLauncher
-from trialog._coordinator.slots import Slots, SlotSpec
+from trialog._coordinator.slots import Slots
 from trialog._coordinator.supervisor import Supervisor
 from trialog._coordinator.trial import Trial
 from trialog._coordinator.world import World
 from trialog._core.faults import Faults, as_plan
+from trialog._core.placement import SlotSpec
 from trialog._core.state import State
 from trialog._errors import ConfigError, TrialogError
 from trialog._store.branch import At, Branching, discarded_on_error, is_forked, write_branch
@@ -124,12 +125,18 @@ class Runtime:
     def _branch(
         self, source: Folder, target: Folder, how: Branching
     ) -> contextlib.AbstractAsyncContextManager[Trial]:
+        write = functools.partial(write_branch, self._opener, source, target, how)
+        return self._made_by(write, target, Manner(rehearsal=True, refuse_divergence=True))
+
+    def _made_by(
+        self, write: Callable[[], None], target: Folder, manner: Manner
+    ) -> contextlib.AbstractAsyncContextManager[Trial]:
         def write_log() -> bool:
-            write_branch(self._opener, source, target, how)
+            write()
             return True
 
         create = functools.partial(self._opener.create, target, write_log, Opening())
-        return self._hold(target, create, Manner(rehearsal=True, refuse_divergence=True))
+        return self._hold(target, create, manner)
 
     @contextlib.asynccontextmanager
     async def _hold(
@@ -249,12 +256,12 @@ def open_runtime(
 
 @contextlib.asynccontextmanager
 async def real_runtime(
-    slots: SlotSpec, journal: StrPath | None = None, **seams: Any
+    slots: SlotSpec, journal: StrPath | None = None, inherited: Sequence[int] = (), **seams: Any
 ) -> AsyncIterator[Runtime]:
     """`seams` replace parts of the `World`."""
     with contextlib.ExitStack() as afterwards:
         async with services() as nursery:
-            launcher = LocalLauncher(nursery)
+            launcher = LocalLauncher(nursery, inherited)
             afterwards.callback(launcher.close)
             async with Runtime(World(launcher, nursery, **seams), slots)._serve(journal) as runtime:
                 yield runtime

@@ -1,53 +1,56 @@
 """Sharing the devices among trials, first come first served."""
 
+import itertools
 import os
 import re
 from collections import deque
 from collections.abc import Sequence
 
-from attrs import define
+from attrs import Factory, define
 
 from trialog._coordinator.bell import Bell
 from trialog._coordinator.world import Launcher
+from trialog._core.placement import SlotSpec, Sole
 from trialog._core.settings import Settings
 from trialog._errors import ConfigError
-
-SlotSpec = int | Sequence[str] | None
 
 
 @define(eq=False)
 class Claim:
     bell: Bell
-    """Rung when the slot is granted, and when another trial begins to wait."""
-    index: int | None = None
+    """Rung when the slots are granted, and when another trial begins to wait."""
+    count: int
+    indices: list[int] = Factory(list)
     giving_way: bool = False
 
 
 class Slots:
     def __init__(self, spec: SlotSpec, launcher: Launcher) -> None:
-        self._devices = _checked_devices(spec)
-        self._count = spec if spec is None or isinstance(spec, int) else len(spec)
+        self._sole = spec if isinstance(spec, Sole) else None
+        self._devices = None if self._sole else _checked_devices(spec)
+        self._count = len(self._devices) if self._devices else spec if type(spec) is int else None
         self._launcher = launcher
-        self._held: dict[int, Claim] = {}
+        self._holders: list[Claim] = []
         self._waiting: deque[Claim] = deque()
 
     def check_fits(self, settings: Settings) -> None:
-        if (wanted := settings.resources.slots_per_trial) > 1:
-            raise ConfigError(
-                f"resources.slots_per_trial is {wanted}, but a trial runs on one slot: trialog "
-                "has no data-parallel training. Set it to 1."
-            )
+        if not self._sole:
+            self._require_room(settings.resources.slots_per_trial, self._count or _cores())
 
-    async def acquire(self, bell: Bell) -> Claim:
-        claim = Claim(bell)
+    async def acquire(self, bell: Bell, count: int) -> Claim:
+        """All of a trial's slots at once, so that two trials never hold half of what they need."""
+        claim = Claim(bell, count)
         self._waiting.append(claim)
         try:
-            if self._count is None:
+            if self._sole:
+                self._count = count
+            elif self._count is None:
                 self._count = await self._launcher.count_gpus() or _cores()
+            self._require_room(count, self._count)
             self._grant()
-            for holder in self._held.values():
+            for holder in self._holders:
                 holder.bell.ring()
-            while claim.index is None:
+            while not claim.indices:
                 await bell.wait()
         except BaseException:
             self.release(claim)
@@ -55,38 +58,50 @@ class Slots:
         return claim
 
     def release(self, claim: Claim) -> None:
-        if claim.index is None:
-            self._waiting.remove(claim)
-        else:
-            del self._held[claim.index]
+        (self._holders if claim.indices else self._waiting).remove(claim)
         self._grant()
 
     def is_wanted(self) -> bool:
-        """Whether more trials wait than are already giving way."""
-        return len(self._waiting) > sum(claim.giving_way for claim in self._held.values())
+        """Whether those who wait need more than is free or about to be."""
+        kept = sum(claim.count for claim in self._holders if not claim.giving_way)
+        wanted = sum(claim.count for claim in itertools.islice(self._waiting, self._count))
+        return wanted > (self._count or 0) - kept
 
-    async def device(self, claim: Claim, *, began_on_cpu: bool) -> str:
+    async def devices(self, claim: Claim, *, began_on_cpu: bool) -> list[str]:
         """Unless devices were named, a trial that began on the CPU stays there, with its bits."""
-        assert claim.index is not None, "the claim was granted"
-        gpus = await self._launcher.count_gpus()
-        if self._devices is None:
-            return f"cuda:{claim.index % gpus}" if gpus and not began_on_cpu else "cpu"
-        device = self._devices[claim.index]
-        if device != "cpu" and int(device.partition(":")[2]) >= gpus:
-            raise ConfigError(
-                f"There is no {device}: torch sees {gpus} CUDA devices here. "
-                "Use the CPU, or check the driver and that torch is a CUDA build."
-            )
-        return device
+        gpus, kind = await self._launcher.count_gpus(), self._sole.device if self._sole else "auto"
+        if self._devices:
+            devices = [self._devices[index] for index in claim.indices]
+        elif kind == "cpu" or (kind == "auto" and (began_on_cpu or not gpus)):
+            devices = ["cpu"] * claim.count
+        else:
+            devices = [f"cuda:{i if self._sole else i % gpus}" for i in claim.indices]
+        for device in devices:
+            if device != "cpu" and int(device.partition(":")[2]) >= gpus:
+                raise ConfigError(
+                    f"There is no {device}: torch sees {gpus} CUDA devices here. "
+                    "Use the CPU, or check the driver and that torch is a CUDA build."
+                )
+        return devices
 
     def share_of_cores(self) -> int:
         return max(1, _cores() // (self._count or 1))
 
+    def _require_room(self, wanted: int, count: int) -> None:
+        if wanted > count:
+            raise ConfigError(
+                f"resources.slots_per_trial is {wanted}, but this runtime has only {count}. "
+                "Lower it, or open the runtime with more slots."
+            )
+
     def _grant(self) -> None:
-        while self._waiting and len(self._held) < (self._count or 0):
+        held = {index for claim in self._holders for index in claim.indices}
+        while self._waiting and len(held) + self._waiting[0].count <= (self._count or 0):
             claim = self._waiting.popleft()
-            claim.index = next(i for i in range(len(self._held) + 1) if i not in self._held)
-            self._held[claim.index] = claim
+            free = (index for index in itertools.count() if index not in held)
+            claim.indices = list(itertools.islice(free, claim.count))
+            held.update(claim.indices)
+            self._holders.append(claim)
             claim.bell.ring()
 
 

@@ -17,6 +17,7 @@ from trialog._coordinator.world import World
 from trialog._core import restarts
 from trialog._core.restore import restore_plan
 from trialog._core.state import Checkpoint
+from trialog._errors import TrialogError
 from trialog_wire import events
 from trialog_wire.workloads import Response, Workload
 
@@ -57,6 +58,10 @@ class Supervisor:
     async def prepare(self) -> None:
         """Have a worker of the latest revision at the end of the log."""
         await self._persist(self._current)
+
+    async def catch_up(self) -> None:
+        """As `prepare`, but a worker of the revision that ran the last workload will do."""
+        await self._persist(self._at_end)
 
     async def complete(self, workload: Workload) -> Response:
         async def attempt() -> Response | None:
@@ -111,9 +116,12 @@ class Supervisor:
                 await self.live.terminate()
         finally:
             await self._discard()
-            if self.claim:
-                self._slots.release(self.claim)
-                self.claim = None
+            self._free_slots()
+
+    def _free_slots(self) -> None:
+        if self.claim:
+            self._slots.release(self.claim)
+            self.claim = None
 
     async def _persist(self, attempt: Callable[[], Awaitable[T]]) -> T:
         while True:
@@ -127,7 +135,7 @@ class Supervisor:
         assert live, "only a worker has setbacks"
         failure = setback.failure
         if failure and failure.kind == "invalid_hp":
-            if state.invalid_hp == "at once" or not live.is_current:
+            if state.invalid_hp == "at once" or not (live.is_current and live.worker.is_in_step):
                 await live.terminate()
                 await self._discard()
             raise Ended
@@ -138,6 +146,8 @@ class Supervisor:
             return
         verdict = restarts.verdict(state.streak, state.settings)
         outdated = live.plan.revision < len(state.revisions) - 1
+        if self._manner.one_try:
+            verdict, outdated = "failed", False
         if verdict and outdated and failure.type != "Diverged":
             _log.warning("The earlier code or config fails, so its successor repeats its batches.")
             self._broken_revisions.add(live.plan.revision)
@@ -171,22 +181,25 @@ class Supervisor:
 
     async def _start(self) -> Incarnation:
         world, ledger = self._world, self._ledger
+        plan = restore_plan(ledger.state, self._broken_revisions)
+        count = ledger.state.revisions[plan.revision].settings.resources.slots_per_trial
+        if self.claim and self.claim.count != count:
+            self._free_slots()
         with self._interruptible():
-            self.claim = self.claim or await self._slots.acquire(self.bell)
+            self.claim = self.claim or await self._slots.acquire(self.bell, count)
             if ledger.state.status != "running":
                 ledger.append(events.TrialResumed())
             began_on_cpu = (ledger.state.environment or {}).get("device") == "cpu"
-            device = await self._slots.device(self.claim, began_on_cpu=began_on_cpu)
-            scratch = ledger.folder.prepare_launch(world.new_id())
-            worker = Worker(self.bell, scratch, ledger.state.settings.recovery.hang_timeout)
-            await worker.launch(world, device, ledger.folder.worker_log)
-        plan = restore_plan(ledger.state, self._broken_revisions)
+            devices = await self._slots.devices(self.claim, began_on_cpu=began_on_cpu)
+        scratch = ledger.folder.prepare_launch(world.new_id())
+        worker = Worker(self.bell, scratch, ledger.state.settings.recovery.hang_timeout)
         live = Incarnation(world, ledger, worker, plan, self._manner, lambda: self.preempting)
         self.live = live
         try:
             with self._interruptible():
+                await worker.launch(world, devices, ledger.folder.worker_log)
                 await live.start(self._slots.share_of_cores())
-        except Interrupted:
+        except (Interrupted, TrialogError):
             await self._discard()
             raise
         return live

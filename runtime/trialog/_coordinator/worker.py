@@ -1,8 +1,13 @@
-"""One launch of a worker, as the coordinator sees it."""
+"""One launch of a trial's worker processes, which the coordinator treats as one."""
 
+import math
 import signal
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
+
+import trio
+from attrs import define, evolve
 
 from trialog._coordinator.bell import Bell
 from trialog._coordinator.world import Process, World
@@ -11,6 +16,9 @@ from trialog_wire.workloads import Failure
 
 _FIRST_RESEND = 1.0
 _LONGEST_RESEND = 30.0
+_GRACE = 1.0
+"""How long the other ranks may take to follow one that has failed."""
+_WAITING_FOR_PEERS = ("/torch/distributed/", "/pytorch/_ranks.py")
 
 News = messages.Reply | messages.Progress | messages.Written | messages.WriteFailed
 
@@ -20,107 +28,172 @@ class WorkerLost(Exception):
         self.failure = failure
 
 
+@define(eq=False)
+class _Rank:
+    index: int
+    process: Process | None = None
+    request: messages.Request | None = None
+    result: messages.Result | None = None
+    written: messages.Written | None = None
+    exited: messages.Exited | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self.request is not None and self.result is None
+
+    def send(self, message: messages.ToWorker | None) -> None:
+        if self.process and message and not self.exited:
+            self.process.send(message)
+
+
 class Worker:
     """Numbers requests, sends them again, drops doubles, and notices an exit or a hang."""
 
     def __init__(self, bell: Bell, scratch: Path, hang_timeout: float) -> None:
         self.scratch = scratch
+        self.is_debugging = False
         self._bell = bell
-        self._hang_timeout = hang_timeout or float("inf")
-        self._process: Process | None = None
-        self._inbox: deque[messages.FromWorker] = deque()
-        self._request: messages.Request | None = None
-        self._answered = 0
+        self._hang_timeout = hang_timeout or math.inf
+        self._ranks: list[_Rank] = []
+        self._asked: list[_Rank] = []
+        self._inbox: deque[tuple[_Rank, messages.FromWorker]] = deque()
+        self._number = 0
         self._silence = 0.0
-        self._exited: messages.Exited | None = None
+        self._grace_ends = math.inf
+        self._first_exit: _Rank | None = None
 
-    async def launch(self, world: World, device: str, output: Path) -> None:
-        self._process = await world.launcher.launch(self.scratch.name, device, output, self._take)
+    async def launch(self, world: World, devices: list[str], output: Path) -> None:
+        for index, device in enumerate(devices):
+            self._ranks.append(rank := _Rank(index))
+            launch = f"{self.scratch.name}-{index}"
+            rank.process = await world.launcher.launch(launch, device, output, self._taker(rank))
 
     @property
-    def pid(self) -> int:
-        return self._process.pid if self._process else 0
+    def pids(self) -> list[int]:
+        return [rank.process.pid if rank.process else 0 for rank in self._ranks]
 
     @property
-    def has_exited(self) -> bool:
-        return self._exited is not None
+    def is_in_step(self) -> bool:
+        """False once a failure has left some ranks waiting for others."""
+        return not any(rank.is_busy for rank in self._ranks)
 
     def ask(self, command: messages.Command) -> None:
-        self._request = messages.Request(self._request.number + 1 if self._request else 1, command)
-        self._silence = 0.0
-        self._send(self._request)
+        self._number += 1
+        self._asked = [rank for rank in self._ranks if not rank.is_busy]
+        self._silence, self._grace_ends = 0.0, math.inf
+        for rank in self._asked:
+            own = evolve(command, rank=rank.index) if type(command) is messages.Start else command
+            rank.request, rank.result = messages.Request(self._number, own), None
+            rank.send(rank.request)
 
     def suspend(self) -> None:
-        if self._request:
-            self._send(messages.Suspend(self._request.number))
+        self._ranks[0].send(messages.Suspend(self._number))
 
     async def listen(self, seconds: float) -> News | None:
         """Return the next news, or None if the bell rings for another reason or time is up."""
-        if not self._inbox and not self._exited:
+        if not self._inbox and not self._first_exit:
             await self._wait(seconds)
         while self._inbox:
-            message = self._inbox.popleft()
-            if isinstance(message, messages.Hello):
-                self._send(self._request)
-            elif isinstance(message, News) and self._is_new(message):
-                return message
-        if self._exited:
-            raise WorkerLost(_describe_exit(self._exited))
+            if news := self._digest(*self._inbox.popleft()):
+                return news
+        if (lost := self._first_exit) and lost.exited:
+            raise WorkerLost(self._describe_exit(lost.exited, lost.index))
+        if trio.current_time() >= self._grace_ends:
+            return self._conclude()
         if self._silence >= self._hang_timeout:
-            raise WorkerLost(_describe_hang(await self.kill(want_stack=True), self._hang_timeout))
+            await self.kill(want_stack=True)
+            raise WorkerLost(self._describe_hang())
         return None
 
-    async def kill(self, *, want_stack: bool = False) -> messages.Exited:
-        if self._process is None:
-            return messages.Exited(self.scratch.name, 0)
-        if self._exited is None:
-            self._process.kill(want_stack=want_stack)
-        while self._exited is None:
+    async def kill(self, *, want_stack: bool = False) -> None:
+        for rank in self._ranks:
+            if rank.process and not rank.exited:
+                rank.process.kill(want_stack=want_stack)
+        while any(rank.process and not rank.exited for rank in self._ranks):
             await self._bell.wait()
-        return self._exited
 
     async def _wait(self, seconds: float) -> None:
-        patience = min(max(self._silence, _FIRST_RESEND), _LONGEST_RESEND)
-        patience = min(patience, self._hang_timeout - self._silence)
-        if not await self._bell.wait(min(patience, seconds)):
+        patience = min(max(2 * self._silence, _FIRST_RESEND), _LONGEST_RESEND)
+        patience = min(patience, self._hang_timeout - self._silence, seconds)
+        if not await self._bell.wait_until(min(trio.current_time() + patience, self._grace_ends)):
             # What we meant to wait, not what passed: the whole job may have been stopped.
-            self._silence += min(patience, max(seconds, 0))
-            self._send(self._request)
+            self._silence += max(patience, 0)
+            for rank in self._ranks:
+                rank.send(rank.request)
 
-    def _is_new(self, message: News) -> bool:
-        if isinstance(message, messages.Reply):
-            if not self._request or not self._answered < message.number == self._request.number:
-                return False
-            self._answered = message.number
-        if isinstance(message, messages.Reply | messages.Progress):
-            self._silence = 0.0
-        return True
+    def _digest(self, rank: _Rank, message: messages.FromWorker) -> News | None:
+        match message:
+            case messages.Reply(number, result):
+                if rank.is_busy and number == self._number and rank in self._asked:
+                    rank.result, self._silence = result, 0.0
+                    if not any(each.is_busy for each in self._asked):
+                        return self._conclude()
+                    if isinstance(result, Failure | messages.Damaged):
+                        self._grace_ends = min(self._grace_ends, trio.current_time() + _GRACE)
+            case messages.Progress():
+                self._silence = 0.0
+                return message
+            case messages.Written(uuid):
+                rank.written = message
+                parts = [each.written for each in self._ranks if each.written]
+                if len(parts) == len(self._ranks) and all(each.uuid == uuid for each in parts):
+                    files = {name: sums for each in parts for name, sums in each.files.items()}
+                    return evolve(parts[0], files=files)
+            case messages.WriteFailed(uuid, failure):
+                return messages.WriteFailed(uuid, evolve(failure, rank=rank.index))
+            case messages.Hello():
+                rank.send(rank.request)
+            case messages.Debugging():
+                self._hang_timeout, self.is_debugging = math.inf, True
+        return None
 
-    def _take(self, message: messages.FromWorker | messages.Exited) -> None:
-        if isinstance(message, messages.Exited):
-            self._exited = message
-        else:
-            self._inbox.append(message)
-        self._bell.ring()
+    def _conclude(self) -> messages.Reply:
+        """The ranks have merged their results, so the first one's stands for all, bar a failure."""
 
-    def _send(self, message: messages.ToWorker | None) -> None:
-        if self._process and message and not self._exited:
-            self._process.send(message)
+        def precedence(rank: _Rank) -> int:
+            if isinstance(rank.result, Failure):  # A transient one may be the echo of another.
+                return int(rank.result.kind == "transient")
+            return 0 if isinstance(rank.result, messages.Damaged) else 2 + rank.is_busy
 
+        speaker, self._asked, self._grace_ends = min(self._asked, key=precedence), [], math.inf
+        result = speaker.result
+        assert result is not None, "some rank has answered"
+        if isinstance(result, Failure):
+            result = evolve(result, rank=speaker.index)
+        return messages.Reply(self._number, result)
 
-def _describe_exit(exited: messages.Exited) -> Failure:
-    code = exited.returncode
-    how = f"exited with code {code}"
-    if code < 0:
-        how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
-    return Failure(
-        "exit", "WorkerExit", f"The worker {how}.", exited.batch_idx, traceback=exited.stack
-    )
+    def _taker(self, rank: _Rank) -> Callable[[messages.FromWorker | messages.Exited], None]:
+        def take(message: messages.FromWorker | messages.Exited) -> None:
+            if isinstance(message, messages.Exited):
+                rank.exited, self._first_exit = message, self._first_exit or rank
+            else:
+                self._inbox.append((rank, message))
+            self._bell.ring()
 
+        return take
 
-def _describe_hang(exited: messages.Exited, seconds: float) -> Failure:
-    message = (
-        f"The worker made no progress for {seconds:g} s. If it needs longer, "
-        "raise recovery.hang_timeout."
-    )
-    return Failure("hang", "WorkerHang", message, exited.batch_idx, traceback=exited.stack)
+    def _name(self, rank: int) -> str:
+        return f"The worker of rank {rank}" if len(self._ranks) > 1 else "The worker"
+
+    def _describe_exit(self, exited: messages.Exited, rank: int) -> Failure:
+        code = exited.returncode
+        how = f"exited with code {code}"
+        if code < 0:
+            how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        message = f"{self._name(rank)} {how}."
+        return Failure("exit", "WorkerExit", message, exited.batch_idx, None, rank, exited.stack)
+
+    def _describe_hang(self) -> Failure:
+        def innocence(rank: _Rank) -> tuple[bool, bool, bool]:
+            stack = rank.exited.stack if rank.exited else ""
+            waits = any(sign in stack for sign in _WAITING_FOR_PEERS)
+            return bool(stack), waits, not rank.is_busy  # A stopped process gives no stack.
+
+        rank = min(self._ranks, key=innocence)
+        assert rank.exited, "all were killed"
+        message = (
+            f"{self._name(rank.index)} made no progress for {self._hang_timeout:g} s. "
+            "If it needs longer, raise recovery.hang_timeout."
+        )
+        batch_idx, stack = rank.exited.batch_idx, rank.exited.stack
+        return Failure("hang", "WorkerHang", message, batch_idx, None, rank.index, stack)

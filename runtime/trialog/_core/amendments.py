@@ -21,6 +21,7 @@ _ANY_TIME = (
     "checkpoint_storage",
     "max_restarts",
     "recovery",
+    "skip_batches",
 )
 _UNTIL_VALIDATED = ("searcher.metric", "searcher.smaller_is_better")
 _ABSENT = "(not set)"
@@ -42,6 +43,12 @@ def check_amendment(state: State, new: Settings) -> None:
                 f"and is now {after!r:.60}. Put it back, start in another folder, or use "
                 "`trialog fork` to go on from these weights with the new value."
             )
+    altered = set(state.settings.skip_batches) ^ set(new.skip_batches)
+    if altered and min(altered) < state.steps_completed:
+        raise ConfigError(
+            f"skip_batches changes for batch {min(altered)}, but {state.steps_completed} batches "
+            f"are done. Leave that batch as it was, or use `trialog fork --at {min(altered)}`."
+        )
     if new.searcher.max_length != state.settings.searcher.max_length:
         check_length(state, new)
 

@@ -85,6 +85,7 @@ def _completed(state: State, event: events.WorkloadCompleted) -> State:
             step_id=workload.step_id,
             steps_completed=workload.total_batches_processed + workload.num_batches,
             suspended=None,
+            skipped_updates=state.skipped_updates + response.skipped_updates,
             first_nan=response.first_nan if state.first_nan is None else state.first_nan,
         )
     if isinstance(response, Validated):

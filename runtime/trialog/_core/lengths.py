@@ -1,8 +1,9 @@
-"""Records and epochs as batches. The schedule and the trial share this one idea of an epoch."""
+"""Other lengths as batches. The schedule and the trial share this one idea of an epoch."""
 
 from attrs import frozen
 
 from trialog._core.settings import Length, Settings
+from trialog._core.updates import Updates
 from trialog._errors import ConfigError
 
 
@@ -24,17 +25,36 @@ class Epochs:
 def epochs(settings: Settings, loader_length: int) -> Epochs:
     if settings.records_per_epoch:
         return Epochs(settings.records_per_epoch, global_batch_size(settings))
+    if loader_length == 0:
+        raise ConfigError(
+            "The training loader has no length, so epochs cannot be counted in advance. "
+            "Set records_per_epoch, or use batches."
+        )
     return Epochs(loader_length)
 
 
+def updates(settings: Settings, loader_length: int) -> Updates:
+    frequency = settings.optimizations.aggregation_frequency
+    by_epoch = isinstance(frequency, tuple)
+    return Updates(frequency, epochs(settings, loader_length) if by_epoch else Epochs(1))
+
+
 def needs_loader(length: Length, settings: Settings) -> bool:
-    return length.unit == "epochs" and length.count > 0 and not settings.records_per_epoch
+    by_epoch = isinstance(settings.optimizations.aggregation_frequency, tuple)
+    in_epochs = length.unit == "epochs" or (length.unit == "updates" and by_epoch)
+    return in_epochs and length.count > 0 and not settings.records_per_epoch
 
 
-def in_batches(length: Length, settings: Settings, loader_length: int) -> int:
-    """Zero stays zero in every unit; anything else is at least one batch."""
+def in_batches(length: Length, settings: Settings, loader_length: int, after: int = 0) -> int:
+    """Zero stays zero in every unit; anything else is at least one batch.
+
+    `after` is the batch count at which the length begins, since updates may differ in size.
+    """
     if length.unit == "batches" or length.count == 0:
         return length.count
+    if length.unit == "updates":
+        plan = updates(settings, loader_length)
+        return plan.batches_for(plan.within(after) + length.count) - after
     if length.unit == "records":
         return max(1, length.count // global_batch_size(settings))
     return max(1, epochs(settings, loader_length).start(length.count))

@@ -10,7 +10,16 @@ import attrs
 import cattrs
 
 from trialog._core.lengths import global_batch_size, needs_batch_size
-from trialog._core.settings import Count, Length, Positive, Seconds, Settings, Unit
+from trialog._core.settings import (
+    Batches,
+    Count,
+    Frequency,
+    Length,
+    Positive,
+    Seconds,
+    Settings,
+    Unit,
+)
 from trialog._errors import ConfigError
 from trialog_wire.values import UnstorableError, plain
 
@@ -23,7 +32,8 @@ _CLUSTER_ONLY = frozenset(
     checkpoint_storage.propagation checkpoint_storage.save_experiment_best
     checkpoint_storage.secret_key checkpoint_storage.storage_path checkpoint_storage.type
     optimizations.auto_tune_tensor_fusion optimizations.gradient_compression
-    optimizations.tensor_fusion_cycle_time optimizations.tensor_fusion_threshold
+    optimizations.grad_updates_size_file optimizations.tensor_fusion_cycle_time
+    optimizations.tensor_fusion_threshold
     resources.agent_label resources.devices resources.is_single_node resources.max_slots
     resources.native_parallel resources.priority resources.resource_pool resources.shm_size
     resources.weight
@@ -31,7 +41,9 @@ _CLUSTER_ONLY = frozenset(
 )
 _SEARCH_SPACES = ("int", "double", "log", "categorical")
 _ENTRYPOINT = re.compile(r"(.+\.py|\w+(\.\w+)*):\w+(\.(\w+|<locals>))*")
-_LENGTH_FORMS = "a number of batches, or one of {batches: n}, {records: n} and {epochs: n}"
+_LENGTH_FORMS = (
+    "a number of batches, or one of {batches: n}, {records: n}, {epochs: n} and {updates: n}"
+)
 
 
 def parse(values: Mapping[str, Any]) -> tuple[Settings, list[str]]:
@@ -213,6 +225,21 @@ def _length(value: Any, _: object, least: int = 0) -> Length:
     return Length(_whole(least)(count, int), unit)
 
 
+def _batches(value: Any, _: object) -> tuple[int, ...]:
+    listed = value if isinstance(value, list) else [value]
+    return tuple(sorted({_whole(0)(each, int) for each in listed}))
+
+
+def _frequency(value: Any, _: object) -> Frequency:
+    if not isinstance(value, list) or not value:
+        return _whole(1)(value, int)
+    return tuple(_whole(1)(each, int) for each in value)
+
+
+def _listed(value: Frequency) -> int | list[int]:
+    return list(value) if isinstance(value, tuple) else value
+
+
 def _choice(value: Any, annotation: object) -> Any:
     choices = typing.get_args(annotation)
     if value is False and "off" in choices:  # What YAML 1.1 libraries make of `off`.
@@ -233,6 +260,8 @@ def _make_converter() -> cattrs.Converter:
         Count: _whole(0),
         Positive: _whole(1),
         Length: _length,
+        Batches: _batches,
+        Frequency: _frequency,
     }
     for annotation, hook in hooks.items():
         converter.register_structure_hook(annotation, hook)
@@ -242,6 +271,8 @@ def _make_converter() -> cattrs.Converter:
         _checked("a mapping of names to values", lambda value: isinstance(value, dict)),
     )
     converter.register_unstructure_hook(Length, lambda length: {length.unit: length.count})
+    converter.register_unstructure_hook(Batches, _listed)
+    converter.register_unstructure_hook(Frequency, _listed)
     return converter
 
 

@@ -21,5 +21,5 @@ def expired(state: State) -> list[Checkpoint]:
     keep += [latest_by_count[batches] for batches in best]
 
     if state.first_nan is not None:
-        keep += [each for each in usable if each.position.batches <= state.first_nan][-1:]
+        keep += [each for each in usable if each.position.batches < state.first_nan][-1:]
     return [each for each in state.checkpoints if each not in keep]

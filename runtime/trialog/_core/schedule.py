@@ -52,11 +52,12 @@ def numbered(state: State, kind: Kind, num_batches: int = 0, origin: str = SCHED
     return Workload(kind, step_id, num_batches, state.steps_completed, origin)
 
 
-def resolve(state: State, length: Length) -> int | None:
+def resolve(state: State, length: Length, after: int = 0) -> int | None:
     """`length` in batches, or None while that depends on a loader that no worker has measured."""
     if state.shape is None and needs_loader(length, state.settings):
         return None
-    return in_batches(length, state.settings, state.shape.loader_length if state.shape else 0)
+    loader_length = state.shape.loader_length if state.shape else 0
+    return in_batches(length, state.settings, loader_length, after)
 
 
 def status_at(state: State, batches: int) -> Halt:
@@ -65,7 +66,7 @@ def status_at(state: State, batches: int) -> Halt:
 
 
 def _left(state: State, period: Length, last: int | None) -> float:
-    batches = resolve(state, period)
+    batches = resolve(state, period, last or 0)
     if not batches or last is None:
         return float("inf")
     return last + batches - state.steps_completed

@@ -6,9 +6,11 @@ from attrs import Factory, frozen
 
 Count = NewType("Count", int)
 Positive = NewType("Positive", int)
+Batches = NewType("Batches", tuple[int, ...])
+Frequency = int | tuple[int, ...]
 Seconds = NewType("Seconds", float)
 
-Unit = Literal["batches", "records", "epochs"]
+Unit = Literal["batches", "records", "epochs", "updates"]
 
 
 @frozen
@@ -35,9 +37,10 @@ class CheckpointStorage:
 
 @frozen
 class Optimizations:
-    aggregation_frequency: Positive = Positive(1)
+    aggregation_frequency: Frequency = 1
     average_aggregated_gradients: bool = True
     average_training_metrics: bool = True
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
 
 
 @frozen
@@ -73,6 +76,8 @@ class Settings:
     checkpoint_policy: Literal["best", "all", "none"] = "best"
     perform_initial_validation: bool = False
     records_per_epoch: Count | None = None
+    curriculum_epochs: Count = Count(0)
+    skip_batches: Batches = Batches(())
     checkpoint_storage: CheckpointStorage = CheckpointStorage()
     optimizations: Optimizations = Optimizations()
     resources: Resources = Resources()

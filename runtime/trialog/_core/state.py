@@ -75,6 +75,7 @@ class State(NamedTuple):
     stop_requested: bool = False
     invalid_hp: Literal["after saving", "at once"] | None = None
     first_nan: int | None = None
+    skipped_updates: int = 0
     diverged_at: int | None = None
     failure: Failure | None = None
     restarts: int = 0

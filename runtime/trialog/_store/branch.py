@@ -11,7 +11,7 @@ from attrs import Factory, evolve, frozen
 from trialog._core.amendments import check_length
 from trialog._core.parsing import simplify, unparse
 from trialog._core.restore import position_after
-from trialog._core.state import Checkpoint, State
+from trialog._core.state import State
 from trialog._errors import ConfigError, TrialLocked
 from trialog._store.checkpoints import damage
 from trialog._store.code import read_recorded
@@ -26,6 +26,8 @@ from trialog_wire.workloads import Suspended, Trained
 
 At = int | Literal["best", "latest"] | None
 
+_NAME_CODE = (events.TrialCreated, events.TrialAmended, events.TrialForked)
+
 
 @frozen
 class Branching:
@@ -34,6 +36,15 @@ class Branching:
     current_code: bool = False
     temporary: bool = False
     """The branch goes before its source does, so it need not own its checkpoint."""
+
+
+@frozen
+class Copying:
+    """A replay's copy: the log up to `end`, with a checkpoint from no later than `start`."""
+
+    start: int
+    end: int
+    current_code: Literal["from the start", "at the end"] | None
 
 
 def write_branch(opener: Opener, source: Folder, target: Folder, how: Branching) -> None:
@@ -68,13 +79,36 @@ def write_branch(opener: Opener, source: Folder, target: Folder, how: Branching)
             trial_id, unparse(settings), code, parent, overrides, batches, time=now
         )
         yield events.TrialOpened(FORMAT, str(root), os.path.relpath(root, target.path), time=now)
-        if batches and (found := _link_nearest(source, target, whole, state, how.temporary)):
-            files = dict(found.files)
-            yield events.CheckpointCommitted(
-                found.uuid, found.position, found.digest, files, time=now
-            )
+        for commit in _link_nearest(source, target, whole, state, batches, how.temporary):
+            yield evolve(commit, time=now)
 
     create_log(target.disk, target.log, bytes.fromhex(trial_id), history())
+
+
+def write_copy(opener: Opener, source: Folder, target: Folder, how: Copying) -> None:
+    """As `write_branch`, but it stays the same trial, so it needs no new worker at the end."""
+    whole = source.read_state()
+    root, code = source.find_root(whole), None
+    if how.current_code:
+        code = target.record(opener.current_code(source, whole, root, whole.settings.entrypoint))
+
+    def history() -> Iterator[events.Event]:
+        state = None
+        for event in _prefix(source, how.end):
+            if code and how.current_code == "from the start" and isinstance(event, _NAME_CODE):
+                event = evolve(event, code=code)
+            state = source.fold(state, event)
+            yield event
+        assert state, "read_state has found the first event"
+        for digest in {revision.code for revision in state.revisions} - {code}:
+            target.record(read_recorded(source.disk, source.code(str(digest))))
+        yield events.TrialOpened(FORMAT, str(root), os.path.relpath(root, target.path))
+        if code and code != state.revision.code:
+            yield events.TrialAmended(unparse(state.settings), code)
+        yield from (events.CheckpointDropped(each.uuid) for each in state.checkpoints)
+        yield from _link_nearest(source, target, whole, state, how.start, temporary=True)
+
+    create_log(target.disk, target.log, bytes.fromhex(opener.new_id()), history())
 
 
 def is_forked(source: Folder, target: Folder, how: Branching) -> bool:
@@ -152,12 +186,12 @@ def _prefix(source: Folder, batches: int) -> Iterator[events.Event]:
 
 
 def _link_nearest(
-    source: Folder, target: Folder, whole: State, cut: State, temporary: bool
-) -> Checkpoint | None:
+    source: Folder, target: Folder, whole: State, cut: State, latest: int, temporary: bool
+) -> list[events.CheckpointCommitted]:
     disk = target.disk
     for checkpoint in reversed(whole.checkpoints):
         position = checkpoint.position
-        if not cut.fresh <= position <= cut.position or position.batches > cut.steps_completed:
+        if not cut.fresh <= position <= cut.position or not 0 < position.batches <= latest:
             continue
         original, linked = source.checkpoint(checkpoint.uuid), target.checkpoint(checkpoint.uuid)
         # The source may be running, and prune it at any moment.
@@ -169,5 +203,6 @@ def _link_nearest(
             for name in checkpoint.files:
                 (disk.refer if temporary else disk.link)(original / name, linked / name)
             disk.sync_folder(linked)
-            return checkpoint
-    return None
+            files = dict(checkpoint.files)
+            return [events.CheckpointCommitted(checkpoint.uuid, position, checkpoint.digest, files)]
+    return []

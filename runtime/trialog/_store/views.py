@@ -45,6 +45,8 @@ class TrialState:
     last_ckpt: int
     last_val: int
     restarts: int
+    skipped_updates: int
+    """Those that a scaler left out, since their gradients overflowed."""
     digest: str | None
     validation_metrics: dict[str, Any]
     """Those of the latest validation."""
@@ -69,6 +71,7 @@ class TrialState:
             last_ckpt=state.last_ckpt,
             last_val=state.last_val,
             restarts=state.restarts,
+            skipped_updates=state.skipped_updates,
             digest=checkpoints[-1].digest if checkpoints else None,
             validation_metrics=dict(state.validation.metrics) if state.validation else {},
             best=best,

@@ -1,12 +1,11 @@
 """A worker: it takes numbered requests, one at a time, until it is killed."""
 
-import functools
 import os
 import sys
 import threading
 import time
 from pathlib import Path
-from typing import Any, NoReturn, assert_never
+from typing import NoReturn, assert_never
 
 import torch
 
@@ -17,16 +16,19 @@ from trialog._store.disk import Disk, storage_advice
 from trialog._worker import lifetime
 from trialog._worker.imports import load_entrypoint
 from trialog._worker.link import Link
+from trialog._worker.probe import Probe, ignore_breakpoint
 from trialog.pytorch import _environment, _snapshot
-from trialog.pytorch._context import Setup
 from trialog.pytorch._engine import Engine
+from trialog.pytorch._ranks import Group, Ranks
 from trialog.pytorch._seeding import Seeds
+from trialog.pytorch._setup import Observer, Setup
 from trialog_wire import messages
 from trialog_wire.codec import MAX_MESSAGE, WireError
 from trialog_wire.workloads import Failure, Saved, Workload
 
 _LISTEN_SECONDS = 0.005
 _PROGRESS_SECONDS = 0.05
+_SECONDS_TO_CLEAR_SCREEN = 0.3
 
 
 class _Worker:
@@ -35,6 +37,9 @@ class _Worker:
         self._device = device
         self._batch = batch
         self._built: Engine | None = None
+        self._ranks = Ranks()
+        self._probe: Probe | None = None
+        self._pid = os.getpid()
         self._number = 0
         self._reply: messages.FromWorker = messages.Hello()
         self._report: messages.Written | messages.WriteFailed | None = None
@@ -64,12 +69,13 @@ class _Worker:
                     self._link.send(self._report)
 
     def _answer(self, request: messages.Request) -> None:
-        pid = os.getpid()
         try:
             result = self._perform(request.command)
         except (Exception, SystemExit) as error:
-            if os.getpid() != pid:
+            if os.getpid() != self._pid:
                 raise
+            if self._probe:
+                self._probe.examine(error)
             result = describe(error)
         self._batch[0] = -1
         lifetime.flush_output()
@@ -91,16 +97,14 @@ class _Worker:
             case messages.Execute(workload, replaying, suspend_at):
                 self._engine.moment.replaying = replaying
                 if workload.kind is Workload.Kind.RUN_STEP:
-                    return self._engine.train(workload, functools.partial(self._pause, suspend_at))
+                    self._ranks._call_vote()
+                    return self._engine.train(workload, suspend_at, self._wants_pause)
                 self._trap(None)
                 return self._engine.validate(self._tick)
             case messages.Save():
                 return self._save(command)
             case messages.Announce(uuid, path):
-                hooks, batches = self._engine.hooks, self._engine.moment.batches
-                hooks.run("on_checkpoint_end", batches, path)
-                hooks.run("on_checkpoint_write_end", batches, path)
-                hooks.run("on_checkpoint_upload_end", batches, uuid)
+                self._engine.announce(uuid, path)
                 return messages.Done()
             case messages.Terminate():
                 return self._terminate()
@@ -109,13 +113,21 @@ class _Worker:
 
     def _start(self, start: messages.Start) -> messages.Ready | messages.Damaged:
         stored = start.checkpoint
-        if stored and (damage := checkpoints.damage(Disk(), Path(stored.path), stored.files)):
-            return messages.Damaged(damage)
+        if stored:
+            names = {_snapshot.file_name(0), _snapshot.file_name(start.rank)}
+            files = {name: sums for name, sums in stored.files.items() if name in names}
+            if damage := checkpoints.damage(Disk(), Path(stored.path), files):
+                return messages.Damaged(damage)
         settings = recorded(start.config)
         reproducibility = settings.reproducibility
         environment = _environment.prepare(
             self._device, start.threads, reproducibility.deterministic
         )
+        if (size := settings.resources.slots_per_trial) > 1:
+            self._ranks = Group(start.rank, size, start.rendezvous, self._device)
+        sys.breakpointhook = ignore_breakpoint
+        if start.probe:
+            self._probe = Probe(start.probe, start.rank, self._stop_for_debugger)
         setup = Setup(
             start.trial_id,
             settings,
@@ -123,6 +135,8 @@ class _Worker:
             self._device,
             Path(start.output_dir),
             stored.batches if stored else 0,
+            self._ranks,
+            self._probe or Observer(),
         )
         Seeds(reproducibility.experiment_seed, self._device).stream("import")(0)
         trial_class = load_entrypoint(settings.entrypoint, Path(start.root), Path(start.code))
@@ -131,12 +145,17 @@ class _Worker:
         self._built.start(Path(stored.path) if stored else None)
         return messages.Ready(self._built.shape, environment, bool(self._built.hooks.callbacks))
 
-    def _pause(self, suspend_at: int | None, batch_idx: int) -> bool:
+    def _stop_for_debugger(self) -> None:
+        if os.getpid() == self._pid:
+            self._link.send(messages.Debugging())
+            time.sleep(_SECONDS_TO_CLEAR_SCREEN)
+
+    def _wants_pause(self, batch_idx: int) -> bool:
         self._batch[0] = batch_idx
         self._tick()
-        if self._traps and not self._suspend and batch_idx != suspend_at:
+        if self._traps and not self._suspend:
             self._trap(batch_idx)
-        return self._suspend or batch_idx == suspend_at
+        return self._ranks._agree_to_pause(batch_idx, self._suspend, bool(self._traps))
 
     def _trap(self, batch_idx: int | None) -> None:
         if batch_idx in self._traps:
@@ -174,12 +193,12 @@ class _Worker:
         self._writer.start()
         return Saved(save.uuid, self._engine.moment.stop_requested)
 
-    def _write(self, save: messages.Save, snapshot: dict[str, Any]) -> None:
-        path = Path(save.path) / _snapshot.STATE_FILE
+    def _write(self, save: messages.Save, snapshot: _snapshot.Snapshot) -> None:
+        path = Path(save.path) / _snapshot.file_name(self._ranks.rank)
         try:
-            checksum = checkpoints.write_file(path, lambda file: _snapshot.write(snapshot, file))
-            files = {_snapshot.STATE_FILE: checksum}
-            self._report = messages.Written(save.uuid, _snapshot.digest(snapshot), files)
+            files = {path.name: checkpoints.write_file(path, snapshot.write)}
+            digest = "" if self._ranks.rank else _snapshot.digest(snapshot.state)
+            self._report = messages.Written(save.uuid, digest, files)
         except OSError as error:
             failure = Failure("transient", "StorageError", storage_advice(path, error))
             self._report = messages.WriteFailed(save.uuid, failure)

@@ -6,12 +6,14 @@ from trialog.pytorch._batches import TorchData, data_length, to_device
 from trialog.pytorch._callbacks import PyTorchCallback
 from trialog.pytorch._context import PyTorchTrialContext
 from trialog.pytorch._metrics import Reducer
-from trialog.pytorch._optimization import LRScheduler
+from trialog.pytorch._reducers import MetricReducer
+from trialog.pytorch._schedulers import LRScheduler
 from trialog.pytorch._trial import PyTorchTrial
 
 __all__ = [
     "DataLoader",
     "LRScheduler",
+    "MetricReducer",
     "PyTorchCallback",
     "PyTorchTrial",
     "PyTorchTrialContext",

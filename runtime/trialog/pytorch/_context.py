@@ -3,62 +3,92 @@
 import copy
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, Self, TypeVar, overload
 
 import torch
-from attrs import define, frozen
+from attrs import Factory, frozen
 
-from trialog._core.lengths import Epochs, global_batch_size, in_batches, needs_loader
+from trialog._core import lengths
+from trialog._core.lengths import global_batch_size
 from trialog._core.parsing import unparse
-from trialog._core.settings import Settings
+from trialog._core.settings import Length
 from trialog._errors import InvalidTrial
 from trialog.pytorch._batches import to_device
-from trialog.pytorch._optimization import ClipGrads, LRScheduler, Optimization
+from trialog.pytorch._optimization import ClipGrads, Optimization
+from trialog.pytorch._ranks import Ranks
+from trialog.pytorch._reducers import Collector, MetricReducer, Reducers
+from trialog.pytorch._schedulers import LRScheduler
+from trialog.pytorch._setup import Choices, Moment, Setup
+from trialog.pytorch._tensorboard import open_writer
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Optimizer = TypeVar("Optimizer", bound=torch.optim.Optimizer)
-Scheduler = TypeVar("Scheduler")
+Custom = TypeVar("Custom", bound=MetricReducer)
+T = TypeVar("T")
+
+_ONE_UPDATE = Length(1, "updates")
 
 
 @frozen
-class Setup:
-    """What stays the same for the life of a worker."""
+class Parts:
+    """What a trial registers through its context, for the engine to drive."""
 
-    trial_id: str
-    settings: Settings
-    first_settings: Settings
-    device: torch.device
-    output_dir: Path
-    initial_batch: int
+    setup: Setup
+    moment: Moment
+    optimization: Optimization
+    reducers: Reducers
+    choices: Choices = Factory(Choices)
+    writers: list[Any] = Factory(list)
+
+    @classmethod
+    def of(cls, setup: Setup, replaying: bool) -> Self:
+        optimization = Optimization(setup.settings.optimizations, setup.ranks, setup.device)
+        moment = Moment(setup.initial_batch, replaying)
+        return cls(setup, moment, optimization, Reducers(setup.ranks))
+
+    def flush(self) -> None:
+        """A workload that the log holds is never reported again, so its reports must be out."""
+        for writer in self.writers:
+            writer.flush()
 
 
-@define
-class Moment:
-    """Where the trial is now. The engine moves it, and the context shows it."""
+@frozen
+class Experimental:
+    """`context.experimental`. Call these in the trial's `__init__`."""
 
-    batches: int
-    replaying: bool
-    batch_idx: int | None = None
-    """The batch in training, or between batches the latest one."""
-    epochs: Epochs | None = None
-    stop_requested: bool = False
+    _parts: Parts
+
+    def use_amp(self) -> None:
+        """Run each wrapped model's forward in fp16, and scale the loss."""
+        optimization = self._parts.optimization
+        optimization.precision.use_amp(bool(optimization.models))
+
+    def disable_auto_to_device(self) -> None:
+        self._parts.choices.to_device = False
+
+    def disable_dataset_reproducibility_checks(self) -> None:
+        """Leave the sharding of data to the trial."""
+        self._parts.choices.shard = False
 
 
 class PyTorchTrialContext:
     """Registers what trialog must save, and tells a trial its settings and where it is."""
 
-    def __init__(
-        self,
-        setup: Setup,
-        moment: Moment,
-        optimization: Optimization,
-        measure_loader: Callable[[], int],
-    ) -> None:
-        self._setup = setup
-        self._moment = moment
-        self._optimization = optimization
+    def __init__(self, parts: Parts, measure_loader: Callable[[], int]) -> None:
+        self._parts = parts
+        self._setup = parts.setup
+        self._moment = parts.moment
+        self._optimization = parts.optimization
         self._measure_loader = measure_loader
-        self._config = copy.deepcopy(unparse(setup.settings))
+        self._config = copy.deepcopy(unparse(parts.setup.settings))
+
+    @property
+    def distributed(self) -> Ranks:
+        return self._setup.ranks
+
+    @property
+    def experimental(self) -> Experimental:
+        return Experimental(self._parts)
 
     @property
     def device(self) -> torch.device:
@@ -96,11 +126,44 @@ class PyTorchTrialContext:
         return optimizer
 
     def wrap_lr_scheduler(
-        self, lr_scheduler: Scheduler, step_mode: LRScheduler.StepMode, frequency: int = 1
-    ) -> Scheduler:
+        self, lr_scheduler: T, step_mode: LRScheduler.StepMode, frequency: int = 1
+    ) -> T:
         """Have a scheduler saved, and stepped once every `frequency` epochs, batches or updates."""
         self._optimization.add_scheduler(LRScheduler(lr_scheduler, step_mode, frequency))
         return lr_scheduler
+
+    def wrap_scaler(self, scaler: T) -> T:
+        """Have a `GradScaler` saved that the trial drives itself. Call it before `wrap_model`."""
+        self._optimization.precision.add_scaler(scaler, bool(self.models))
+        return scaler
+
+    @overload
+    def wrap_reducer(
+        self,
+        reducer: Custom,
+        name: str | None = ...,
+        for_training: bool = ...,
+        for_validation: bool = ...,
+    ) -> Custom: ...
+
+    @overload
+    def wrap_reducer(
+        self,
+        reducer: Callable[[list[Any]], Any],
+        name: str | None = ...,
+        for_training: bool = ...,
+        for_validation: bool = ...,
+    ) -> Collector: ...
+
+    def wrap_reducer(
+        self,
+        reducer: Any,
+        name: str | None = None,
+        for_training: bool = True,
+        for_validation: bool = True,
+    ) -> Any:
+        """Add a metric of the trial's own. For a function, the result has `update(value)`."""
+        return self._parts.reducers.add(reducer, name, for_training, for_validation)
 
     def backward(
         self,
@@ -109,17 +172,18 @@ class PyTorchTrialContext:
         retain_graph: bool = False,
         create_graph: bool = False,
     ) -> None:
-        torch.autograd.backward(loss, gradient, retain_graph or create_graph, create_graph)
+        self._optimization.backward(loss, gradient, retain_graph, create_graph)
 
     def step_optimizer(
         self,
         optimizer: torch.optim.Optimizer,
         clip_grads: ClipGrads | None = None,
         auto_zero_grads: bool = True,
+        scaler: Any = None,
     ) -> bool:
         """Update, if this batch ends an accumulation window. Return whether it did."""
-        batch_idx = self.current_train_batch()
-        return self._optimization.step(optimizer, batch_idx, clip_grads, auto_zero_grads)
+        self.current_train_batch()
+        return self._optimization.step(optimizer, clip_grads, auto_zero_grads, scaler)
 
     def to_device(self, data: Any) -> Any:
         return to_device(data, self.device)
@@ -155,12 +219,19 @@ class PyTorchTrialContext:
         """The updates in the `max_length` that the trial was created with."""
         first = self._setup.first_settings
         length = first.searcher.max_length
-        loader_length = self._measure_loader() if needs_loader(length, first) else 0
-        return in_batches(length, first, loader_length) // first.optimizations.aggregation_frequency
+        if length.unit == "updates":
+            return length.count
+        needs_loader = any(lengths.needs_loader(each, first) for each in (length, _ONE_UPDATE))
+        measured = self._measure_loader() if needs_loader else 0
+        return lengths.updates(first, measured).within(lengths.in_batches(length, first, measured))
 
     def get_trial_id(self) -> str:
         """Unique, the same after a resume, and new after a fork."""
         return self._setup.trial_id
+
+    def get_experiment_id(self) -> str:
+        """There are no experiments, so this is the trial's id."""
+        return self.get_trial_id()
 
     def get_trial_seed(self) -> int:
         return self._setup.settings.reproducibility.experiment_seed
@@ -173,6 +244,20 @@ class PyTorchTrialContext:
         """A folder of this trial's own."""
         self._setup.output_dir.mkdir(exist_ok=True)
         return self._setup.output_dir
+
+    def get_tensorboard_writer(self) -> Any:
+        """A `SummaryWriter` into the output folder. It drops what is written while replaying."""
+        if not self._parts.writers:
+            rank = self.distributed.rank
+            folder = self.get_output_dir() / "tensorboard" / (f"rank-{rank}" if rank else "")
+            self._parts.writers.append(open_writer(folder, self._moment))
+        return self._parts.writers[0]
+
+    def configure_apex_amp(self, *_: object, **__: object) -> NoReturn:
+        raise InvalidTrial("trialog has no Apex. Set optimizations.precision to fp16 or bf16.")
+
+    def set_profiler(self, *_: object, **__: object) -> NoReturn:
+        raise InvalidTrial("trialog runs no profiler. Step a torch.profiler in train_batch.")
 
     def is_replaying(self) -> bool:
         """Whether this work was done before, or is a rehearsal, so should not be reported."""

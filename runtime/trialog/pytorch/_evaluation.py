@@ -1,7 +1,7 @@
-"""One validation, by either of a trial's two methods."""
+"""One validation, over each of a trial's sets and by either of its two methods."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,73 +10,93 @@ from trialog._errors import InvalidTrial
 from trialog._failures import Reported, describe
 from trialog.pytorch._batches import to_device
 from trialog.pytorch._callbacks import Hooks
-from trialog.pytorch._context import Setup
+from trialog.pytorch._context import Parts
 from trialog.pytorch._data import ValidationData
 from trialog.pytorch._metrics import Columns, named, reduce_all, storable
+from trialog.pytorch._reducers import interleaved
 from trialog.pytorch._seeding import Seeds
 from trialog.pytorch._trial import PyTorchTrial, overrides
 from trialog_wire.values import Metrics
+from trialog_wire.workloads import Validated
+
+Tick = Callable[[], object]
 
 
 class Evaluation:
-    def __init__(self, trial: PyTorchTrial, loader: object, setup: Setup, hooks: Hooks) -> None:
+    def __init__(self, trial: PyTorchTrial, loaders: object, parts: Parts, hooks: Hooks) -> None:
+        setup = self._setup = parts.setup
         reproducibility = setup.settings.reproducibility
         seed = reproducibility.validation_seed
         seeds = Seeds(reproducibility.experiment_seed if seed is None else seed, setup.device)
         self._trial = trial
-        self._setup = setup
+        self._parts = parts
         self._hooks = hooks
-        self._data = ValidationData(loader, seeds)
+        self._sets = {
+            prefix: ValidationData(loader, seeds, setup, parts.choices.shard)
+            for prefix, loader in _by_prefix(loaders, setup.settings.searcher.metric).items()
+        }
         self._seed = seeds.stream("validate")
         self._by_batch = overrides(trial, PyTorchTrial, "evaluate_batch")
         self._takes_index = "batch_idx" in inspect.signature(trial.evaluate_batch).parameters
 
     @classmethod
-    def of(cls, trial: PyTorchTrial, setup: Setup, hooks: Hooks) -> "Evaluation | None":
+    def of(cls, trial: PyTorchTrial, parts: Parts, hooks: Hooks) -> "Evaluation | None":
         methods = ("evaluate_batch", "evaluate_full_dataset")
         defined = [name for name in methods if overrides(trial, PyTorchTrial, name)]
         loader = trial.build_validation_data_loader()
         if loader is not None and len(defined) == 1:
-            return cls(trial, loader, setup, hooks)
+            return cls(trial, loader, parts, hooks)
         if loader is not None:
             raise InvalidTrial(f"Define exactly one of {' and '.join(methods)} in the trial.")
         if defined and not overrides(trial, PyTorchTrial, "build_validation_data_loader"):
             raise InvalidTrial(f"{defined[0]} has no data. Define build_validation_data_loader.")
-        if metric := setup.settings.searcher.metric:
+        if metric := parts.setup.settings.searcher.metric:
             raise InvalidTrial(
                 f"searcher.metric is {metric}, but the trial has no validation loader. "
                 "Return one from build_validation_data_loader, or leave the metric out."
             )
         return None
 
-    def run(self, batches: int, tick: Callable[[], object]) -> tuple[Metrics, int]:
-        """Return the metrics and the number of samples."""
-        with torch.no_grad():
-            self._hooks.run("on_validation_start", batches)
-            metrics, inputs = self._each_batch(batches, tick) if self._by_batch else self._whole()
-            self._require_searcher_metric(metrics)
-            self._hooks.run("on_validation_end", batches, metrics)
-        return storable(metrics), inputs
+    @torch.no_grad()
+    def run(self, tick: Tick) -> Validated:
+        moment, inputs = self._parts.moment, 0
+        metrics: Metrics = {}
+        for model in self._parts.optimization.models:
+            model.eval()
+        self._hooks.run("on_validation_start", moment.batches)
+        for prefix, data in self._sets.items():
+            self._parts.reducers.reset()
+            found, count = self._each_batch(data, tick) if self._by_batch else self._whole(data)
+            found |= self._parts.reducers.reduce(training=False)
+            metrics |= {prefix + name: value for name, value in found.items()}
+            inputs += count
+        self._require_searcher_metric(metrics)
+        self._hooks.run("on_validation_end", moment.batches, metrics)
+        moment.stop_requested = any(self._setup.ranks.allgather(moment.stop_requested))
+        return Validated(storable(metrics), inputs, moment.stop_requested)
 
-    def _whole(self) -> tuple[Metrics, int]:
-        loader = self._data.whole()
-        self._seed(0)
-        metrics = named(self._trial.evaluate_full_dataset(loader), "evaluate_full_dataset")
-        samples: Any = loader.sampler if loader.batch_size else loader.dataset
-        return storable(metrics), len(samples) if hasattr(samples, "__len__") else 0
+    def _whole(self, data: ValidationData) -> tuple[Metrics, int]:
+        result: tuple[Metrics, int] = {}, 0
+        if self._setup.ranks.rank == 0:
+            loader = data.whole()
+            self._seed(0)
+            with self._parts.optimization.precision.casting():
+                metrics = named(self._trial.evaluate_full_dataset(loader), "evaluate_full_dataset")
+            result = storable(metrics), data.count_samples()
+        return self._setup.ranks.broadcast(result)
 
-    def _each_batch(self, batches: int, tick: Callable[[], object]) -> tuple[Metrics, int]:
+    def _each_batch(self, data: ValidationData, tick: Tick) -> tuple[Metrics, int]:
+        batches = self._parts.moment.batches
         self._hooks.run("on_validation_epoch_start", batches)
         columns, lengths, outputs = Columns(), [], []
         keeps_outputs = bool(self._hooks.listeners("on_validation_epoch_end"))
         names = None
-        for index, (indices, batch) in enumerate(self._data.batches()):
+        for index, (indices, batch) in data.batches():
             try:
-                batch = to_device(batch, self._setup.device)
-                lengths.append(self._trial.get_batch_length(batch))
-                self._seed(index)
-                extra = {"batch_idx": index} if self._takes_index else {}
-                output = named(self._trial.evaluate_batch(batch, **extra), "evaluate_batch")
+                if self._parts.choices.to_device:
+                    batch = to_device(batch, self._setup.device)
+                lengths.append(int(self._trial.get_batch_length(batch)))
+                output = self._evaluate(batch, index)
                 names = _same_names(names, set(output), index)
                 columns.add(output)
             except (Exception, SystemExit) as error:
@@ -84,10 +104,27 @@ class Evaluation:
             if keeps_outputs:
                 outputs.append(output)
             tick()
+        merged, lengths = self._of_all_ranks(columns.values(), lengths)
         if not lengths:
             raise InvalidTrial("The validation loader is empty. Check its data set and drop_last.")
         self._hooks.run("on_validation_epoch_end", batches, outputs)
-        return reduce_all(columns.values(), lengths, self._trial.evaluation_reducer()), sum(lengths)
+        return reduce_all(merged, lengths, self._trial.evaluation_reducer()), sum(lengths)
+
+    def _evaluate(self, batch: Any, index: int) -> Mapping[str, Any]:
+        extra = {"batch_idx": index} if self._takes_index else {}
+        self._seed(index)
+        with self._parts.optimization.precision.casting():
+            return named(self._trial.evaluate_batch(batch, **extra), "evaluate_batch")
+
+    def _of_all_ranks(
+        self, columns: dict[str, list[Any]], lengths: list[int]
+    ) -> tuple[dict[str, list[Any]], list[int]]:
+        shards = [each for each in self._setup.ranks.allgather((columns, lengths)) if each[1]]
+        for index, (theirs, _) in enumerate(shards):
+            _same_names(set(shards[0][0]), set(theirs), index)
+        names = shards[0][0] if shards else ()
+        merged = {name: interleaved([theirs[name] for theirs, _ in shards]) for name in names}
+        return merged, interleaved([counts for _, counts in shards])
 
     def _require_searcher_metric(self, metrics: Metrics) -> None:
         name = self._setup.settings.searcher.metric
@@ -100,6 +137,20 @@ class Evaluation:
             raise InvalidTrial(
                 f"The searcher metric {name} is {metrics[name]!r:.60}. Make it a single number."
             )
+
+
+def _by_prefix(loaders: object, metric: str | None) -> dict[str, object]:
+    if not isinstance(loaders, Mapping):
+        return {"": loaders}
+    if not loaders or not all(isinstance(name, str) and name for name in loaders):
+        raise InvalidTrial("Name each validation set with text, and return at least one.")
+    by_prefix = {f"{name}/": loader for name, loader in loaders.items()}
+    if metric and not metric.startswith(tuple(by_prefix)):
+        raise InvalidTrial(
+            f"searcher.metric is {metric}, but the validation sets are {', '.join(loaders)}. "
+            f"Write SET/METRIC, such as {next(iter(by_prefix))}{metric.rpartition('/')[2]}."
+        )
+    return by_prefix
 
 
 def _same_names(earlier: set[str] | None, names: set[str], index: int) -> set[str]:

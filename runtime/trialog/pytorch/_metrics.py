@@ -24,10 +24,10 @@ class Reducer(enum.Enum):
 class Columns:
     """A list of values for each name. A batch that lacks a name has None there."""
 
-    def __init__(self, values: dict[str, list[Any]] | None = None, rows: int = 0) -> None:
-        self._values = values or {}
+    def __init__(self) -> None:
+        self._values: dict[str, list[Any]] = {}
         self._on_device: list[tuple[str, int]] = []
-        self.rows = rows
+        self.rows = 0
 
     def add(self, metrics: Mapping[str, Any]) -> None:
         for name, value in metrics.items():
@@ -47,8 +47,12 @@ class Columns:
         self.rows += 1
 
     def values(self) -> dict[str, list[Any]]:
-        for name, row in self._on_device:
-            self._values[name][row] = plain(self._values[name][row], f"The metric {name}")
+        # All the copies are queued before the one wait.
+        copies = [self._values[n][row].to("cpu", non_blocking=True) for n, row in self._on_device]
+        if copies:
+            torch.accelerator.synchronize()
+        for (name, row), copy in zip(self._on_device, copies, strict=True):
+            self._values[name][row] = plain(copy, f"The metric {name}")
         self._on_device.clear()
         for column in self._values.values():
             column += [None] * (self.rows - len(column))

@@ -1,72 +1,72 @@
-"""Models, optimizers and schedulers, and when they are updated."""
+"""Models and optimizers, and when they are updated."""
 
-import enum
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from attrs import Factory, define, frozen
+from attrs import define
 
-from trialog._core.lengths import Epochs
 from trialog._core.settings import Optimizations
+from trialog._core.updates import Updates
 from trialog._errors import InvalidTrial
+from trialog.pytorch._precision import Precision
+from trialog.pytorch._ranks import Ranks
+from trialog.pytorch._replicas import Replicas
+from trialog.pytorch._schedulers import LRScheduler, step_all
 
 ClipGrads = Callable[[list[torch.Tensor]], object]
-
-
-@frozen
-class LRScheduler:
-    """A scheduler, with the rule by which trialog steps it."""
-
-    class StepMode(enum.Enum):
-        STEP_EVERY_EPOCH = 1
-        STEP_EVERY_BATCH = 2
-        MANUAL_STEP = 3
-        STEP_EVERY_OPTIMIZER_STEP = 4
-
-    scheduler: Any
-    step_mode: StepMode
-    frequency: int = 1
+Mode = LRScheduler.StepMode
 
 
 @define
+class Window:
+    """The batches since the last update, and how far the schedulers have been stepped."""
+
+    since: int = 0
+    trained: int = 0
+    updates: int = 0
+    epochs: int | None = None
+
+
 class Optimization:
-    settings: Optimizations
-    models: list[torch.nn.Module] = Factory(list)
-    model_names: list[str | None] = Factory(list)
-    optimizers: list[torch.optim.Optimizer] = Factory(list)
-    schedulers: list[LRScheduler] = Factory(list)
-    _averaged: dict[int, bool] = Factory(dict)
+    def __init__(self, settings: Optimizations, ranks: Ranks, device: torch.device) -> None:
+        self._settings = settings
+        self._averaged: dict[int, bool] = {}
+        self._plan: Updates | None = None
+        self._alone = ranks.size == 1
+        self._updating = self._synced = False
+        self._due = 0
+        self.models: list[torch.nn.Module] = []
+        self.model_names: list[str | None] = []
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self.schedulers: list[LRScheduler] = []
+        self.precision = Precision(settings.precision, device)
+        self.replicas = Replicas(ranks, self.models, self.optimizers)
+        self.window = Window()
+        self.overflows = 0
+        """Updates that the scaler skipped, since the engine last took the count."""
 
     def add_model(self, model: torch.nn.Module, name: str | None) -> None:
         if name is not None and name in self.model_names:
             raise InvalidTrial(f"Two models are named {name!r}. Give each its own name.")
+        self.precision.adopt(model)
         self.models.append(model)
         self.model_names.append(name)
 
     def add_optimizer(self, optimizer: torch.optim.Optimizer, averaged: bool | None) -> None:
+        if not hasattr(optimizer, "param_groups"):
+            raise InvalidTrial(
+                f"wrap_optimizer takes a torch.optim.Optimizer, not {type(optimizer).__name__}."
+            )
         if id(optimizer) in self._averaged:
             raise InvalidTrial("An optimizer was wrapped twice. Wrap each one once.")
         self.optimizers.append(optimizer)
-        default = self.settings.average_aggregated_gradients
+        default = self._settings.average_aggregated_gradients
         self._averaged[id(optimizer)] = default if averaged is None else averaged
 
     def add_scheduler(self, wrapped: LRScheduler) -> None:
-        if not isinstance(wrapped.step_mode, LRScheduler.StepMode):
-            raise InvalidTrial(
-                f"step_mode is {wrapped.step_mode!r}. Use one of pytorch.LRScheduler.StepMode."
-            )
-        if type(wrapped.frequency) is not int or wrapped.frequency < 1:
-            raise InvalidTrial(f"frequency is {wrapped.frequency!r}. Use a whole number from 1.")
-        optimizer = getattr(wrapped.scheduler, "optimizer", None)
-        if optimizer is not None:
+        if (optimizer := getattr(wrapped.scheduler, "optimizer", None)) is not None:
             self._require_wrapped(optimizer, "A scheduler's optimizer")
-        needs_metric = isinstance(wrapped.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-        if needs_metric and wrapped.step_mode is not LRScheduler.StepMode.MANUAL_STEP:
-            raise InvalidTrial(
-                "ReduceLROnPlateau needs a metric. Wrap it with MANUAL_STEP, and step it in a "
-                "callback's on_validation_end."
-            )
         self.schedulers.append(wrapped)
 
     def require_complete(self) -> None:
@@ -76,51 +76,77 @@ class Optimization:
                     f"The trial has no {kind}. In __init__, pass it through context.wrap_{kind}."
                 )
 
-    def updates_at(self, batch_idx: int) -> bool:
-        return (batch_idx + 1) % self.settings.aggregation_frequency == 0
+    def follow(self, plan: Updates) -> None:
+        """Call this once the window is restored."""
+        self._plan, self._due = plan, plan.next_from(self.window.since)
+
+    def begin_batch(self, batch_idx: int) -> None:
+        self.window.trained += 1
+        self._updating, self._synced = batch_idx >= self._due, self._alone
+
+    def backward(
+        self, loss: torch.Tensor, gradient: Any, retain_graph: bool, create_graph: bool
+    ) -> None:
+        if scaler := self.precision.automatic:
+            loss = scaler.scale(loss)
+        with self.precision.uncast():
+            torch.autograd.backward(loss, gradient, retain_graph or create_graph, create_graph)
+        if self._updating and not self._alone:
+            self.replicas.average_gradients()
+            self._synced = True
 
     def step(
-        self, optimizer: torch.optim.Optimizer, batch_idx: int, clip: ClipGrads | None, zero: bool
+        self, optimizer: torch.optim.Optimizer, clip: ClipGrads | None, zero: bool, scaler: Any
     ) -> bool:
         self._require_wrapped(optimizer, "The optimizer given to step_optimizer")
-        window = self.settings.aggregation_frequency
-        if window > 1 and not zero:
+        if not zero and self._settings.aggregation_frequency not in (1, (1,)):
             raise InvalidTrial(
                 "auto_zero_grads=False cannot go with an aggregation_frequency above 1. "
                 "Leave the zeroing to step_optimizer."
             )
-        if not self.updates_at(batch_idx):
+        if not self._updating:
             return False
-        if window > 1 and self._averaged[id(optimizer)]:
-            for parameter in parameters_of(optimizer):
-                if parameter.grad is not None:
-                    parameter.grad.div_(window)
-        if clip is not None:
-            clip(parameters_of(optimizer))
-        optimizer.step()
+        if not self._synced:  # The trial has called `backward` on the loss itself.
+            self.replicas.average_gradients()
+        self._synced = self._alone
+        if self.window.trained > 1 and self._averaged[id(optimizer)]:
+            grads = [each.grad for each in parameters_of(optimizer) if each.grad is not None]
+            for grad in grads:
+                grad.div_(self.window.trained)
+        with self.precision.uncast():
+            if clip is not None:
+                if self.precision.automatic:
+                    self.precision.automatic.unscale_(optimizer)
+                clip(parameters_of(optimizer))
+            stepped = self.precision.step(optimizer, scaler or self.precision.automatic)
+        self.overflows += not stepped
         if zero:
             optimizer.zero_grad()
-        return True
+        return stepped
 
-    def step_schedulers(self, batch_idx: int, epochs: Epochs) -> None:
-        if not self.updates_at(batch_idx):
+    def end_batch(self, batch_idx: int) -> None:
+        self.replicas.share_newly_made()
+        if not self._updating:
             return
-        for each in self.schedulers:
-            for elapsed in self._elapsed(each.step_mode, batch_idx, epochs):
-                if (elapsed + 1) % each.frequency == 0:
-                    each.scheduler.step()
+        assert self._plan, "batches come after `follow`"
+        window, epochs = self.window, self._plan.epochs
+        self._due = self._plan.next_from(batch_idx + 1)
+        self.precision.end_batch()
+        if not self._alone:
+            self.replicas.share_buffers()
+        if self.schedulers:
+            step_all(self.schedulers, Mode.STEP_EVERY_BATCH, range(window.since, batch_idx + 1))
+            update = range(window.updates, window.updates + 1)
+            step_all(self.schedulers, Mode.STEP_EVERY_OPTIMIZER_STEP, update)
+            self.end_epochs(epochs.containing(batch_idx), epochs.containing(self._due))
+        window.since, window.trained, window.updates = batch_idx + 1, 0, window.updates + 1
+        self._updating = False
 
-    def _elapsed(self, mode: LRScheduler.StepMode, batch_idx: int, epochs: Epochs) -> range:
-        """The epochs, batches or updates that the update at `batch_idx` accounts for."""
-        window = self.settings.aggregation_frequency
-        match mode:
-            case LRScheduler.StepMode.STEP_EVERY_EPOCH:
-                return range(epochs.containing(batch_idx), epochs.containing(batch_idx + window))
-            case LRScheduler.StepMode.STEP_EVERY_BATCH:
-                return range(batch_idx + 1 - window, batch_idx + 1)
-            case LRScheduler.StepMode.STEP_EVERY_OPTIMIZER_STEP:
-                return range(batch_idx // window, batch_idx // window + 1)
-        return range(0)
+    def end_epochs(self, current: int, upcoming: int) -> None:
+        """Step the schedulers for each epoch before the one of the next update."""
+        first = current if self.window.epochs is None else self.window.epochs
+        step_all(self.schedulers, Mode.STEP_EVERY_EPOCH, range(first, upcoming))
+        self.window.epochs = max(first, upcoming)
 
     def _require_wrapped(self, optimizer: object, what: str) -> None:
         if id(optimizer) not in self._averaged:

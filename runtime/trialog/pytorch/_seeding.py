@@ -33,9 +33,13 @@ class Stream:
 
 
 class Seeds:
-    def __init__(self, seed: int, device: torch.device) -> None:
+    def __init__(self, seed: int | str, device: torch.device) -> None:
         self._seed = seed
         self._device = device
+
+    def own(self, rank: int) -> "Seeds":
+        """For draws in which the ranks should differ."""
+        return Seeds(f"{self._seed}/rank {rank}", self._device) if rank else self
 
     def stream(self, purpose: str, *, host_only: bool = False) -> Stream:
         """`host_only` is for loader children, which must not touch CUDA."""

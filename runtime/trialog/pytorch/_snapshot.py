@@ -7,15 +7,30 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+from attrs import frozen
 
 from trialog._errors import InvalidTrial
-
-STATE_FILE = "state.pt"
 
 _TAG = "trialog:"
 _MAX_DEPTH = 64
 _ATOMS = (type(None), bool, float, complex, str, torch.dtype, torch.device, torch.Size)
 _MAPS = (dict, collections.OrderedDict, collections.Counter)
+
+
+def file_name(rank: int) -> str:
+    return f"rank-{rank}.pt" if rank else "state.pt"
+
+
+@frozen
+class Snapshot:
+    state: dict[str, Any]
+    copied: "torch.cuda.Event | None"
+    """Copies from a GPU are still under way until this."""
+
+    def write(self, file: Any) -> None:
+        if self.copied:
+            self.copied.synchronize()
+        torch.save(self.state, file)
 
 
 class Snapshots:
@@ -26,14 +41,23 @@ class Snapshots:
         self._spare: dict[str, torch.Tensor] = {}
         self._copies: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def take(self, state: dict[str, Any]) -> dict[str, Any]:
+    def take(self, state: dict[str, Any]) -> Snapshot:
+        if not torch.cuda.is_initialized():
+            return Snapshot(self._copy_all(state), None)
+        # The host goes on at once. The GPU's next work waits for the copies, not they for it.
+        compute, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        side.wait_stream(compute)
+        with torch.cuda.stream(side):
+            copied = self._copy_all(state)
+        compute.wait_stream(side)
+        return Snapshot(copied, side.record_event())
+
+    def _copy_all(self, state: dict[str, Any]) -> dict[str, Any]:
         self._spare, self._buffers = self._buffers, {}
         try:
             return {key: self._copy(value, key, 0) for key, value in state.items()}
         finally:
             self._spare, self._copies = {}, {}
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
 
     def _copy(self, value: Any, path: str, depth: int) -> Any:
         kind = type(value)
@@ -94,12 +118,16 @@ class Snapshots:
         return buffer
 
 
-def write(snapshot: dict[str, Any], file: Any) -> None:
-    torch.save(snapshot, file)
+def is_savable(value: object) -> bool:
+    try:
+        Snapshots().take({"": value})
+    except InvalidTrial:
+        return False
+    return True
 
 
-def read(folder: Path) -> dict[str, Any]:
-    snapshot: dict[str, Any] = torch.load(folder / STATE_FILE, "cpu", weights_only=True)
+def read(folder: Path, name: str = file_name(0)) -> dict[str, Any]:
+    snapshot: dict[str, Any] = torch.load(folder / name, "cpu", weights_only=True)
     return snapshot
 
 

@@ -2,17 +2,21 @@
 
 import copy
 import warnings
+from pathlib import Path
 from typing import Any
 
+import attrs
 import torch
 
 from trialog._errors import InvalidTrial
 from trialog.pytorch._callbacks import PyTorchCallback
-from trialog.pytorch._optimization import Optimization, parameters_of
-from trialog.pytorch._snapshot import thaw
+from trialog.pytorch._optimization import Optimization, Window, parameters_of
+from trialog.pytorch._setup import Setup
+from trialog.pytorch._snapshot import file_name, read, thaw
 from trialog.pytorch._trial import PyTorchTrial
 
 _FOR_TORCH = ("models_state_dict", "optimizers_state_dict", "tensors")
+_BY_RANK = ("tensors", "modes", "callbacks", "trial", "reducers", "data", "stopped_trial")
 
 
 class TrialState:
@@ -33,6 +37,10 @@ class TrialState:
             "optimizers_state_dict": [each.state_dict() for each in parts.optimizers],
             "lr_schedulers_state_dict": [each.scheduler.state_dict() for each in parts.schedulers],
             "as_built": self._as_built,
+            "window": attrs.asdict(parts.window),
+            "scaler_state_dict": parts.precision.scaler.state_dict()
+            if parts.precision.scaler
+            else {},
             "tensors": {
                 name: {"value": None if covered else tensor, "trains": tensor.requires_grad}
                 | {"grad": tensor.grad if tensor.is_leaf else None}
@@ -52,6 +60,9 @@ class TrialState:
         ):
             _load_optimizer(optimizer, state)
         self._restore_options(saved)
+        parts.window = Window(**saved["window"])
+        if parts.precision.scaler and saved["scaler_state_dict"]:
+            parts.precision.scaler.load_state_dict(saved["scaler_state_dict"])
         for name, (tensor, _) in self._tensors().items():
             if name in saved["tensors"]:
                 _restore_tensor(tensor, **saved["tensors"][name])
@@ -121,10 +132,28 @@ class TrialState:
         }
 
 
-def thaw_state(snapshot: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    """What torch copies into place by itself stays on the host, to spare the device's memory."""
+def own_part(state: dict[str, Any], models: list[torch.nn.Module]) -> dict[str, Any]:
+    """What a rank other than 0 saves: all but what the averaged gradients keep alike."""
+    rest = []
+    for model, tensors in zip(models, state["models_state_dict"], strict=True):
+        trained = {name for name, each in model.named_parameters() if each.requires_grad}
+        rest.append({name: each for name, each in tensors.items() if name not in trained})
+    return {key: state[key] for key in _BY_RANK} | {"models_state_dict": rest}
+
+
+def read_state(checkpoint: Path, setup: Setup) -> dict[str, Any]:
+    """After a fork to another number of ranks, each takes rank 0's state."""
+    state, ranks = read(checkpoint), setup.ranks
+    if ranks.rank and ranks.size == state["ranks"]:
+        own = read(checkpoint, file_name(ranks.rank))
+        for whole, rest in zip(
+            state["models_state_dict"], own.pop("models_state_dict"), strict=True
+        ):
+            whole.update(rest)
+        state |= own
+    # What torch copies into place by itself stays on the host, to spare the device's memory.
     return {
-        key: thaw(each, "cpu" if key in _FOR_TORCH else device) for key, each in snapshot.items()
+        key: thaw(each, "cpu" if key in _FOR_TORCH else setup.device) for key, each in state.items()
     }
 
 

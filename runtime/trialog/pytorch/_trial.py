@@ -29,8 +29,10 @@ class PyTorchTrial(abc.ABC):
     ) -> torch.Tensor | Mapping[str, Any]:
         """Do the forward pass, the backward pass and the update. A bare tensor is the loss."""
 
-    def build_validation_data_loader(self) -> DataLoader[Any] | None:
-        """Leave this out, with both evaluation methods, and the trial is never validated."""
+    def build_validation_data_loader(
+        self,
+    ) -> DataLoader[Any] | Mapping[str, DataLoader[Any]] | None:
+        """Several loaders by name give metrics `name/metric`. With none, nothing is validated."""
         return None
 
     def evaluate_batch(self, batch: Any) -> Mapping[str, Any]:

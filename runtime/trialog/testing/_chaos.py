@@ -15,10 +15,10 @@ from attrs import frozen
 from trialog._blocking import block_on
 from trialog._coordinator.incarnation import Manner
 from trialog._coordinator.runtime import Runtime, open_runtime
-from trialog._coordinator.slots import SlotSpec
 from trialog._coordinator.trial import Trial
 from trialog._core.faults import Fault, FaultPlan
 from trialog._core.lengths import epochs
+from trialog._core.placement import SlotSpec, Sole
 from trialog._errors import ConfigError, StorageError, TrialFailed
 from trialog._inspect.difference import first_difference
 from trialog._inspect.history import History, read
@@ -157,7 +157,7 @@ def assert_resumable(config: ConfigLike, runs: int = 5, seed: int = 0) -> None:
     checked = as_config(config)
 
     async def search() -> Finding | None:
-        async with open_chaos(checked, checked.resources.slots_per_trial, lambda *_: None) as chaos:
+        async with open_chaos(checked, Sole(), lambda *_: None) as chaos:
             await chaos.run_in_peace()
             return await first_finding(chaos, chaos.plans(seed, runs))
 

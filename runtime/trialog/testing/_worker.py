@@ -27,7 +27,6 @@ from trialog_wire.workloads import Failure, Saved, Shape, Suspended, Trained, Va
 
 Curve = Callable[[dict[str, Any], int], float]
 
-_STATE_FILE = "state"
 _START_SECONDS = 0.1
 _LOADER_LENGTH = 100
 
@@ -64,6 +63,7 @@ class SimulatedWorker:
         self._reply: messages.FromWorker | None = messages.Hello()
         self._report: messages.Written | messages.WriteFailed | None = None
         self._suspend = False
+        self._rank = 0
         self._state = _State()
         self._built: Settings | None = None
         self.batch_idx: int | None = None
@@ -109,6 +109,12 @@ class SimulatedWorker:
         match command:
             case messages.Start():
                 return await self._start(command)
+            case messages.Execute(workload) if self._rank:  # Rank 0 does the work of all.
+                first = workload.total_batches_processed
+                for trap in self._request.traps:
+                    if trap is None or first <= trap < first + workload.num_batches:
+                        await self._trap(trap)
+                return messages.Done()
             case messages.Execute(Workload(Workload.Kind.RUN_STEP) as step, _, suspend_at):
                 return await self._train(step, suspend_at)
             case messages.Execute():
@@ -124,10 +130,11 @@ class SimulatedWorker:
 
     async def _start(self, start: messages.Start) -> messages.Ready | messages.Damaged:
         await trio.sleep(_START_SECONDS * self._chance.random())
+        self._rank = start.rank
         if stored := start.checkpoint:
             if damage := checkpoints.damage(self._disk, Path(stored.path), stored.files):
                 return messages.Damaged(damage)
-            self._state = _State(*unpack(self._disk.read(Path(stored.path, _STATE_FILE))))
+            self._state = _State(*unpack(self._disk.read(Path(stored.path, "0"))))
         await self._trap(None)
         self._built = recorded(start.config)
         return messages.Ready(Shape(_LOADER_LENGTH, True), {"device": "simulated"}, False)
@@ -184,9 +191,9 @@ class SimulatedWorker:
         await trio.sleep(self._model.batch_seconds * 3 * self._chance.random())
         try:
             self._disk.make_folder(folder)
-            self._disk.write(folder / _STATE_FILE, data)
+            self._disk.write(folder / str(self._rank), data)
             self._disk.sync_folder(folder)
-            files = {_STATE_FILE: xxhash.xxh3_128_hexdigest(data)}
+            files = {str(self._rank): xxhash.xxh3_128_hexdigest(data)}
             self._report = messages.Written(save.uuid, digest, files)
         except OSError as error:
             failure = Failure("transient", "StorageError", storage_advice(folder, error))

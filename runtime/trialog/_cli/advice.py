@@ -1,0 +1,27 @@
+"""What to try after a failed run."""
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from trialog._core.state import State
+
+
+def next_steps(state: State, folder: Path) -> Iterator[str]:
+    failure, path = state.failure, shlex.quote(str(folder))
+    yield "After a fix to the code or the config, run the same command again."
+    if failure is None or failure.type in ("ConfigError", "StorageError"):
+        return
+    hunt = " --first-nan" if failure.type == "NonFiniteLoss" else ""
+    commands = {
+        "reproduce it": f"replay {path}{hunt}",
+        "open a debugger there": f"replay {path}{hunt} --debug",
+        "try a fix first": f"replay {path} --current-code",
+        "go on with the fix": f"resume {path}",
+    }
+    if failure.batch_idx is not None and failure.batch_idx >= state.steps_completed:
+        skipped = sorted({*state.settings.skip_batches, failure.batch_idx})
+        commands["or leave that batch out"] = f"resume {path} --set 'skip_batches={skipped}'"
+    width = max(map(len, commands.values()))
+    for purpose, command in commands.items():
+        yield f"  trialog {command:<{width}}  # {purpose}"

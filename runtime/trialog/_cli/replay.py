@@ -1,0 +1,86 @@
+"""`trialog replay`."""
+
+import contextlib
+import sys
+import termios
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+import trio
+
+from trialog._cli.options import current_code_option, json_option
+from trialog._cli.progress import showing
+from trialog._cli.text import one_line, show, show_json
+from trialog._inspect import replay as replaying
+from trialog_wire.workloads import Failure
+
+_count = click.IntRange(0)
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@click.option("--from", "start", type=_count, metavar="N", help="Begin at or before N batches.")
+@click.option("--to", "end", type=_count, metavar="N", help="End after N batches.")
+@click.option("--debug", is_flag=True, help="Open pdb at the failure.")
+@click.option("--rank", type=_count, help="The rank to debug. [default: the one that failed]")
+@click.option("--first-nan", is_flag=True, help="Find the source of the first non-finite loss.")
+@current_code_option
+@json_option
+def replay(folder: Path, as_json: bool, **wishes: Any) -> None:
+    """Run logged workloads again and compare, changing nothing in DIR.
+
+    By default that is the workload that failed, or with no failure, everything.
+    """
+    with _terminal_kept():
+        outcome = trio.run(replaying.replay, folder, replaying.Wishes(**wishes), showing)
+    if as_json:
+        show_json(outcome)
+    else:
+        show("\n".join(_account(outcome)))
+    sys.exit(0 if outcome.result in ("identical", "reproduced") else 1)
+
+
+def _account(outcome: replaying.Replay) -> Iterator[str]:
+    failure, logged = outcome.failure, outcome.logged_failure
+    if failure and failure.traceback:
+        yield failure.traceback.rstrip()
+    if outcome.result == "identical":
+        yield f"identical: every result from batch {outcome.batches} on is the logged one."
+    elif outcome.result == "diverged":
+        yield f"diverged: the results first differ from the log at batch {outcome.batch_idx}."
+    else:
+        yield f"{outcome.result.replace('_', ' ')}{_place(logged or failure)}"
+    if failure:
+        label = "failure" if outcome.result == "reproduced" else "now"
+        yield f"  {label:<8} {_describe(failure)}"
+    if logged and logged.message and outcome.result != "reproduced":
+        yield f"  logged   {_describe(logged)}"
+    if outcome.sample_indices is not None:
+        yield f"  samples  {one_line(outcome.sample_indices):.2000}"
+    if outcome.injected:
+        yield f"The logged failure was injected, by the fault {one_line(outcome.injected)}."
+    if outcome.diverged_at is not None and outcome.result != "diverged":
+        yield f"On the way, the results differed from the log at batch {outcome.diverged_at}."
+
+
+def _place(failure: Failure | None) -> str:
+    if failure is None or failure.batch_idx is None:
+        return ""
+    return f" at batch {failure.batch_idx}, on rank {failure.rank}"
+
+
+def _describe(failure: Failure) -> str:
+    return one_line(f"{failure.type}: {failure.message}")
+
+
+@contextlib.contextmanager
+def _terminal_kept() -> Iterator[None]:
+    """A debugger that is killed at its prompt would leave the terminal with no echo."""
+    modes = termios.tcgetattr(0) if sys.stdin.isatty() else None
+    try:
+        yield
+    finally:
+        if modes and modes != termios.tcgetattr(0):
+            termios.tcsetattr(0, termios.TCSADRAIN, modes)

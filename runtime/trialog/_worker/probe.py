@@ -1,0 +1,122 @@
+"""Replay's eyes in a worker: the samples of a batch, the source of a NaN, and the debugger."""
+
+import bdb
+import contextlib
+import os
+import pdb
+import re
+import sys
+import sysconfig
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType, TracebackType
+from typing import Any
+
+import torch
+
+from trialog._failures import Reported, is_ours, listed
+from trialog.pytorch._nans import NanHunt
+from trialog.pytorch._setup import Observer
+from trialog_wire import messages
+from trialog_wire.codec import pack
+
+_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
+_STACK_LINE = re.compile(r'File "(.*)", line \d+ in (\S+)')
+
+
+class _Debugger(pdb.Pdb):
+    """Opens in the deepest frame that is the user's own."""
+
+    def get_stack(self, f: FrameType | None, t: TracebackType | None) -> Any:
+        stack, deepest = super().get_stack(f, t)
+        users = [i for i, (frame, _) in enumerate(stack) if _is_users(frame.f_code.co_filename)]
+        return stack, users[-1] if users and f is None else deepest
+
+
+class Probe(Observer):
+    def __init__(self, orders: messages.Probe, rank: int, on_stop: Callable[[], None]) -> None:
+        self._orders = orders
+        self._rank = rank
+        self._on_stop = on_stop
+        self._debugs = orders.debug and rank == orders.rank
+        self._hunt: NanHunt | None = None
+        self.loads_in_process = orders.debug
+        # A crash or a hang leaves no frame to open, so stop on the way into its function.
+        frames = _STACK_LINE.findall(orders.stack) if self._debugs else []
+        self._stop_in = next(((Path(file).name, f) for file, f in frames if _is_users(file)), None)
+        if rank == orders.rank:
+            sys.breakpointhook = lambda *_, **__: self._attach().set_trace(sys._getframe(1))
+        if orders.batch_idx is None:
+            self._lie_in_wait()
+
+    def drew(self, batch_idx: int, indices: Any) -> None:
+        if batch_idx == self._orders.batch_idx:
+            Path(self._orders.notes, f"indices-{self._rank}").write_bytes(pack(listed(indices)))
+            self._lie_in_wait()
+
+    def around(self, train_batch: Callable[..., Any], models: list[Any]) -> Callable[..., Any]:
+        orders = self._orders
+
+        def observed(batch: Any, epoch_idx: int, batch_idx: int) -> Any:
+            if orders.hunt_from is not None and batch_idx >= orders.hunt_from:
+                self._hunt = self._hunt or NanHunt(models)
+                self._hunt.begin(batch_idx)
+            if batch_idx == orders.batch_idx:
+                self._lie_in_wait()
+            metrics = train_batch(batch=batch, epoch_idx=epoch_idx, batch_idx=batch_idx)
+            if self._hunt and batch_idx == orders.batch_idx and not _has_finite_loss(metrics):
+                raise self._hunt.verdict()
+            if self._hunt:
+                self._hunt.end()
+            return metrics
+
+        return observed
+
+    def examine(self, error: BaseException) -> None:
+        """Open the debugger where an error was raised."""
+        while isinstance(error, Reported) and error.__cause__:
+            error = error.__cause__
+        if self._debugs and not isinstance(error, Reported | bdb.BdbQuit):
+            debugger = self._attach()
+            print(f"{type(error).__name__}: {error}")
+            debugger.reset()
+            debugger.interaction(None, error.__traceback__)
+
+    def _lie_in_wait(self) -> None:
+        def watch(frame: FrameType, _: str, __: object) -> Any:
+            if (Path(frame.f_code.co_filename).name, frame.f_code.co_name) != self._stop_in:
+                return None
+            self._stop_in = None
+            self._attach().set_trace(frame)
+            return frame.f_trace
+
+        if self._stop_in:
+            sys.settrace(watch)
+
+    def _attach(self) -> pdb.Pdb:
+        self._on_stop()
+        keyboard, screen = self._orders.console
+        for source, target in ((keyboard, 0), (screen, 1), (screen, 2)):
+            os.dup2(source, target)
+        sys.stdin = _keyboard()
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401
+        return _Debugger(nosigint=True)
+
+
+def ignore_breakpoint(*_: object, **__: object) -> None:
+    print("breakpoint() is passed over, since a worker has no terminal. Use `trialog replay`.")
+
+
+def _keyboard() -> Any:
+    """A loader child has closed the `sys.stdin` that it inherited."""
+    return sys.__stdin__ if sys.__stdin__ and not sys.__stdin__.closed else os.fdopen(0)
+
+
+def _is_users(filename: str) -> bool:
+    return not is_ours(filename) and not filename.startswith(_LIBRARIES)
+
+
+def _has_finite_loss(metrics: Any) -> bool:
+    loss = metrics.get("loss", 0.0) if hasattr(metrics, "get") else metrics
+    return loss is None or bool(torch.as_tensor(loss).isfinite().all())

@@ -1,0 +1,85 @@
+"""Autocast, and the scaling of losses that fp16 needs."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from trialog._errors import InvalidTrial
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_NOTHING = contextlib.nullcontext()
+
+Context = contextlib.AbstractContextManager[Any]
+
+
+class Precision:
+    """`optimizations.precision` casts whole batches, and `use_amp` only the models' forward."""
+
+    def __init__(self, precision: str, device: torch.device) -> None:
+        self._device = device.type
+        self._dtype = _DTYPES.get(precision)
+        self._casts_models = False
+        self._stepped = False
+        self.automatic = torch.amp.GradScaler(self._device) if precision == "fp16" else None
+        """The scaler that trialog drives."""
+        self.scaler: Any = self.automatic
+
+    def use_amp(self, has_models: bool) -> None:
+        if self._dtype is None:
+            self.add_scaler(torch.amp.GradScaler(self._device), has_models)
+            self.automatic, self._casts_models = self.scaler, True
+
+    def add_scaler(self, scaler: Any, has_models: bool) -> None:
+        if self.scaler is not None:
+            raise InvalidTrial(
+                "The trial already has a scaler. Use only one of wrap_scaler, use_amp and "
+                "optimizations.precision: fp16, and only once."
+            )
+        if has_models:
+            raise InvalidTrial("Call wrap_scaler or use_amp before wrap_model.")
+        self.scaler = scaler
+
+    def adopt(self, model: torch.nn.Module) -> None:
+        if not self._casts_models:
+            return
+        entered: list[Context] = []
+
+        def enter(*_: object) -> None:
+            entered.append(torch.autocast(self._device, torch.float16))
+            entered[-1].__enter__()
+
+        def leave(_: object, __: object, output: Any) -> Any:
+            entered.pop().__exit__(None, None, None)
+            return tree_map_only(torch.Tensor, _widened, output)
+
+        model.register_forward_pre_hook(enter)
+        model.register_forward_hook(leave, always_call=True)
+
+    def casting(self) -> Context:
+        # No cache, since a batch may use weights again after their update.
+        if self._dtype is None:
+            return _NOTHING
+        return torch.autocast(self._device, self._dtype, cache_enabled=False)
+
+    def uncast(self) -> Context:
+        return torch.autocast(self._device, enabled=False) if self._dtype else _NOTHING
+
+    def step(self, optimizer: torch.optim.Optimizer, scaler: Any) -> bool:
+        """Return False if the scaler skipped the update."""
+        if scaler is None or not scaler.is_enabled():
+            optimizer.step()
+            return True
+        scaler.step(optimizer)
+        self._stepped |= scaler is self.automatic
+        return not any(each.item() for each in scaler._found_inf_per_device(optimizer).values())
+
+    def end_batch(self) -> None:
+        if self._stepped and self.automatic:
+            self._stepped = False
+            self.automatic.update()
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype is torch.float16 else tensor

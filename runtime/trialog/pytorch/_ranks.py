@@ -1,0 +1,168 @@
+"""The workers of one trial, and what they say to each other."""
+
+import datetime
+import os
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+_NO_TIMEOUT = datetime.timedelta(days=20)  # The coordinator decides what is a hang.
+_VOTE_SECONDS = 0.05
+_LONGEST_STRIDE = 64
+_BUCKET_BYTES = 32 << 20
+
+
+class Ranks:
+    """A trial on one slot, which has nobody to talk to. It is `context.distributed`."""
+
+    rank = local_rank = cross_rank = 0
+    size = local_size = cross_size = 1
+
+    def get_rank(self) -> int:
+        return self.rank
+
+    def get_size(self) -> int:
+        return self.size
+
+    def get_local_rank(self) -> int:
+        """Among the ranks on this machine."""
+        return self.local_rank
+
+    def get_local_size(self) -> int:
+        return self.local_size
+
+    def get_cross_rank(self) -> int:
+        """This machine's number."""
+        return self.cross_rank
+
+    def get_cross_size(self) -> int:
+        return self.cross_size
+
+    def allgather(self, value: T) -> list[T]:
+        """Every rank's value, in order of rank. All ranks must call this."""
+        return [value]
+
+    def gather(self, value: T) -> list[T] | None:
+        """As `allgather`, but ranks other than 0 get None."""
+        values = self.allgather(value)
+        return None if self.rank else values
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value. All ranks must call this."""
+        return value
+
+    def _call_vote(self) -> None:
+        self._next_vote = 0
+
+    def _agree_to_pause(self, batch_idx: int, wish: bool, urgent: bool) -> bool:
+        return wish
+
+    def _copy_from_chief(self, tensors: Sequence[torch.Tensor]) -> None:
+        pass
+
+    def _average_gradients(self, parameters: Sequence[torch.Tensor], sparse: set[int]) -> None:
+        pass
+
+
+class Group(Ranks):
+    """Ranks on `torch.distributed`: gloo, and NCCL where each has a GPU of its own."""
+
+    def __init__(self, rank: int, size: int, rendezvous: str, device: torch.device) -> None:
+        self.rank, self.size = rank, size
+        store = dist.FileStore(rendezvous, size)  # type: ignore[attr-defined]
+        store.set_timeout(_NO_TIMEOUT)
+        store.set(f"place {rank}", f"{socket.gethostname()} {os.environ['CUDA_VISIBLE_DEVICES']}")
+        places = [store.get(f"place {each}") for each in range(size)]
+        hosts = [place.partition(b" ")[0] for place in places]
+        self.local_rank, self.local_size = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
+        self.cross_rank = list(dict.fromkeys(hosts)).index(hosts[rank])
+        self.cross_size = len(set(hosts))
+        apart = device.type == "cuda" and len(set(places)) == size
+        backend = "cpu:gloo,cuda:nccl" if apart else "gloo"
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=_NO_TIMEOUT
+        )
+        self._next_vote = 0
+        self._stride = 1
+        self._voted_at = 0.0
+
+    def allgather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def broadcast(self, value: T) -> T:
+        values = [value]
+        dist.broadcast_object_list(values, 0)
+        return values[0]
+
+    def _agree_to_pause(self, batch_idx: int, wish: bool, urgent: bool) -> bool:
+        """Rank 0 decides, and names the batch of the next vote, so quick batches pay for few."""
+        if batch_idx < self._next_vote:
+            return False
+        now = time.monotonic()
+        pace = max(now - self._voted_at, 1e-6) / self._stride
+        stride = 1 if urgent else min(int(_VOTE_SECONDS / pace), 2 * self._stride, _LONGEST_STRIDE)
+        ballot = torch.tensor([wish, max(stride, 1)])
+        dist.broadcast(ballot, 0)
+        pause, self._stride = ballot.tolist()
+        self._next_vote, self._voted_at = batch_idx + self._stride, now
+        return bool(pause)
+
+    @torch.no_grad()
+    def _copy_from_chief(self, tensors: Sequence[torch.Tensor]) -> None:
+        for bucket in _buckets(tensors, by_dtype=False):
+            # Widest first, so that each lies at a multiple of its own size.
+            bucket.sort(key=torch.Tensor.element_size, reverse=True)
+            flat = torch.cat([each.reshape(-1).view(torch.uint8) for each in bucket])
+            dist.broadcast(flat, 0)
+            if self.rank:
+                parts = flat.split_with_sizes([each.nbytes for each in bucket])
+                for tensor, part in zip(bucket, parts, strict=True):
+                    tensor.data.copy_(part.view(tensor.dtype).view(tensor.shape))
+
+    @torch.no_grad()
+    def _average_gradients(self, parameters: Sequence[torch.Tensor], sparse: set[int]) -> None:
+        """The layout follows the parameters alone, so a restored worker sums in the same order."""
+        for bucket in _buckets([each for each in parameters if id(each) not in sparse]):
+            self._average_dense(bucket)
+        for parameter in parameters:
+            if id(parameter) in sparse:
+                own = None if parameter.grad is None else parameter.grad.coalesce().cpu()
+                if found := [each for each in self.allgather(own) if each is not None]:
+                    parameter.grad = (sum(found[1:], found[0]) / self.size).to(parameter.device)
+
+    def _average_dense(self, bucket: list[torch.Tensor]) -> None:
+        unused = [i for i, parameter in enumerate(bucket) if parameter.grad is None]
+        grads = [torch.zeros_like(each) if each.grad is None else each.grad for each in bucket]
+        used = grads[0].new_ones(len(bucket))
+        if unused:
+            used[unused] = 0
+        flat = torch.cat([*(grad.reshape(-1) for grad in grads), used]).div_(self.size)
+        dist.all_reduce(flat)
+        *parts, used = flat.split_with_sizes([*(grad.numel() for grad in grads), len(bucket)])
+        torch._foreach_copy_(grads, list(map(torch.Tensor.view_as, parts, grads)))
+        for i in unused:
+            if used[i] != 0:  # One that no rank used keeps no gradient, as on a single slot.
+                bucket[i].grad = grads[i]
+
+
+def _buckets(
+    tensors: Sequence[torch.Tensor], by_dtype: bool = True
+) -> Iterator[list[torch.Tensor]]:
+    filling: dict[object, tuple[list[torch.Tensor], int]] = {}
+    for tensor in tensors:
+        key = tensor.device, by_dtype and tensor.dtype
+        bucket, size = filling.pop(key, ([], 0))
+        bucket.append(tensor)
+        if (size := size + tensor.nbytes) >= _BUCKET_BYTES:
+            yield bucket
+        else:
+            filling[key] = bucket, size
+    yield from (bucket for bucket, _ in filling.values())

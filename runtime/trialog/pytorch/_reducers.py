@@ -1,0 +1,131 @@
+"""Metrics that a trial reduces in its own way."""
+
+import abc
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from attrs import frozen
+
+from trialog._errors import InvalidTrial
+from trialog.pytorch._metrics import storable
+from trialog.pytorch._ranks import Ranks
+from trialog.pytorch._snapshot import is_savable
+from trialog_wire.values import Metrics
+
+
+class MetricReducer(abc.ABC):
+    """Feed it as you like during a step or a validation, and trialog reduces it at the end.
+
+    Give it `state_dict` and `load_state_dict`, and a step that feeds it can be suspended.
+    """
+
+    @abc.abstractmethod
+    def reset(self) -> None:
+        """Runs before each step and each validation."""
+
+    @abc.abstractmethod
+    def per_slot_reduce(self) -> Any:
+        """What this rank has to give."""
+
+    @abc.abstractmethod
+    def cross_slot_reduce(self, per_slot_metrics: list[Any]) -> Any:
+        """The metric, or with no name given to `wrap_reducer` a dict of metrics."""
+
+
+class Collector(MetricReducer):
+    """What `wrap_reducer` makes of a function: that is given every value from `update`."""
+
+    def __init__(self, function: Callable[[list[Any]], Any]) -> None:
+        self._function = function
+        self._values: list[Any] = []
+
+    def update(self, value: Any) -> None:
+        self._values.append(value)
+
+    def reset(self) -> None:
+        self._values = []
+
+    def per_slot_reduce(self) -> list[Any]:
+        return self._values
+
+    def cross_slot_reduce(self, per_slot_metrics: list[Any]) -> Any:
+        return self._function(interleaved(per_slot_metrics))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"values": self._values}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._values = state["values"]
+
+
+@frozen
+class _Wrapped:
+    reducer: Any
+    name: str | None
+    for_training: bool
+    for_validation: bool
+
+
+class Reducers:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._all: list[_Wrapped] = []
+
+    def add(self, reducer: Any, name: str | None, training: bool, validation: bool) -> Any:
+        if any(each.reducer is reducer for each in self._all):
+            raise InvalidTrial("A reducer was wrapped twice. Wrap each one once.")
+        if not isinstance(reducer, MetricReducer):
+            if not callable(reducer) or isinstance(reducer, type):
+                raise InvalidTrial(
+                    f"wrap_reducer got {reducer!r:.60}. Give it a function of a list of values, "
+                    "or an instance of a pytorch.MetricReducer."
+                )
+            reducer = Collector(reducer)
+        self._all.append(_Wrapped(reducer, name, training, validation))
+        return reducer
+
+    def reset(self) -> None:
+        for each in self._all:
+            each.reducer.reset()
+
+    def reduce(self, *, training: bool) -> Metrics:
+        chosen = [r for r in self._all if (r.for_training if training else r.for_validation)]
+        if not chosen:
+            return {}
+        by_rank = self._ranks.allgather([each.reducer.per_slot_reduce() for each in chosen])
+        metrics: dict[str, Any] = {}
+        for each, *per_slot in zip(chosen, *by_rank, strict=True):
+            result = each.reducer.cross_slot_reduce(per_slot)
+            if isinstance(result, Mapping) == (each.name is not None):
+                raise InvalidTrial(
+                    f"The reducer {each.name or 'with no name'} returned {type(result).__name__}. "
+                    "With a name it must return one metric, and with none a dict of metrics."
+                )
+            metrics |= result if each.name is None else {each.name: result}
+        return storable(metrics)
+
+    def can_be_saved(self) -> bool:
+        fed = sum(each.for_training for each in self._all)
+        return not fed or all(self._ranks.allgather(len(self.state_dict()) == fed))
+
+    def state_dict(self) -> dict[int, Any]:
+        states = {
+            index: each.reducer.state_dict()
+            for index, each in enumerate(self._all)
+            if each.for_training and hasattr(each.reducer, "state_dict")
+        }
+        return {index: state for index, state in states.items() if is_savable(state)}
+
+    def load_state_dict(self, states: dict[int, Any]) -> None:
+        self.reset()
+        for index, each in enumerate(self._all):
+            if index in states:
+                each.reducer.load_state_dict(states[index])
+
+
+def interleaved(by_rank: list[list[Any]]) -> list[Any]:
+    """In the order of the batches, which the ranks take in turn."""
+    absent = object()
+    rounds = itertools.zip_longest(*by_rank, fillvalue=absent)
+    return [value for values in rounds for value in values if value is not absent]
