@@ -184,6 +184,15 @@ ToWorker = Request | Suspend | Act
 FromWorker = Hello | Reply | Progress | Trapped | Debugging | Written | WriteFailed
 
 
+@frozen(repr=False)
+class Keys:
+    """For CURVE: the coordinator's public key, and the pair of one launch."""
+
+    server: bytes
+    public: bytes
+    secret: bytes
+
+
 @frozen
 class Fork:
     launch: str
@@ -191,12 +200,20 @@ class Fork:
     device: str
     output: str
     """The file that takes what the worker prints."""
+    keys: Keys | None = None
 
 
 @frozen
 class Kill:
     launch: str
     want_stack: bool
+
+
+@frozen
+class Sweep:
+    """Remove this folder if the coordinator dies."""
+
+    folder: str
 
 
 @frozen
@@ -218,5 +235,5 @@ class Exited:
     stack: str = ""
 
 
-ToServer = Fork | Kill
+ToServer = Fork | Kill | Sweep
 FromServer = Serving | Forked | Exited

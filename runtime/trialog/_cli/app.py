@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from trialog._cli import head_start
 from trialog._cli.text import say
 from trialog._errors import ConfigError, LogCorrupted, TrialFailed, TrialLocked, TrialogError
 
@@ -43,6 +44,10 @@ class _Commands(click.Group):
         module = importlib.import_module(f"trialog._cli.{_COMMANDS[cmd_name]}")
         command: click.Command = getattr(module, cmd_name)
         return command
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.with_resource(head_start.given(args))
+        return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

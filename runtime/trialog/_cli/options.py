@@ -45,6 +45,12 @@ device_option = click.option(
     callback=lambda _, __, device: Sole(device),
     help="auto takes a GPU if there is one.",
 )
+launcher_option = click.option(
+    "--launcher",
+    type=click.Choice(["local", "ray"]),
+    default="local",
+    help="ray runs the workers on the cluster that RAY_ADDRESS names.",
+)
 fault_option = click.option(
     "--fault",
     "faults",

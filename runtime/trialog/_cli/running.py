@@ -12,8 +12,15 @@ from typing import Any
 import click
 import trio
 
+from trialog._cli import head_start
 from trialog._cli.advice import next_steps
-from trialog._cli.options import current_code_option, device_option, fault_option, set_option
+from trialog._cli.options import (
+    current_code_option,
+    device_option,
+    fault_option,
+    launcher_option,
+    set_option,
+)
 from trialog._cli.preemption import Preemption
 from trialog._cli.progress import showing
 from trialog._cli.rehearsal import rehearse
@@ -30,7 +37,7 @@ _EXIT_CODES = {"invalid_hp": 3, "out_of_memory": 3, "preempted": 75}
 
 
 def _shared_options(command: Callable[..., None]) -> Callable[..., None]:
-    return set_option(fault_option(device_option(current_code_option(command))))
+    return set_option(fault_option(device_option(launcher_option(current_code_option(command)))))
 
 
 @click.command()
@@ -93,9 +100,12 @@ def _advice(folder: Path) -> str:
 
 
 async def _run_to_end(
-    folder: Path, slots: SlotSpec, preemption: Preemption, **opening: Any
+    folder: Path, slots: SlotSpec, preemption: Preemption, launcher: str, **opening: Any
 ) -> TrialState:
-    async with real_runtime(slots, crash=lambda _: os.kill(os.getpid(), signal.SIGKILL)) as runtime:
+    def crash(power_lost: bool) -> None:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    async with real_runtime(slots, None, launcher, early=head_start.take(), crash=crash) as runtime:
         async with runtime.open_trial(folder, retry=True, **opening) as trial, showing(trial):
             with preemption.forwarded_to(trial.preempt):
                 await trial.run()

@@ -173,6 +173,7 @@ class Incarnation:
     async def terminate(self) -> None:
         """Let the shutdown hooks run. Whatever becomes of them, the trial's results stand."""
         self._writing = None
+        self.worker.suspend()  # A checkpoint may have failed in mid-step.
         self.worker.ask(messages.Terminate())
         try:
             while not isinstance(news := await self.worker.listen(math.inf), messages.Reply):

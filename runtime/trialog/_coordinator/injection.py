@@ -2,9 +2,10 @@
 
 import contextlib
 import errno
+import functools
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import trio
 from attrs import Factory, define, evolve
 
 from trialog._coordinator.ledger import Ledger
-from trialog._coordinator.world import Deliver, Process, World
+from trialog._coordinator.world import Deliver, Process, Seat, World
 from trialog._core.faults import Fault, FaultPlan
 from trialog._core.state import State
 from trialog._errors import CoordinatorKilled, StorageError
@@ -73,17 +74,28 @@ class Injector(Ledger):
         self._issued: Workload | None = None
         self._messages = 0
 
+    @property
+    def cores(self) -> int:
+        return self._world.launcher.cores
+
+    def threads_for(self, slots: int) -> int:
+        return self._world.launcher.threads_for(slots)
+
     async def count_gpus(self) -> int:
         return await self._world.launcher.count_gpus()
 
-    async def launch(self, launch: str, device: str, output: Path, deliver: Deliver) -> Process:
-        victim = _Victim(self, deliver)
-        victim.process = await self._world.launcher.launch(
-            launch, device, output, lambda message: self._incoming(victim, message)
-        )
-        self._victims.append(victim)
+    async def launch(self, seats: Sequence[Seat], scratch: Path, output: Path) -> list[Process]:
+        victims = [_Victim(self, seat.deliver, rank=rank) for rank, seat in enumerate(seats)]
+        watched = [
+            seat._replace(deliver=functools.partial(self._incoming, victim))
+            for seat, victim in zip(seats, victims, strict=True)
+        ]
+        processes = await self._world.launcher.launch(watched, scratch, output)
+        for victim, process in zip(victims, processes, strict=True):
+            victim.process = process
+        self._victims += victims
         self._issued = None
-        return victim
+        return list(victims)
 
     def append(self, event: events.Event) -> events.Event:
         for fault in self._due("event", self.count + 1):
@@ -128,8 +140,7 @@ class Injector(Ledger):
     def _traps(self, victim: _Victim, request: messages.Request) -> list[int | None]:
         state, victim.number = self.state, request.number
         match request.command:
-            case messages.Start(rank=rank):
-                victim.rank = rank
+            case messages.Start():
                 cut_short = sum(n for name, n in state.faults.items() if "@restore=" in name)
                 victim.point = "restore", state.starts and state.starts + cut_short
             case messages.Execute(Workload(Workload.Kind.RUN_STEP)):

@@ -1,165 +1,115 @@
 """Workers on this machine, from a fork server that starts when the first is needed."""
 
 import contextlib
-import json
 import os
 import shutil
 import signal
-import socket
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgpack
 import trio
-from attrs import define
 
 from trialog._coordinator.bell import Bell
+from trialog._coordinator.forks import Forks
+from trialog._coordinator.spawning import Spawned
 from trialog._coordinator.switchboard import Switchboard
 from trialog._coordinator.transport import Transport
-from trialog._coordinator.world import Deliver, Process
-from trialog._core.signals import PREEMPTION_SIGNALS
+from trialog._coordinator.world import Process, Seat
 from trialog._errors import TrialogError
 from trialog._store.disk import writing
 from trialog_wire import messages
-from trialog_wire.codec import FROM_SERVER, TO_SERVER, pack
 
-_BOOT = """
-import gc, json, sys
-gc.disable()
-path, *arguments = json.loads(sys.argv.pop())
-sys.path[:] = path
-from trialog._worker.server import main
-main(*arguments)
-"""
-_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
-_DEFAULTS = {
-    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
-    "GLOO_SOCKET_IFNAME": _LOOPBACK,
-    "NCCL_SOCKET_IFNAME": _LOOPBACK,
-}
 _LONGEST_TEMP = 60  # A socket's whole path may be little over 100 bytes.
 _SERVER_TRIES = 4
 
 
-@define
-class _Process:
-    launcher: "LocalLauncher"
-    launch: str
-    pid: int = 0
-
-    def send(self, message: messages.ToWorker) -> None:
-        self.launcher.transport.send(self.launch, message)
-
-    def kill(self, *, want_stack: bool = False) -> None:
-        self.launcher.tell_server(messages.Kill(self.launch, want_stack))
-
-
 class LocalLauncher:
-    def __init__(self, nursery: trio.Nursery, inherited: Sequence[int] = ()) -> None:
-        """`inherited` are descriptors that every worker gets."""
-        self._inherited = inherited
+    def __init__(
+        self, nursery: trio.Nursery, inherited: Sequence[int] = (), early: Spawned | None = None
+    ) -> None:
+        """`inherited` are descriptors that every worker gets. `early` is a server to adopt."""
         self._nursery = nursery
-        self._processes: dict[str, _Process] = {}
+        self._inherited = inherited
         self._switchboard = Switchboard()
-        self._control: socket.socket | None = None
-        self._gpus: int | None = None
+        self._forks: Forks | None = None
         self._exits: list[int] = []
         self._changed = Bell()
         temp = tempfile.gettempdir()
         short = temp if len(os.fsencode(temp)) <= _LONGEST_TEMP else "/tmp"
         with writing(Path(short)):
             self._sockets = tempfile.mkdtemp(prefix="trialog-", dir=short)
-        self.transport = Transport(f"ipc://{self._sockets}/socket", self._switchboard.route)
-        nursery.start_soon(self.transport.receive_forever)
+        self._transport = Transport(self._switchboard.route)
+        self._address = self._transport.listen(f"ipc://{self._sockets}/socket")
+        nursery.start_soon(self._transport.receive_forever)
+        if early:
+            self._start_server(early)
+
+    @property
+    def cores(self) -> int:
+        if hasattr(os, "sched_getaffinity"):
+            return len(os.sched_getaffinity(0))
+        return os.cpu_count() or 1
+
+    def threads_for(self, slots: int) -> int:
+        return max(1, self.cores // slots)
 
     def close(self) -> None:
         """Call this once the nursery has ended."""
-        self.transport.close()
+        self._transport.close()
         shutil.rmtree(self._sockets, ignore_errors=True)
 
     async def count_gpus(self) -> int:
+        return (await self._serving()).gpus or 0
+
+    async def launch(self, seats: Sequence[Seat], scratch: Path, output: Path) -> list[Process]:
+        forks = await self._serving()
+        return [
+            forks.fork(messages.Fork(launch, self._address, device, str(output)), deliver)
+            for launch, device, deliver in seats
+        ]
+
+    async def _serving(self) -> Forks:
         known_exits = len(self._exits)
-        while self._gpus is None:
+        while self._forks is None or self._forks.gpus is None:
             if len(self._exits) - known_exits >= _SERVER_TRIES:
                 raise TrialogError(
                     f"The process that forks workers keeps ending, with code {self._exits[-1]}. "
                     f"Check that `{sys.executable} -c 'import torch'` works."
                 )
-            if self._control is None:
-                self._control, theirs = socket.socketpair()
-                with theirs:
-                    server = self._spawn(theirs)
-                self._nursery.start_soon(self._supervise, server, self._control)
+            if self._forks is None:
+                self._start_server(Spawned(self._inherited))
             await self._changed.wait()
-        return self._gpus
+        return self._forks
 
-    async def launch(self, launch: str, device: str, output: Path, deliver: Deliver) -> Process:
-        await self.count_gpus()
-        process = self._processes[launch] = _Process(self, launch)
-        self._switchboard.connect(launch, deliver)
-        self.tell_server(messages.Fork(launch, self.transport.address, device, str(output)))
-        return process
+    def _start_server(self, server: Spawned) -> None:
+        def write(data: bytes) -> None:
+            with contextlib.suppress(OSError):
+                server.control.sendall(data)
 
-    def tell_server(self, request: messages.ToServer) -> None:
-        # If it has died, its supervisor is about to say so.
-        with contextlib.suppress(OSError):
-            if self._control is not None:
-                self._control.sendall(pack(TO_SERVER.encode(request)))
-
-    def _spawn(self, control: socket.socket) -> subprocess.Popen[bytes]:
-        path = [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100
-        arguments = json.dumps([path, control.fileno(), os.getpid(), self._sockets])
-        environment = {**_DEFAULTS, **os.environ, "PYTHONHASHSEED": "0"}
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTION_SIGNALS)
-        try:
-            return subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT, arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[control.fileno(), *self._inherited],
-                env=environment,
-                start_new_session=True,  # So that it survives a kill of our group, to clean up.
-            )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._forks = Forks(self._transport, self._switchboard, write)
+        self._forks.tell(messages.Sweep(self._sockets))
+        self._nursery.start_soon(self._supervise, server, self._forks)
 
     @trio.lowlevel.enable_ki_protection
-    async def _supervise(self, server: subprocess.Popen[bytes], control: socket.socket) -> None:
+    async def _supervise(self, server: Spawned, forks: Forks) -> None:
         try:
-            reports = msgpack.Unpacker()
             with contextlib.suppress(ConnectionError):
                 while True:
-                    await trio.lowlevel.wait_readable(control)
-                    if not (data := control.recv(1 << 16)):
+                    await trio.lowlevel.wait_readable(server.control)
+                    if not (data := server.control.recv(1 << 16)):
                         break
-                    reports.feed(data)
-                    for report in reports:
-                        self._hear(FROM_SERVER.decode(report))
+                    forks.hear(data)
+                    self._changed.ring()
         finally:
-            self._control = self._gpus = None
-            control.close()
-            server.kill()
-            orphans, self._processes = self._processes, {}
-            for process in orphans.values():
-                if process.pid:
+            self._forks = None
+            server.process.kill()
+            for orphan in forks.alive.values():
+                if orphan.pid:
                     with contextlib.suppress(ProcessLookupError, PermissionError):
-                        os.killpg(process.pid, signal.SIGKILL)
-                self._switchboard.disconnect(messages.Exited(process.launch, -signal.SIGKILL))
+                        os.killpg(orphan.pid, signal.SIGKILL)
+            forks.lose_all("")
             with trio.CancelScope(shield=True):
-                self._exits.append(await trio.to_thread.run_sync(server.wait))
+                self._exits.append(await trio.to_thread.run_sync(server.end))
             self._changed.ring()
-
-    def _hear(self, report: messages.FromServer) -> None:
-        match report:
-            case messages.Serving(gpus):
-                self._gpus = gpus
-                self._changed.ring()
-            case messages.Forked(launch, pid):
-                self._processes[launch].pid = pid
-            case messages.Exited(launch):
-                self.transport.drain()
-                del self._processes[launch]
-                self._switchboard.disconnect(report)

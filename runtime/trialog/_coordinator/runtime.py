@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import importlib.util
 import resource
 import tempfile
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import trio
 
@@ -17,6 +18,7 @@ from trialog._coordinator.journal import Journal
 from trialog._coordinator.ledger import Ledger
 from trialog._coordinator.local import LocalLauncher
 from trialog._coordinator.slots import Slots
+from trialog._coordinator.spawning import Spawned
 from trialog._coordinator.supervisor import Supervisor
 from trialog._coordinator.trial import Trial
 from trialog._coordinator.world import World
@@ -30,6 +32,9 @@ from trialog._store.disk import writing
 from trialog._store.folder import Folder
 from trialog._store.log import LogWriter
 from trialog._store.opening import Opener, Opening
+
+if TYPE_CHECKING:
+    from trialog._coordinator.ray.launcher import RayLauncher
 
 T = TypeVar("T")
 
@@ -243,25 +248,48 @@ async def services() -> AsyncIterator[trio.Nursery]:
 
 
 def open_runtime(
-    slots: SlotSpec = None, *, journal: StrPath | None = None
+    slots: SlotSpec = None,
+    *,
+    journal: StrPath | None = None,
+    launcher: Literal["local", "ray"] = "local",
 ) -> contextlib.AbstractAsyncContextManager[Runtime]:
     """Run trials under trio.
 
-    `slots` is how many run at once: a count, or devices such as `["cuda:0", "cuda:1"]`.
+    `slots` is how many workers run at once: a count, or devices such as `["cuda:0", "cuda:1"]`.
     By default there is one for every GPU, or else one for every core. `journal` is a file in
-    which `record` keeps a scheduler's decisions.
+    which `record` keeps a scheduler's decisions. With `launcher="ray"` the slots are a cluster's.
     """
-    return real_runtime(slots, journal)
+    return real_runtime(slots, journal, launcher)
 
 
 @contextlib.asynccontextmanager
 async def real_runtime(
-    slots: SlotSpec, journal: StrPath | None = None, inherited: Sequence[int] = (), **seams: Any
+    slots: SlotSpec,
+    journal: StrPath | None = None,
+    launcher: str = "local",
+    *,
+    inherited: Sequence[int] = (),
+    early: Spawned | None = None,
+    **seams: Any,
 ) -> AsyncIterator[Runtime]:
-    """`seams` replace parts of the `World`."""
+    """`inherited` and `early` are for the local launcher. `seams` replace parts of the `World`."""
+    if launcher not in ("local", "ray"):
+        raise ConfigError(f"launcher is {launcher!r:.60}. Use local or ray.")
     with contextlib.ExitStack() as afterwards:
-        async with services() as nursery:
-            launcher = LocalLauncher(nursery, inherited)
-            afterwards.callback(launcher.close)
-            async with Runtime(World(launcher, nursery, **seams), slots)._serve(journal) as runtime:
+        async with services() as nursery, contextlib.AsyncExitStack() as stack:
+            chosen = (
+                await stack.enter_async_context(_on_ray(nursery))
+                if launcher == "ray"
+                else LocalLauncher(nursery, inherited, early)
+            )
+            afterwards.callback(chosen.close)
+            async with Runtime(World(chosen, nursery, **seams), slots)._serve(journal) as runtime:
                 yield runtime
+
+
+def _on_ray(nursery: trio.Nursery) -> contextlib.AbstractAsyncContextManager["RayLauncher"]:
+    if importlib.util.find_spec("ray") is None:
+        raise ConfigError("The Ray launcher needs Ray. Install it: pip install 'trialog[ray]'.")
+    from trialog._coordinator.ray.launcher import open_launcher
+
+    return open_launcher(nursery)

@@ -1,7 +1,6 @@
 """Sharing the devices among trials, first come first served."""
 
 import itertools
-import os
 import re
 from collections import deque
 from collections.abc import Sequence
@@ -35,7 +34,9 @@ class Slots:
 
     def check_fits(self, settings: Settings) -> None:
         if not self._sole:
-            self._require_room(settings.resources.slots_per_trial, self._count or _cores())
+            self._require_room(
+                settings.resources.slots_per_trial, self._count or self._launcher.cores
+            )
 
     async def acquire(self, bell: Bell, count: int) -> Claim:
         """All of a trial's slots at once, so that two trials never hold half of what they need."""
@@ -45,7 +46,7 @@ class Slots:
             if self._sole:
                 self._count = count
             elif self._count is None:
-                self._count = await self._launcher.count_gpus() or _cores()
+                self._count = await self._launcher.count_gpus() or self._launcher.cores
             self._require_room(count, self._count)
             self._grant()
             for holder in self._holders:
@@ -85,7 +86,7 @@ class Slots:
         return devices
 
     def share_of_cores(self) -> int:
-        return max(1, _cores() // (self._count or 1))
+        return self._launcher.threads_for(self._count or 1)
 
     def _require_room(self, wanted: int, count: int) -> None:
         if wanted > count:
@@ -115,7 +116,3 @@ def _checked_devices(spec: SlotSpec) -> list[str] | None:
     raise ConfigError(
         f"slots is {spec!r:.80}. Give a count from 1, or a list such as ['cuda:0', 'cuda:1']."
     )
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -10,7 +10,7 @@ import trio
 from attrs import define, evolve
 
 from trialog._coordinator.bell import Bell
-from trialog._coordinator.world import Process, World
+from trialog._coordinator.world import Process, Seat, World
 from trialog_wire import messages
 from trialog_wire.workloads import Failure
 
@@ -36,6 +36,8 @@ class _Rank:
     result: messages.Result | None = None
     written: messages.Written | None = None
     exited: messages.Exited | None = None
+    is_stranded: bool = False
+    """It waits for a rank that has failed."""
 
     @property
     def is_busy(self) -> bool:
@@ -63,10 +65,14 @@ class Worker:
         self._first_exit: _Rank | None = None
 
     async def launch(self, world: World, devices: list[str], output: Path) -> None:
-        for index, device in enumerate(devices):
-            self._ranks.append(rank := _Rank(index))
-            launch = f"{self.scratch.name}-{index}"
-            rank.process = await world.launcher.launch(launch, device, output, self._taker(rank))
+        self._ranks = [_Rank(index) for index in range(len(devices))]
+        seats = [
+            Seat(f"{self.scratch.name}-{rank.index}", devices[rank.index], self._taker(rank))
+            for rank in self._ranks
+        ]
+        processes = await world.launcher.launch(seats, self.scratch, output)
+        for rank, process in zip(self._ranks, processes, strict=True):
+            rank.process = process
 
     @property
     def pids(self) -> list[int]:
@@ -75,11 +81,11 @@ class Worker:
     @property
     def is_in_step(self) -> bool:
         """False once a failure has left some ranks waiting for others."""
-        return not any(rank.is_busy for rank in self._ranks)
+        return not any(rank.is_stranded for rank in self._ranks)
 
     def ask(self, command: messages.Command) -> None:
         self._number += 1
-        self._asked = [rank for rank in self._ranks if not rank.is_busy]
+        self._asked = [rank for rank in self._ranks if not rank.is_stranded]
         self._silence, self._grace_ends = 0.0, math.inf
         for rank in self._asked:
             own = evolve(command, rank=rank.index) if type(command) is messages.Start else command
@@ -155,6 +161,8 @@ class Worker:
                 return int(rank.result.kind == "transient")
             return 0 if isinstance(rank.result, messages.Damaged) else 2 + rank.is_busy
 
+        for rank in self._asked:
+            rank.is_stranded = rank.is_busy
         speaker, self._asked, self._grace_ends = min(self._asked, key=precedence), [], math.inf
         result = speaker.result
         assert result is not None, "some rank has answered"

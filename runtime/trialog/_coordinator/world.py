@@ -2,9 +2,9 @@
 
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import trio
 from attrs import Factory, frozen
@@ -29,10 +29,25 @@ class Process(Protocol):
     def kill(self, *, want_stack: bool = False) -> None: ...
 
 
+class Seat(NamedTuple):
+    """One rank that is to be launched."""
+
+    launch: str
+    device: str
+    deliver: Deliver
+
+
 class Launcher(Protocol):
+    @property
+    def cores(self) -> int: ...
+
+    def threads_for(self, slots: int) -> int:
+        """How many a worker gets by default, in a runtime with so many slots."""
+
     async def count_gpus(self) -> int: ...
 
-    async def launch(self, launch: str, device: str, output: Path, deliver: Deliver) -> Process: ...
+    async def launch(self, seats: Sequence[Seat], scratch: Path, output: Path) -> list[Process]:
+        """All of them or none. They write checkpoints in `scratch`, and print to `output`."""
 
 
 @frozen

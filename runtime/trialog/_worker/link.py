@@ -1,38 +1,60 @@
 """A worker's connection to its coordinator."""
 
+import os
+import signal
 import threading
 
 import zmq
 
 from trialog_wire.codec import FROM_WORKER, MAX_MESSAGE, TO_WORKER
-from trialog_wire.messages import FromWorker, ToWorker
+from trialog_wire.messages import Fork, FromWorker, ToWorker
+
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_HEARTBEAT_MS = 2_000
+_CUT_OFF_MS = 20_000
 
 
 class Link:
     """The main thread listens and speaks. The checkpoint writer speaks on a socket of its own."""
 
-    def __init__(self, address: str, launch: str) -> None:
+    def __init__(self, request: Fork) -> None:
         self._context = zmq.Context()
-        self._address = address
-        self._launch = launch
-        self._main = self._connect(launch)
+        self._request = request
+        self._main = self._connect(request.launch)
         self._side: zmq.Socket[bytes] | None = None
 
     def send(self, message: FromWorker) -> None:
         socket = self._main
         if threading.current_thread() is not threading.main_thread():
-            socket = self._side = self._side or self._connect(f"{self._launch}/writer")
+            socket = self._side = self._side or self._connect(f"{self._request.launch}/writer")
         socket.send(FROM_WORKER.encode(message))
 
     def receive(self) -> ToWorker:
         return TO_WORKER.decode(self._main.recv())
 
     def has_message(self) -> bool:
-        return bool(int(self._main.get(zmq.EVENTS)) & int(zmq.POLLIN))
+        return bool(int(self._main.get(_EVENTS)) & _POLLIN)
 
     def _connect(self, identity: str) -> zmq.Socket[bytes]:
         socket = self._context.socket(zmq.DEALER)
         socket.set(zmq.ROUTING_ID, identity.encode())
         socket.set(zmq.MAXMSGSIZE, MAX_MESSAGE)
-        socket.connect(self._address)
+        if keys := self._request.keys:
+            socket.curve_serverkey = keys.server
+            socket.curve_publickey, socket.curve_secretkey = keys.public, keys.secret
+            # libzmq's own threads answer these, so a busy coordinator is not taken for a lost one.
+            socket.set(zmq.HEARTBEAT_IVL, _HEARTBEAT_MS)
+            socket.set(zmq.HEARTBEAT_TIMEOUT, _CUT_OFF_MS)
+            monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+            threading.Thread(target=_end_when_cut_off, args=(monitor,), daemon=True).start()
+        socket.connect(self._request.address)
         return socket
+
+
+def _end_when_cut_off(monitor: zmq.Socket[bytes]) -> None:
+    """Across machines no parent's death tells a worker that its coordinator is gone."""
+    monitor.recv_multipart()
+    try:
+        os.write(2, b"This worker is cut off from its coordinator, so it ends.\n")
+    finally:
+        os.killpg(0, signal.SIGKILL)

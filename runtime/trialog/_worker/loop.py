@@ -235,4 +235,4 @@ def _claim(device: str) -> torch.device:
 
 def serve(request: messages.Fork, batch: memoryview) -> NoReturn:
     _redirect_output(request.output)
-    _Worker(Link(request.address, request.launch), _claim(request.device), batch).serve()
+    _Worker(Link(request), _claim(request.device), batch).serve()

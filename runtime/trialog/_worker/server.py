@@ -23,7 +23,7 @@ from attrs import define
 
 from trialog._worker import lifetime, loop
 from trialog_wire.codec import FROM_SERVER, TO_SERVER, pack
-from trialog_wire.messages import Exited, Fork, Forked, FromServer, Kill, Serving
+from trialog_wire.messages import Exited, Fork, Forked, FromServer, Kill, Serving, Sweep, ToServer
 
 # torch would import these in each worker, when it first builds an optimizer or seeds.
 _PRELOAD = (
@@ -50,6 +50,7 @@ class _Server:
     def __init__(self, control: socket.socket, coordinator: int) -> None:
         self._control = control
         self._coordinator = coordinator
+        self.leftovers: list[str] = []
         self._children: dict[str, _Child] = {}
         self._wake, self._waker = socket.socketpair()
         self._waker.setblocking(False)
@@ -57,10 +58,10 @@ class _Server:
         signal.signal(signal.SIGCHLD, lambda *_: None)
 
     def serve(self) -> None:
-        self._send(Serving(_count_gpus()))
+        with contextlib.suppress(ConnectionError):  # What it had sent before is still to be read.
+            self._send(Serving(_count_gpus()))
         requests = msgpack.Unpacker()
-        # A fork of the host may hold the socket open, so the parent is watched as well.
-        while os.getppid() == self._coordinator:
+        while True:
             dying = any(child.kill_at for child in self._children.values())
             ready, _, _ = select.select([self._control, self._wake], [], [], 0.05 if dying else 0.5)
             if self._wake in ready:
@@ -70,14 +71,26 @@ class _Server:
                     return
                 requests.feed(data)
                 for request in map(TO_SERVER.decode, requests):
-                    self._fork(request) if isinstance(request, Fork) else self._kill(request)
+                    self._obey(request)
             self._reap()
+            # A fork of the host may hold the socket open, so the parent is watched as well.
+            if os.getppid() != self._coordinator:
+                return
 
     def kill_all(self) -> None:
         for child in self._children.values():
             _kill_group(child.pid)
         for child in self._children.values():
             os.waitpid(child.pid, 0)
+
+    def _obey(self, request: ToServer) -> None:
+        match request:
+            case Fork():
+                self._fork(request)
+            case Kill():
+                self._kill(request)
+            case Sweep(folder):
+                self.leftovers.append(folder)
 
     def _fork(self, request: Fork) -> None:
         batch = memoryview(mmap.mmap(-1, 8)).cast("q")
@@ -159,7 +172,7 @@ def _count_gpus() -> int:
     return max(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), 0)
 
 
-def main(descriptor: int, coordinator: int, sockets: str) -> NoReturn:
+def main(descriptor: int, coordinator: int) -> NoReturn:
     for module in _PRELOAD:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
@@ -175,7 +188,7 @@ def main(descriptor: int, coordinator: int, sockets: str) -> NoReturn:
     except Exception:
         traceback.print_exc()
     server.kill_all()
-    if os.getppid() != coordinator:
-        shutil.rmtree(sockets, ignore_errors=True)
+    for folder in server.leftovers if os.getppid() != coordinator else ():
+        shutil.rmtree(folder, ignore_errors=True)
     sys.stderr.flush()
     os._exit(0)

@@ -3,6 +3,7 @@
 import datetime
 import os
 import socket
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -83,6 +84,9 @@ class Group(Ranks):
         self.local_rank, self.local_size = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
         self.cross_rank = list(dict.fromkeys(hosts)).index(hosts[rank])
         self.cross_size = len(set(hosts))
+        if self.cross_size == 1:
+            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
         apart = device.type == "cuda" and len(set(places)) == size
         backend = "cpu:gloo,cuda:nccl" if apart else "gloo"
         dist.init_process_group(

@@ -7,7 +7,7 @@ import math
 import random
 import signal
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,7 +15,7 @@ import trio
 
 from trialog._coordinator.bell import Bell
 from trialog._coordinator.switchboard import Switchboard
-from trialog._coordinator.world import Deliver, Process
+from trialog._coordinator.world import Process, Seat
 from trialog._store.disk import Disk
 from trialog.testing._worker import Model, SimulatedWorker
 from trialog_wire.messages import Exited, FromWorker, ToWorker
@@ -91,14 +91,22 @@ class Network:
         self._sent = Bell()
         nursery.start_soon(self._deliver_forever)
 
+    @property
+    def cores(self) -> int:
+        return 1
+
+    def threads_for(self, slots: int) -> int:
+        return 1
+
     async def count_gpus(self) -> int:
         return 0
 
-    async def launch(self, launch: str, device: str, output: Path, deliver: Deliver) -> Process:
-        process = self._processes[launch] = _Process(self, launch, next(self._numbers))
-        self.switchboard.connect(launch, deliver)
-        self._nursery.start_soon(process.run)
-        return process
+    async def launch(self, seats: Sequence[Seat], scratch: Path, output: Path) -> list[Process]:
+        for launch, _, deliver in seats:
+            self._processes[launch] = _Process(self, launch, next(self._numbers))
+            self.switchboard.connect(launch, deliver)
+            self._nursery.start_soon(self._processes[launch].run)
+        return [self._processes[seat.launch] for seat in seats]
 
     def at(self, time: float, arrive: Callable[[], None]) -> None:
         heapq.heappush(self._in_flight, (time, next(self._numbers), arrive))

@@ -1,0 +1,69 @@
+"""The workers of one fork server, wherever that runs."""
+
+import signal
+from collections.abc import Callable
+
+import msgpack
+from attrs import define
+
+from trialog._coordinator.switchboard import Switchboard
+from trialog._coordinator.transport import Transport
+from trialog._coordinator.world import Deliver
+from trialog_wire import messages
+from trialog_wire.codec import FROM_SERVER, TO_SERVER, pack
+
+
+@define
+class Fork:
+    server: "Forks"
+    launch: str
+    pid: int = 0
+
+    def send(self, message: messages.ToWorker) -> None:
+        self.server.transport.send(self.launch, message)
+
+    def kill(self, *, want_stack: bool = False) -> None:
+        self.server.tell(messages.Kill(self.launch, want_stack))
+
+
+class Forks:
+    def __init__(
+        self, transport: Transport, switchboard: Switchboard, write: Callable[[bytes], object]
+    ) -> None:
+        """`write` sends bytes to the server. If that has died, `lose_all` is about to be called."""
+        self.transport = transport
+        self.gpus: int | None = None
+        """Known once the server is ready."""
+        self.alive: dict[str, Fork] = {}
+        self._switchboard = switchboard
+        self._write = write
+        self._reports = msgpack.Unpacker()
+
+    def fork(self, request: messages.Fork, deliver: Deliver) -> Fork:
+        process = self.alive[request.launch] = Fork(self, request.launch)
+        self._switchboard.connect(request.launch, deliver)
+        self.tell(request)
+        return process
+
+    def tell(self, request: messages.ToServer) -> None:
+        self._write(pack(TO_SERVER.encode(request)))
+
+    def hear(self, data: bytes) -> None:
+        self._reports.feed(data)
+        for report in map(FROM_SERVER.decode, self._reports):
+            match report:
+                case messages.Serving(gpus):
+                    self.gpus = gpus
+                case messages.Forked(launch, pid):
+                    self.alive[launch].pid = pid
+                case messages.Exited():
+                    self.transport.drain()
+                    self._bury(report)
+
+    def lose_all(self, why: str) -> None:
+        for launch in list(self.alive):
+            self._bury(messages.Exited(launch, -signal.SIGKILL, stack=why))
+
+    def _bury(self, exited: messages.Exited) -> None:
+        del self.alive[exited.launch]
+        self._switchboard.disconnect(exited)

@@ -1,0 +1,1 @@
+"""Workers on a Ray cluster. Only this package imports Ray."""

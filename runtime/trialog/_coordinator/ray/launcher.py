@@ -1,0 +1,228 @@
+"""Ray reserves a trial's slots and keeps a fork server on each node. All else is as at home."""
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import ray
+import trio
+from attrs import Factory, define
+from ray.exceptions import RayError
+from ray.util import scheduling_strategies as strategies
+from ray.util.placement_group import PlacementGroup
+
+from trialog._coordinator.bell import Bell
+from trialog._coordinator.forks import Forks
+from trialog._coordinator.ray import cluster
+from trialog._coordinator.ray.agent import Agent, GpuHolder
+from trialog._coordinator.switchboard import Switchboard
+from trialog._coordinator.transport import ClosedTransport
+from trialog._coordinator.world import Process, Seat
+from trialog._errors import ConfigError, TrialogError
+from trialog_wire import messages
+
+_LOOPBACK = "127.0.0.1"
+_TRIES = 4
+
+
+class _NodeLost(Exception):
+    pass
+
+
+@define(eq=False)
+class _Node:
+    host: str
+    agent: Any
+    forks: Forks
+    unsent: list[bytes]
+    changed: Bell
+    lost: str | None = None
+
+
+@define(eq=False)
+class _Reservation:
+    group: PlacementGroup
+    holders: list[Any] = Factory(list)
+    in_use: int = 0
+
+
+class RayLauncher:
+    def __init__(self, nursery: trio.Nursery, cores: int, gpus: int) -> None:
+        self.cores = cores
+        self._gpus = gpus
+        self._nursery = nursery
+        self._switchboard = Switchboard()
+        self._nodes: dict[str, _Node] = {}
+        self._reservations: set[_Reservation] = set()
+        self._addresses: dict[str, str] = {}
+        self.transport = ClosedTransport(self._switchboard.route)
+        nursery.start_soon(self.transport.receive_forever)
+        nursery.start_soon(self.transport.admit_forever)
+
+    def threads_for(self, slots: int) -> int:
+        return 1
+
+    async def count_gpus(self) -> int:
+        return self._gpus
+
+    async def launch(self, seats: Sequence[Seat], scratch: Path, output: Path) -> list[Process]:
+        for _ in range(_TRIES):
+            reservation = await self._reserve(seats)
+            try:
+                places = await self._prepare(reservation, seats, scratch)
+                return [
+                    self._fork(reservation, seat._replace(device=device), node, output)
+                    for seat, (node, device) in zip(seats, places, strict=True)
+                ]
+            except (RayError, _NodeLost) as error:
+                cause = str(error)
+            finally:
+                self._release_if_unused(reservation)
+        raise TrialogError(
+            f"Ray cannot start a worker. Check that each node imports trialog and torch.\n{cause}"
+        )
+
+    def close(self) -> None:
+        """Call this once the nursery has ended."""
+        self.transport.close()
+
+    def give_back_all(self) -> None:
+        """This blocks."""
+        for node in list(self._nodes.values()):
+            ray.kill(node.agent)
+        for reservation in list(self._reservations):
+            ray.util.remove_placement_group(reservation.group)
+
+    async def _reserve(self, seats: Sequence[Seat]) -> _Reservation:
+        bundles = [{_resource(seat): 1.0} for seat in seats]
+        with trio.CancelScope(shield=True):
+            group = await trio.to_thread.run_sync(ray.util.placement_group, bundles)
+        self._reservations.add(reservation := _Reservation(group))
+        return reservation
+
+    async def _prepare(
+        self, reservation: _Reservation, seats: Sequence[Seat], scratch: Path
+    ) -> list[tuple[_Node, str]]:
+        ids = await cluster.until_placed(reservation.group, _resource(seats[0]))
+        nodes, devices = [await self._node(each) for each in ids], []
+        for index, (seat, node) in enumerate(zip(seats, nodes, strict=True)):
+            while node.forks.gpus is None and node.lost is None:
+                await node.changed.wait()
+            check = node.agent.problem.remote(str(scratch), self._address_for(node))
+            if node.lost is None and (problem := await cluster.result(check)):
+                raise ConfigError(f"The Ray node at {node.host} {problem}.")
+            devices.append("cpu" if seat.device == "cpu" else await _take_gpu(reservation, index))
+        if lost := next((node.lost for node in nodes if node.lost), None):
+            raise _NodeLost(lost)
+        return list(zip(nodes, devices, strict=True))
+
+    def _fork(self, reservation: _Reservation, seat: Seat, node: _Node, output: Path) -> Process:
+        keys = self.transport.admit(seat.launch)
+        reservation.in_use += 1
+
+        def deliver(message: messages.FromWorker | messages.Exited) -> None:
+            if isinstance(message, messages.Exited):
+                self.transport.revoke(keys)
+                reservation.in_use -= 1
+                self._release_if_unused(reservation)
+            seat.deliver(message)
+
+        address = self._address_for(node)
+        request = messages.Fork(seat.launch, address, seat.device, str(output), keys)
+        return node.forks.fork(request, deliver)
+
+    def _release_if_unused(self, reservation: _Reservation) -> None:
+        async def release() -> None:
+            await trio.to_thread.run_sync(ray.util.remove_placement_group, reservation.group)
+            self._reservations.discard(reservation)
+
+        if reservation.in_use == 0:
+            self._nursery.start_soon(release)
+
+    def _address_for(self, node: _Node) -> str:
+        """Nothing listens beyond this machine until a worker is placed there."""
+        own = ray.util.get_node_ip_address()
+        host = _LOOPBACK if node.host == own else own
+        if host not in self._addresses:
+            self._addresses[host] = self.transport.listen(f"tcp://{host}:*")
+        return self._addresses[host]
+
+    async def _node(self, node_id: str) -> _Node:
+        host = (
+            ""
+            if node_id in self._nodes
+            else await trio.to_thread.run_sync(cluster.host_of, node_id)
+        )
+        if node_id not in self._nodes:
+            there = strategies.NodeAffinitySchedulingStrategy(node_id, soft=False)
+            options = {"num_cpus": 0, "max_concurrency": 8, "scheduling_strategy": there}
+            unsent, changed = list[bytes](), Bell()
+
+            def write(data: bytes) -> None:
+                unsent.append(data)
+                changed.ring()
+
+            forks = Forks(self.transport, self._switchboard, write)
+            node = _Node(host, _actor(Agent).options(**options).remote(), forks, unsent, changed)
+            self._nodes[node_id] = node
+            self._nursery.start_soon(self._listen_to, node_id, node)
+            self._nursery.start_soon(self._speak_to, node)
+        return self._nodes[node_id]
+
+    @trio.lowlevel.enable_ki_protection
+    async def _listen_to(self, node_id: str, node: _Node) -> None:
+        cause = "its fork server ended"
+        try:
+            while data := await cluster.result(node.agent.read.remote()):
+                node.forks.hear(data)
+                node.changed.ring()
+        except RayError as error:
+            cause = str(error)
+        node.lost = f"The Ray node at {node.host} was lost: {cause}"
+        del self._nodes[node_id]
+        node.forks.lose_all(node.lost)
+        node.changed.ring()
+        await trio.to_thread.run_sync(ray.kill, node.agent)
+
+    @trio.lowlevel.enable_ki_protection
+    async def _speak_to(self, node: _Node) -> None:
+        """One call at a time, since Ray keeps no order among an actor's threads."""
+        with contextlib.suppress(RayError):
+            while node.lost is None:
+                if data := b"".join(node.unsent):
+                    node.unsent.clear()
+                    await cluster.result(node.agent.write.remote(data))
+                else:
+                    await node.changed.wait()
+        if node.lost is None:  # What it has missed is unknown, so start over.
+            await trio.to_thread.run_sync(ray.kill, node.agent)
+
+
+@contextlib.asynccontextmanager
+async def open_launcher(nursery: trio.Nursery) -> AsyncIterator[RayLauncher]:
+    # In a thread, Ray leaves the host's signal handlers alone.
+    joined = await trio.to_thread.run_sync(cluster.join)
+    launcher = RayLauncher(nursery, cluster.count("CPU"), cluster.count("GPU"))
+    try:
+        yield launcher
+    finally:
+        with trio.CancelScope(shield=True):
+            await trio.to_thread.run_sync(ray.shutdown if joined else launcher.give_back_all)
+
+
+async def _take_gpu(reservation: _Reservation, index: int) -> str:
+    there = strategies.PlacementGroupSchedulingStrategy(reservation.group, index)
+    holder = _actor(GpuHolder).options(num_cpus=0, num_gpus=1, scheduling_strategy=there).remote()
+    reservation.holders.append(holder)
+    return str(await cluster.result(holder.device.remote()))
+
+
+@functools.cache
+def _actor(cls: type) -> Any:
+    return ray.remote(cls)
+
+
+def _resource(seat: Seat) -> str:
+    return "CPU" if seat.device == "cpu" else "GPU"
