@@ -19,6 +19,7 @@ _LONGEST_RESEND = 30.0
 _GRACE = 1.0
 """How long the other ranks may take to follow one that has failed."""
 _WAITING_FOR_PEERS = ("/torch/distributed/", "/pytorch/_ranks.py")
+_WRITING = " in _write\n"
 
 News = messages.Reply | messages.Progress | messages.Written | messages.WriteFailed
 
@@ -42,6 +43,19 @@ class _Rank:
     @property
     def is_busy(self) -> bool:
         return self.request is not None and self.result is None
+
+    @property
+    def stack(self) -> str:
+        return self.exited.stack if self.exited else ""
+
+    @property
+    def owes(self) -> bool:
+        """Whether it had an answer or a checkpoint to give when it was killed."""
+        return self.is_busy or _WRITING in self.stack
+
+    @property
+    def waits(self) -> bool:
+        return any(sign in self.stack for sign in _WAITING_FOR_PEERS)
 
     def send(self, message: messages.ToWorker | None) -> None:
         if self.process and message and not self.exited:
@@ -192,16 +206,18 @@ class Worker:
         return Failure("exit", "WorkerExit", message, exited.batch_idx, None, rank, exited.stack)
 
     def _describe_hang(self) -> Failure:
-        def innocence(rank: _Rank) -> tuple[bool, bool, bool]:
-            stack = rank.exited.stack if rank.exited else ""
-            waits = any(sign in stack for sign in _WAITING_FOR_PEERS)
-            return bool(stack), waits, not rank.is_busy  # A stopped process gives no stack.
-
-        rank = min(self._ranks, key=innocence)
+        # A stopped process gives no stack.
+        suspects = [
+            each for each in self._ranks if not each.stack or (each.owes and not each.waits)
+        ]
+        rank = min(suspects or self._ranks, key=lambda each: (bool(each.stack), not each.owes))
         assert rank.exited, "all were killed"
-        message = (
-            f"{self._name(rank.index)} made no progress for {self._hang_timeout:g} s. "
-            "If it needs longer, raise recovery.hang_timeout."
-        )
-        batch_idx, stack = rank.exited.batch_idx, rank.exited.stack
-        return Failure("hang", "WorkerHang", message, batch_idx, None, rank.index, stack)
+        advice = "If it needs longer, raise recovery.hang_timeout."
+        if rank.waits and len(self._ranks) > 1:
+            advice = (
+                "It waits for ranks that do not come. Each rank must make the same calls of "
+                "backward, step_optimizer and context.distributed."
+            )
+        name, batch_idx = self._name(rank.index), rank.exited.batch_idx
+        message = f"{name} made no progress for {self._hang_timeout:g} s. {advice}"
+        return Failure("hang", "WorkerHang", message, batch_idx, None, rank.index, rank.stack)

@@ -32,12 +32,13 @@ class IndexedData:
         self._batches: Iterator[Batch] = iter(())
         self._until = 0
         try:
-            self.length = setup.ranks.broadcast(self._order.own_length(len(loader)))
+            self._pass_length = self._order.own_length(len(loader))
         except TypeError:
             raise InvalidTrial(
                 "The training loader has no length. Give its sampler a __len__: that is one epoch."
             ) from None
-        if self.length == 0:
+        self.length = setup.ranks.broadcast(self._pass_length)  # A trial's own shards may differ.
+        if self._pass_length == 0:
             raise InvalidTrial(
                 "The training loader is empty. Check the data set, and with drop_last that it "
                 "holds one whole batch for each rank."
@@ -49,7 +50,7 @@ class IndexedData:
             if self._indices is None:
                 in_order = epochs.start(self._setup.settings.curriculum_epochs)
                 self._indices = self._order.endless(
-                    batch_idx, self.length, -(-in_order // self.length)
+                    batch_idx, self._pass_length, -(-in_order // self._pass_length)
                 )
             self._until = epochs.start(epochs.containing(batch_idx) + 1)
             keys = zip(range(batch_idx, self._until), self._indices, strict=False)

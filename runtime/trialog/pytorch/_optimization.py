@@ -33,8 +33,7 @@ class Optimization:
         self._settings = settings
         self._averaged: dict[int, bool] = {}
         self._plan: Updates | None = None
-        self._alone = ranks.size == 1
-        self._updating = self._synced = False
+        self._updating = False
         self._due = 0
         self.models: list[torch.nn.Module] = []
         self.model_names: list[str | None] = []
@@ -82,18 +81,19 @@ class Optimization:
 
     def begin_batch(self, batch_idx: int) -> None:
         self.window.trained += 1
-        self._updating, self._synced = batch_idx >= self._due, self._alone
+        self._updating = batch_idx >= self._due
+        self.replicas.begin_batch(self._updating)
 
     def backward(
         self, loss: torch.Tensor, gradient: Any, retain_graph: bool, create_graph: bool
     ) -> None:
         if scaler := self.precision.automatic:
             loss = scaler.scale(loss)
+        retain_graph = retain_graph or create_graph
         with self.precision.uncast():
-            torch.autograd.backward(loss, gradient, retain_graph or create_graph, create_graph)
-        if self._updating and not self._alone:
-            self.replicas.average_gradients()
-            self._synced = True
+            self.replicas.backward(
+                lambda: torch.autograd.backward(loss, gradient, retain_graph, create_graph)
+            )
 
     def step(
         self, optimizer: torch.optim.Optimizer, clip: ClipGrads | None, zero: bool, scaler: Any
@@ -106,9 +106,7 @@ class Optimization:
             )
         if not self._updating:
             return False
-        if not self._synced:  # The trial has called `backward` on the loss itself.
-            self.replicas.average_gradients()
-        self._synced = self._alone
+        self.replicas.before_step(optimizer)
         if self.window.trained > 1 and self._averaged[id(optimizer)]:
             grads = [each.grad for each in parameters_of(optimizer) if each.grad is not None]
             for grad in grads:
@@ -125,15 +123,13 @@ class Optimization:
         return stepped
 
     def end_batch(self, batch_idx: int) -> None:
-        self.replicas.share_newly_made()
+        self.replicas.end_batch()
         if not self._updating:
             return
         assert self._plan, "batches come after `follow`"
         window, epochs = self.window, self._plan.epochs
         self._due = self._plan.next_from(batch_idx + 1)
         self.precision.end_batch()
-        if not self._alone:
-            self.replicas.share_buffers()
         if self.schedulers:
             step_all(self.schedulers, Mode.STEP_EVERY_BATCH, range(window.since, batch_idx + 1))
             update = range(window.updates, window.updates + 1)

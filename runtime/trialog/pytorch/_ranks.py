@@ -58,6 +58,9 @@ class Ranks:
         """Rank 0's value. All ranks must call this."""
         return value
 
+    def _any(self, flags: list[bool]) -> list[bool]:
+        return flags
+
     def _call_vote(self) -> None:
         self._next_vote = 0
 
@@ -84,7 +87,7 @@ class Group(Ranks):
         self.local_rank, self.local_size = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
         self.cross_rank = list(dict.fromkeys(hosts)).index(hosts[rank])
         self.cross_size = len(set(hosts))
-        if self.cross_size == 1:
+        if self.cross_size == 1:  # gloo and NCCL trust whoever connects.
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
         apart = device.type == "cuda" and len(set(places)) == size
@@ -106,6 +109,11 @@ class Group(Ranks):
         dist.broadcast_object_list(values, 0)
         return values[0]
 
+    def _any(self, flags: list[bool]) -> list[bool]:
+        votes = torch.tensor(flags, dtype=torch.uint8)
+        dist.all_reduce(votes, dist.ReduceOp.MAX)
+        return votes.bool().tolist()
+
     def _agree_to_pause(self, batch_idx: int, wish: bool, urgent: bool) -> bool:
         """Rank 0 decides, and names the batch of the next vote, so quick batches pay for few."""
         if batch_idx < self._next_vote:
@@ -124,7 +132,7 @@ class Group(Ranks):
         for bucket in _buckets(tensors, by_dtype=False):
             # Widest first, so that each lies at a multiple of its own size.
             bucket.sort(key=torch.Tensor.element_size, reverse=True)
-            flat = torch.cat([each.reshape(-1).view(torch.uint8) for each in bucket])
+            flat = torch.cat([each.contiguous().view(-1).view(torch.uint8) for each in bucket])
             dist.broadcast(flat, 0)
             if self.rank:
                 parts = flat.split_with_sizes([each.nbytes for each in bucket])
@@ -136,25 +144,34 @@ class Group(Ranks):
         """The layout follows the parameters alone, so a restored worker sums in the same order."""
         for bucket in _buckets([each for each in parameters if id(each) not in sparse]):
             self._average_dense(bucket)
-        for parameter in parameters:
-            if id(parameter) in sparse:
-                own = None if parameter.grad is None else parameter.grad.coalesce().cpu()
-                if found := [each for each in self.allgather(own) if each is not None]:
-                    parameter.grad = (sum(found[1:], found[0]) / self.size).to(parameter.device)
+        if embeddings := [each for each in parameters if id(each) in sparse]:
+            self._average_sparse(embeddings)
 
     def _average_dense(self, bucket: list[torch.Tensor]) -> None:
-        unused = [i for i, parameter in enumerate(bucket) if parameter.grad is None]
-        grads = [torch.zeros_like(each) if each.grad is None else each.grad for each in bucket]
-        used = grads[0].new_ones(len(bucket))
-        if unused:
-            used[unused] = 0
-        flat = torch.cat([*(grad.reshape(-1) for grad in grads), used]).div_(self.size)
+        """After the gradients come two flags for each: some rank has one, and it is sparse."""
+        grads: list[Any] = [each.grad for each in bucket]
+        odd = [i for i, grad in enumerate(grads) if grad is None or grad.is_sparse]
+        flags = bucket[0].new_zeros(2, len(bucket))
+        flags[0] = 1
+        for i in odd:
+            flags[:, i] = grads[i] is not None
+            grads[i] = torch.zeros_like(bucket[i]) if grads[i] is None else grads[i].to_dense()
+        flat = torch._utils._flatten_dense_tensors([*grads, flags]).div_(self.size)
         dist.all_reduce(flat)
-        *parts, used = flat.split_with_sizes([*(grad.numel() for grad in grads), len(bucket)])
-        torch._foreach_copy_(grads, list(map(torch.Tensor.view_as, parts, grads)))
-        for i in unused:
-            if used[i] != 0:  # One that no rank used keeps no gradient, as on a single slot.
-                bucket[i].grad = grads[i]
+        *parts, flags = torch._utils._unflatten_dense_tensors(flat, [*grads, flags])
+        torch._foreach_copy_(grads, parts)
+        for i in odd:
+            used, is_sparse = flags[:, i].tolist()
+            if used:  # One that no rank used keeps no gradient, as on a single slot.
+                bucket[i].grad = grads[i].to_sparse(1) if is_sparse else grads[i]
+
+    def _average_sparse(self, parameters: list[torch.Tensor]) -> None:
+        grads = (each.grad for each in parameters)
+        own = [g if g is None else (g.coalesce() if g.is_sparse else g).cpu() for g in grads]
+        for parameter, *by_rank in zip(parameters, *self.allgather(own), strict=True):
+            # One that is tied to a dense layer may be dense, and torch wants that on the left.
+            if found := sorted((g for g in by_rank if g is not None), key=lambda g: g.is_sparse):
+                parameter.grad = (sum(found[1:], found[0]) / self.size).to(parameter.device)
 
 
 def _buckets(

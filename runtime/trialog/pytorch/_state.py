@@ -136,7 +136,8 @@ def own_part(state: dict[str, Any], models: list[torch.nn.Module]) -> dict[str, 
     """What a rank other than 0 saves: all but what the averaged gradients keep alike."""
     rest = []
     for model, tensors in zip(models, state["models_state_dict"], strict=True):
-        trained = {name for name, each in model.named_parameters() if each.requires_grad}
+        parameters = model.named_parameters(remove_duplicate=False)
+        trained = {name for name, each in parameters if each.requires_grad}
         rest.append({name: each for name, each in tensors.items() if name not in trained})
     return {key: state[key] for key in _BY_RANK} | {"models_state_dict": rest}
 

@@ -56,7 +56,7 @@ class StreamedData:
         """None ends an epoch that is one pass of unknown length: for all ranks, if for any."""
         batch = self._next(batch_idx)
         if epochs is self.passes:
-            if any(self._ranks.allgather(batch is _END)):
+            if any(self._ranks._any([batch is _END])):
                 self._end_pass()
                 self.passes.starts.append(batch_idx)
                 return None
