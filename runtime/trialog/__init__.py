@@ -60,7 +60,7 @@ _HOMES = {
     "replay": "_blocking",
     "run": "_blocking",
 }
-_SUBMODULES = ("aio", "pytorch", "sync", "testing", "workload")
+_SUBMODULES = ("aio", "metrics", "pytorch", "sync", "testing", "workload")
 
 if not TYPE_CHECKING:
 

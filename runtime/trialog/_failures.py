@@ -14,7 +14,7 @@ from trialog_wire.workloads import Failure, FailureKind
 
 _PACKAGE = Path(__file__).parent
 _OURS = (
-    *(str(_PACKAGE / start) for start in ("_", "pytorch", "testing")),
+    *(str(_PACKAGE / start) for start in ("_", "metrics", "pytorch", "testing")),
     str(Path(trialog_wire.__file__).parent),
     "<frozen importlib",
 )

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Literal
 
-from attrs import frozen
+from attrs import Factory, frozen
 
 from trialog_wire.values import Metrics
 
@@ -39,6 +39,8 @@ class Trained:
     first_nan: int | None = None
     """The first `batch_idx` of this step whose loss was not finite."""
     skipped_updates: int = 0
+    timed: list[str] = Factory(list)
+    """The metrics that follow the clock, and so differ from run to run."""
 
 
 @frozen
@@ -46,6 +48,7 @@ class Validated:
     validation_metrics: Metrics
     num_inputs: int
     stop_requested: bool = False
+    timed: list[str] = Factory(list)
 
 
 @frozen

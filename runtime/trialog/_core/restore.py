@@ -65,6 +65,7 @@ def _pairs(old: Any, new: Any, num_batches: int) -> Iterator[tuple[int, str, obj
     field = "avg_metrics" if isinstance(old, Trained) else "validation_metrics"
     old_metrics, new_metrics = getattr(old, field), getattr(new, field)
     for name in old_metrics | new_metrics:
-        yield last, name, old_metrics.get(name), new_metrics.get(name)
+        if name not in old.timed and name not in new.timed:
+            yield last, name, old_metrics.get(name), new_metrics.get(name)
     yield last, "num_inputs", old.num_inputs, new.num_inputs
     yield last, "stop_requested", old.stop_requested, new.stop_requested

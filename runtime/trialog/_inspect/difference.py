@@ -1,28 +1,38 @@
 """Where two trials' results part."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from attrs import frozen
 
-from trialog._inspect.history import History, MetricRow
+from trialog._inspect.history import History
 from trialog_wire.codec import same_bits
+from trialog_wire.events import WorkloadCompleted
+from trialog_wire.workloads import Trained, Validated
 
 
 @frozen
 class Difference:
     batch_idx: int
-    """For a validation, the batch that follows it."""
+    """For a step, its last batch. For a validation, the batch that follows it."""
     metric: str
     first: Any
     second: Any
 
 
+class _Result(NamedTuple):
+    place: tuple[int, int]
+    """The `batch_idx` of a difference, and for a step its length."""
+    metrics: dict[str, Any]
+    timed: Sequence[str]
+
+
 def first_difference(a: History, b: History) -> Difference | None:
-    """Over the batches that both trained, and the validations and digests at counts both have."""
+    """Over the batches, steps, validations and digests that both have. Timed metrics apart."""
     found = [
-        *_first(zip(a.metrics("batch"), b.metrics("batch"), strict=False), -1),
-        *_first(_at_same_counts(a.metrics("validation"), b.metrics("validation")), 0),
+        *_first(_batches(a), _batches(b)),
+        *_first(_workloads(a, Trained), _workloads(b, Trained)),
+        *_first(_workloads(a, Validated), _workloads(b, Validated)),
     ]
     if not found:
         digests = {each.steps_completed: each.digest for each in a.state.checkpoints}
@@ -34,24 +44,38 @@ def first_difference(a: History, b: History) -> Difference | None:
     return min(found, key=lambda difference: difference.batch_idx, default=None)
 
 
-def _first(pairs: Iterator[tuple[MetricRow, MetricRow]], shift: int) -> list[Difference]:
-    for first, second in pairs:
-        a, b = first["metrics"], second["metrics"]
-        if not same_bits(a, b):
-            for name in a | b:
-                if not same_bits(a.get(name), b.get(name)):
-                    batch_idx = first["steps_completed"] + shift
-                    return [Difference(batch_idx, name, a.get(name), b.get(name))]
+def _batches(history: History) -> Iterator[_Result]:
+    for row in history.metrics("batch"):
+        yield _Result((row["steps_completed"] - 1, 0), row["metrics"], ())
+
+
+def _workloads(history: History, kind: type[Trained | Validated]) -> Iterator[_Result]:
+    for event in history.events():
+        if isinstance(event, WorkloadCompleted) and isinstance(response := event.response, kind):
+            first, count = event.workload.total_batches_processed, event.workload.num_batches
+            if isinstance(response, Trained):
+                yield _Result((first + count - 1, count), response.avg_metrics, response.timed)
+            else:
+                yield _Result((first, 0), response.validation_metrics, response.timed)
+
+
+def _first(a: Iterator[_Result], b: Iterator[_Result]) -> list[Difference]:
+    for first, second in _at_same_places(a, b):
+        if not same_bits(first.metrics, second.metrics):
+            for name in first.metrics | second.metrics:
+                values = first.metrics.get(name), second.metrics.get(name)
+                if not same_bits(*values) and name not in (*first.timed, *second.timed):
+                    return [Difference(first.place[0], name, *values)]
     return []
 
 
-def _at_same_counts(
-    a: Iterator[MetricRow], b: Iterator[MetricRow]
-) -> Iterator[tuple[MetricRow, MetricRow]]:
+def _at_same_places(
+    a: Iterator[_Result], b: Iterator[_Result]
+) -> Iterator[tuple[_Result, _Result]]:
     first, second = next(a, None), next(b, None)
     while first and second:
-        lead = first["steps_completed"] - second["steps_completed"]
-        if lead == 0:
+        here, there = first.place, second.place
+        if here == there:
             yield first, second
-        first = next(a, None) if lead <= 0 else first
-        second = next(b, None) if lead >= 0 else second
+        first = next(a, None) if here <= there else first
+        second = next(b, None) if here >= there else second

@@ -1,10 +1,13 @@
 """Hooks into a trial's life."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from trialog._errors import InvalidTrial
+from trialog.pytorch._context import Parts
 from trialog.pytorch._seeding import Seeds
 
 
@@ -58,6 +61,9 @@ class PyTorchCallback:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
 
+    def _attach(self, parts: Parts, prefixes: Sequence[str]) -> None:
+        """For the ready callbacks, before any restore. Each validation set has a prefix."""
+
 
 class Hooks:
     """Calls one hook of every callback, seeded by where the trial is."""
@@ -69,6 +75,10 @@ class Hooks:
             raise InvalidTrial("build_callbacks must return a dict of names to PyTorchCallbacks.")
         self.callbacks: dict[str, PyTorchCallback] = dict(callbacks)
         self._seeds = seeds
+
+    def attach(self, parts: Parts, prefixes: Sequence[str]) -> None:
+        for callback in self.callbacks.values():
+            callback._attach(parts, prefixes)
 
     def listeners(self, hook: str) -> list[Callable[..., None]]:
         methods = [getattr(callback, hook) for callback in self.callbacks.values()]
@@ -84,3 +94,32 @@ class Hooks:
                 listener()
             else:
                 listener(*arguments)
+
+
+def require_number(
+    callback: PyTorchCallback,
+    name: str,
+    value: Any,
+    least: float = -math.inf,
+    most: float = math.inf,
+    *,
+    whole: bool = False,
+) -> None:
+    kind, noun = (numbers.Integral, "whole number") if whole else (numbers.Real, "number")
+    if not (isinstance(value, kind) and least <= float(value) <= most):
+        ends = {"from": least, "to": most}
+        span = "".join(f" {word} {end:g}" for word, end in ends.items() if math.isfinite(end))
+        raise InvalidTrial(
+            f"{type(callback).__name__} has {name}={value!r:.60}. Give a {noun}{span}."
+        )
+
+
+def chosen_optimizers(callback: PyTorchCallback, parts: Parts, optimizer: Any) -> list[Any]:
+    """The one that a ready callback was given, or else all."""
+    wrapped = parts.optimization.optimizers
+    if optimizer is not None and not any(optimizer is each for each in wrapped):
+        raise InvalidTrial(
+            f"The optimizer of {type(callback).__name__} is not wrapped. "
+            "Pass it to context.wrap_optimizer first."
+        )
+    return wrapped if optimizer is None else [optimizer]

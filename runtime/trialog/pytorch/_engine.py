@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trialog._errors import ConfigError, InvalidTrial
+from trialog._meters.board import BOARD
 from trialog.pytorch import _snapshot
 from trialog.pytorch._callbacks import Hooks
 from trialog.pytorch._context import Parts, PyTorchTrialContext
@@ -21,6 +22,7 @@ from trialog_wire.workloads import Shape, Suspended, Trained, Validated, Workloa
 class Engine:
     def __init__(self, trial_class: Any, setup: Setup, replaying: bool, uuid: str | None) -> None:
         self._setup = setup
+        BOARD.allgather = setup.ranks.allgather
         self._parts = Parts.of(setup, replaying)
         self._seeds = Seeds(setup.settings.reproducibility.experiment_seed, setup.device)
         self._trial = self._build(trial_class)
@@ -32,6 +34,7 @@ class Engine:
         self._training = Training(self._trial, self._parts, self.hooks, self._seeds)
         self._seeds.stream("build validation data")(0)
         self._evaluation = Evaluation.of(self._trial, self._parts, self.hooks)
+        self.hooks.attach(self._parts, self._evaluation.prefixes if self._evaluation else ())
         self._snapshots = _snapshot.Snapshots()
         self.shape = Shape(self._training.data.length, self._evaluation is not None)
 
@@ -66,6 +69,7 @@ class Engine:
             "ranks": self._setup.ranks.size,
             "step": training.step.state_dict(),
             "reducers": self._parts.reducers.state_dict() if training.step.rows else {},
+            "meters": training.logged.state_dict(),
             "data": training.data.state_dict(),
             "stopped_trial": self._setup.trial_id if self.moment.stop_requested else None,
         }
@@ -107,6 +111,9 @@ class Engine:
         self._state.restore(saved)
         self._training.step.load_state_dict(saved["step"])
         self._parts.reducers.load_state_dict(saved["reducers"])
+        ranks = self._setup.ranks
+        if ranks.rank == 0 or ranks.size == saved["ranks"]:  # Else rank 0's would count twice.
+            self._training.logged.load_state_dict(saved["meters"])
         moment.stop_requested = saved["stopped_trial"] == self._setup.trial_id  # Forks go on.
 
 

@@ -12,6 +12,7 @@ from trialog.pytorch._batches import to_device
 from trialog.pytorch._callbacks import Hooks
 from trialog.pytorch._context import Parts
 from trialog.pytorch._data import ValidationData
+from trialog.pytorch._logged import Logged
 from trialog.pytorch._metrics import Columns, named, reduce_all, storable
 from trialog.pytorch._reducers import interleaved
 from trialog.pytorch._seeding import Seeds
@@ -57,23 +58,43 @@ class Evaluation:
             )
         return None
 
+    @property
+    def prefixes(self) -> list[str]:
+        return list(self._sets)
+
     @torch.no_grad()
     def run(self, tick: Tick) -> Validated:
-        moment, inputs = self._parts.moment, 0
+        logged = Logged()
+        with logged.listening(alone=True):
+            return self._run(logged, tick)
+
+    def _run(self, logged: Logged, tick: Tick) -> Validated:
+        moment, inputs, timed = self._parts.moment, 0, []
         metrics: Metrics = {}
         for model in self._parts.optimization.models:
             model.eval()
         self._hooks.run("on_validation_start", moment.batches)
         for prefix, data in self._sets.items():
-            self._parts.reducers.reset()
-            found, count = self._each_batch(data, tick) if self._by_batch else self._whole(data)
-            found |= self._parts.reducers.reduce(training=False)
+            of_set = Logged(prefix) if prefix else logged
+            with of_set.listening(alone=True):
+                found, count = self._one_set(data, tick)
             metrics |= {prefix + name: value for name, value in found.items()}
+            if prefix:
+                metrics |= of_set.news()
+                timed += of_set.timed
             inputs += count
+        metrics |= logged.news()
         self._require_searcher_metric(metrics)
-        self._hooks.run("on_validation_end", moment.batches, metrics)
+        if self._hooks.listeners("on_validation_end"):
+            self._hooks.run("on_validation_end", moment.batches, metrics)
+            metrics |= logged.news()
         moment.stop_requested = any(self._setup.ranks.allgather(moment.stop_requested))
-        return Validated(storable(metrics), inputs, moment.stop_requested)
+        return Validated(storable(metrics), inputs, moment.stop_requested, timed + logged.timed)
+
+    def _one_set(self, data: ValidationData, tick: Tick) -> tuple[Metrics, int]:
+        self._parts.reducers.reset()
+        found, count = self._each_batch(data, tick) if self._by_batch else self._whole(data)
+        return found | self._parts.reducers.reduce(training=False), count
 
     def _whole(self, data: ValidationData) -> tuple[Metrics, int]:
         result: tuple[Metrics, int] = {}, 0

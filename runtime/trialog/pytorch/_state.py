@@ -16,7 +16,7 @@ from trialog.pytorch._snapshot import file_name, read, thaw
 from trialog.pytorch._trial import PyTorchTrial
 
 _FOR_TORCH = ("models_state_dict", "optimizers_state_dict", "tensors")
-_BY_RANK = ("tensors", "modes", "callbacks", "trial", "reducers", "data", "stopped_trial")
+_BY_RANK = ("tensors", "modes", "callbacks", "trial", "reducers", "meters", "data", "stopped_trial")
 
 
 class TrialState:

@@ -13,6 +13,7 @@ from trialog.pytorch._batches import to_device
 from trialog.pytorch._callbacks import Hooks
 from trialog.pytorch._context import Parts
 from trialog.pytorch._data import Batch, IndexedData, is_indexed
+from trialog.pytorch._logged import Logged, declared
 from trialog.pytorch._metrics import average, named
 from trialog.pytorch._seeding import Seeds
 from trialog.pytorch._step import Step
@@ -47,18 +48,28 @@ class Training:
         self.data = training_data(trial, parts, seeds)
         self._epochs = self._moment.epochs = self._calendar()
         self.updates = Updates(setup.settings.optimizations.aggregation_frequency, self._epochs)
-        self.step = Step()
+        self.step, self.logged = Step(), Logged()
+        self._declared = declared()
 
     def run(
         self, workload: Workload, suspend_at: int | None, wants_pause: Callable[[int], bool]
     ) -> Trained | Suspended:
         """Run a step, or the rest of one. `wants_pause` is asked before each batch."""
+        with self.logged.listening(alone=False):
+            return self._run(workload, suspend_at, wants_pause)
+
+    def _run(
+        self, workload: Workload, suspend_at: int | None, wants_pause: Callable[[int], bool]
+    ) -> Trained | Suspended:
         step, first, reducers = self.step, workload.total_batches_processed, self._parts.reducers
         assert first + step.rows == self._moment.batches, "the worker is not at this step"
         may_pause = True
         for batch_idx in range(self._moment.batches, first + workload.num_batches):
             if batch_idx == suspend_at or (
-                wants_pause(batch_idx) and may_pause and (may_pause := reducers.can_be_saved())
+                wants_pause(batch_idx)
+                and may_pause
+                and (may_pause := reducers.can_be_saved())
+                and self.logged.can_be_saved(batch_idx - first, self._declared)
             ):
                 self._merge(first)
                 return Suspended(step.rows, pack(step.columns))
@@ -129,16 +140,17 @@ class Training:
     def _finish(self, first: int) -> Trained:
         self._merge(first)
         step, self.step, moment = self.step, Step(), self._moment
+        logged, self.logged = self.logged, Logged()
         averages: dict[str, Any] = {name: average(each) for name, each in step.columns.items()}
         if self._optimization.precision.scaler is not None:
             averages["skipped_updates"] = step.overflows
-        averages |= self._parts.reducers.reduce(training=True)
+        averages |= self._parts.reducers.reduce(training=True) | logged.news()
         packed = pack(step.columns)
         if self._hooks.listeners("on_training_workload_end"):
             rows = batch_rows(packed, step.rows)
             self._hooks.run("on_training_workload_end", moment.batches, dict(averages), rows)
+            averages |= logged.news()
             moment.stop_requested = any(self._setup.ranks.allgather(moment.stop_requested))
         first_nan = None if step.nan_row is None else first + step.nan_row
-        return Trained(
-            averages, packed, step.inputs, moment.stop_requested, first_nan, step.overflows
-        )
+        stop = moment.stop_requested
+        return Trained(averages, packed, step.inputs, stop, first_nan, step.overflows, logged.timed)

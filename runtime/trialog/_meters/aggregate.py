@@ -1,0 +1,203 @@
+"""One aggregate: meters by key, and the values derived from them."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from trialog._errors import ConfigError
+from trialog._meters.kinds import Mean, Meter, Speed, State, Sum, Tally, Timer
+from trialog._meters.numbers import fetched, taken
+
+Formula = Callable[[Mapping[str, Any]], Any]
+Kind = TypeVar("Kind", bound=Meter)
+
+
+class Meters(Mapping[str, Any]):
+    """The meters of one aggregate, by key."""
+
+    def __init__(self) -> None:
+        self._meters: dict[str, Any] = {}
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self._meters:
+            raise KeyError(f"Nothing was logged as {key}. The keys are {list(self)}.")
+        return self._meters[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._meters, key=lambda key: self._meters[key].priority))
+
+    def __len__(self) -> int:
+        return len(self._meters)
+
+    def get_smoothed_value(self, key: str) -> Any:
+        return self[key].smoothed_value
+
+    def get_smoothed_values(self) -> dict[str, Any]:
+        """By priority, then first use. Keys that begin with `_` are left out."""
+        return {key: self[key].smoothed_value for key in self if not key.startswith("_")}
+
+    def reset(self) -> None:
+        """Clear the values, and keep the keys."""
+        for meter in self._meters.values():
+            meter.reset()
+
+    def state_dict(self) -> dict[str, State]:
+        return {
+            key: {"kind": each.kind, "priority": each.priority, "digits": each.digits}
+            | each.state()
+            for key, each in self._meters.items()
+        }
+
+    def load_state_dict(self, state: Mapping[str, State]) -> None:
+        """A derived value takes the function that it has here already, if any."""
+        self._load([state], formulas(self))
+
+    def _load(self, states: list[Mapping[str, State]], known: Mapping[str, Formula]) -> None:
+        """Take one state, or the merger of each rank's."""
+        self._meters = {}
+        for key in dict.fromkeys(key for state in states for key in state):
+            first, *_ = parts = [state[key] for state in states if key in state]
+            if len(kinds := {part["kind"] for part in parts}) > 1:
+                raise _clash(key, *sorted(kinds)[:2])
+            meter = self._meter(key, _KINDS[first["kind"]], first["priority"], first["digits"])
+            meter.load(parts)
+            if isinstance(meter, Derived):
+                meter.fallback = known.get(key)
+
+    def _meter(self, key: str, kind: type[Kind], priority: float, digits: int | None) -> Kind:
+        """The first log of a key fixes its kind, priority and rounding."""
+        if key not in self._meters:
+            if not isinstance(key, str):
+                raise ConfigError(f"A metric is named {key!r:.60}. Name metrics with text.")
+            if type(priority) not in (int, float) or not isinstance(digits, int | None):
+                raise ConfigError(
+                    f"The metric {key} has priority={priority!r:.30} and round={digits!r:.30}. "
+                    "Give a number, and a whole number or None."
+                )
+            made = self._meters[str(key)] = kind(priority, digits)
+            if isinstance(made, Derived):
+                made.key, made.among = key, self
+        meter: Kind = self._meters[key]
+        if type(meter) is not kind and not {type(meter), kind} <= {Mean, Sum}:
+            raise _clash(key, meter.kind, kind.kind)
+        return meter
+
+    def _settle(self) -> None:
+        for meter in self._meters.values():
+            if isinstance(meter, Tally):
+                meter.settle()
+
+    def _is_timed(self, key: str) -> bool:
+        """For a derived value, this tells of the last time that it was read."""
+        meter = self._meters.get(key)
+        if isinstance(meter, Derived):
+            return any(map(self._is_timed, meter.inputs))
+        return meter is not None and bool(meter.is_timed)
+
+
+class Derived(Meter):
+    """A function cannot be saved, so a state holds its result and what that came from.
+
+    The result stands in until the function is logged again, or those meters change.
+    """
+
+    kind = "derived"
+    key: str
+    among: Meters
+
+    def __init__(self, priority: float, digits: int | None) -> None:
+        super().__init__(priority, digits)
+        self.formula: Formula | None = None
+        self.fallback: Formula | None = None
+        self.times_logged = 0
+        self.inputs: list[str] = []
+        self._saved: State = {"value": None, "sources": None}
+        self._reading = False
+
+    @property
+    def avg(self) -> Any:
+        if not self.is_known:
+            warnings.warn(
+                f"The derived metric {self.key} reads None, as its function was lost in a restore. "
+                "Call log_derived wherever its inputs are logged, or also in the trial's __init__.",
+                stacklevel=1,
+            )
+            return None
+        formula = self.formula or self.fallback
+        return self._apply(formula) if formula else self._saved["value"]
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self.formula or self.fallback) or self._saved["sources"] == self._sources()
+
+    def reset(self) -> None:
+        pass
+
+    def state(self) -> State:
+        saved: State = {"value": None, "sources": None}
+        with contextlib.suppress(Exception):  # Only a reader should meet the function's errors.
+            if self.is_known:
+                saved = {"value": self.avg, "sources": self._sources()}
+        return saved | {"inputs": list(self.inputs), "times_logged": self.times_logged}
+
+    def load(self, states: list[State]) -> None:
+        self._saved = states[0]
+        self.inputs, self.times_logged = list(states[0]["inputs"]), states[0]["times_logged"]
+
+    def _apply(self, formula: Formula) -> Any:
+        if self._reading:
+            raise ConfigError(f"The metric {self.key} is derived from itself. Rename one of them.")
+        self._reading, watched = True, _Watched(self.among)
+        try:
+            value = formula(watched)
+        except (TypeError, ZeroDivisionError):
+            if not any(_is_empty(self.among.get(key)) for key in watched.read):
+                raise
+            value = None
+        finally:
+            self._reading, self.inputs = False, [key for key in watched.read if key != self.key]
+        return None if value is None else fetched([taken(value, self.key)])[0]
+
+    def _sources(self) -> str:
+        """The inputs as text, in which NaN is itself. Those that follow the clock always move."""
+        meters = (self.among.get(key) for key in self.inputs if not self.among._is_timed(key))
+        return repr([m._sources() if isinstance(m, Derived) else m and m.state() for m in meters])
+
+
+class _Watched(Mapping[str, Any]):
+    def __init__(self, meters: Meters) -> None:
+        self._meters = meters
+        self.read: dict[str, None] = {}
+
+    def __getitem__(self, key: str) -> Any:
+        self.read[key] = None
+        return self._meters[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._meters)
+
+    def __len__(self) -> int:
+        return len(self._meters)
+
+
+_KINDS: dict[str, type[Meter]] = {each.kind: each for each in (Mean, Sum, Speed, Timer, Derived)}
+
+
+def derived(meters: Meters) -> dict[str, Derived]:
+    return {key: each for key, each in meters.items() if isinstance(each, Derived)}
+
+
+def formulas(meters: Meters) -> dict[str, Formula]:
+    found = {key: each.formula or each.fallback for key, each in derived(meters).items()}
+    return {key: formula for key, formula in found.items() if formula}
+
+
+def _is_empty(meter: Meter | None) -> bool:
+    if isinstance(meter, Tally):
+        return not meter.count
+    return meter is not None and meter.avg is None
+
+
+def _clash(key: str, first: str, second: str) -> ConfigError:
+    return ConfigError(f"The metric {key} is logged as {first} and as {second}. Use two keys.")

@@ -1,0 +1,39 @@
+"""Logged values: numbers, or tensors that are still on a device."""
+
+import sys
+from typing import Any
+
+from trialog._errors import ConfigError
+
+
+def taken(value: Any, key: str) -> Any:
+    """A Python number, or where reading would make the host wait, a copy with no graph."""
+    if type(value) is float or type(value) is int:
+        return value
+    try:
+        if not getattr(value, "is_cpu", True):
+            return value.detach().reshape(()).clone()
+        number = value.item() if hasattr(value, "item") else value
+        if type(number) is float:
+            return number
+        if not isinstance(number, str | bytes):
+            return int(number) if isinstance(number, int) else float(number)
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    shape = getattr(value, "shape", None)
+    what = f"{value!r:.60}" if shape is None else f"values of shape {list(shape)}"
+    raise ConfigError(f"The metric {key} was given {what}. Log one real number at a time.")
+
+
+def fetched(values: list[Any]) -> list[float]:
+    """What `taken` gave, as numbers, with one transfer for each device and dtype."""
+    numbers = list(values)
+    places: dict[object, list[int]] = {}
+    for index, value in enumerate(values):
+        if not isinstance(value, int | float):
+            places.setdefault((value.device, value.dtype), []).append(index)
+    for indices in places.values():
+        stacked = sys.modules["torch"].stack([values[index] for index in indices])
+        for index, number in zip(indices, stacked.tolist(), strict=True):
+            numbers[index] = number
+    return numbers

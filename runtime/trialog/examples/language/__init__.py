@@ -1,0 +1,1 @@
+"""A language model that uses meters, named validation sets and the ready callbacks."""

@@ -1,0 +1,162 @@
+"""Ready callbacks that act when a validation metric has stopped improving."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from attrs import asdict, define
+
+from trialog._errors import InvalidTrial
+from trialog.pytorch._callbacks import PyTorchCallback, chosen_optimizers, require_number
+from trialog.pytorch._context import Parts
+from trialog_wire.values import plain
+
+
+@define
+class _Record:
+    metric: str
+    smaller_is_better: bool
+    best: float | None = None
+    validations: int = 0
+    waited: int = 0
+    cooldown: int = 0
+
+
+class _Watcher(PyTorchCallback):
+    _record: _Record
+
+    def __init__(
+        self, patience: int, min_delta: float, metric: str | None, smaller_is_better: bool | None
+    ) -> None:
+        require_number(self, "patience", patience, 0, whole=True)
+        require_number(self, "min_delta", min_delta)
+        self._patience = patience
+        self._min_delta = abs(min_delta)
+        self._metric = metric
+        self._smaller_is_better = smaller_is_better
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self._record)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """A record of another metric, from before a fork or an edit, says nothing of this one."""
+        watched = state_dict.get("metric"), state_dict.get("smaller_is_better")
+        if watched == (self._record.metric, self._record.smaller_is_better):
+            self._record = _Record(**state_dict)
+
+    def _attach(self, parts: Parts, prefixes: Sequence[str]) -> None:
+        searcher, who = parts.setup.settings.searcher, type(self).__name__
+        metric = searcher.metric if self._metric is None else self._metric
+        if not metric or not isinstance(metric, str):
+            raise InvalidTrial(f"{who} has no metric. Name one in metric=, or in searcher.metric.")
+        if not prefixes:
+            raise InvalidTrial(
+                f"{who} follows {metric}, but the trial has no validation loader. "
+                "Return one from build_validation_data_loader."
+            )
+        if not metric.startswith(tuple(prefixes)):
+            raise InvalidTrial(
+                f"{who} follows {metric}, which is of no validation set. "
+                f"Begin it with one of {', '.join(prefixes)}."
+            )
+        smaller = self._smaller_is_better
+        if smaller is None:
+            alike = metric.rpartition("/")[2] == (searcher.metric or "").rpartition("/")[2]
+            smaller = searcher.smaller_is_better or not alike
+        self._parts, self._record = parts, _Record(metric, bool(smaller))
+
+    def _improves(self, metrics: dict[str, Any]) -> bool:
+        record, who = self._record, type(self).__name__
+        if record.metric not in metrics:
+            raise InvalidTrial(
+                f"{who} follows {record.metric}, but validation gave {list(metrics)}. "
+                "Name one of those in metric=."
+            )
+        # An earlier callback may have edited the metrics, and differently on each rank.
+        value = self._parts.setup.ranks.broadcast(plain(metrics[record.metric], record.metric))
+        if not isinstance(value, int | float | None):
+            raise InvalidTrial(
+                f"{who} follows {record.metric}, which is {value!r:.60}. Make it a single number."
+            )
+        record.validations += 1
+        if value is None or math.isnan(value):
+            return False
+        sign = 1 if record.smaller_is_better else -1
+        if record.best is not None and sign * value >= sign * record.best - self._min_delta:
+            return False
+        record.best, record.waited = value, 0
+        return True
+
+
+class EarlyStopping(_Watcher):
+    """Ends the trial once `patience` validations in a row have not beaten the best by `min_delta`.
+
+    It follows the searcher's metric, unless `metric` names another.
+    """
+
+    def __init__(
+        self,
+        patience: int,
+        min_delta: float = 0,
+        metric: str | None = None,
+        *,
+        smaller_is_better: bool | None = None,
+    ) -> None:
+        super().__init__(patience, min_delta, metric, smaller_is_better)
+
+    def on_validation_end(self, metrics: dict[str, Any]) -> None:
+        record = self._record
+        if not self._improves(metrics):
+            record.waited += 1
+            if record.waited >= self._patience and record.validations > 1:
+                self._parts.moment.stop_requested = True
+                record.waited = 0  # A fork from here gets its patience anew.
+
+
+class ReduceLROnPlateau(_Watcher):
+    """Multiplies the learning rates by `factor` after `patience` validations with no improvement.
+
+    After a cut, patience runs again from the `cooldown`th validation, as in Keras.
+    """
+
+    def __init__(
+        self,
+        factor: float = 0.1,
+        patience: int = 10,
+        min_delta: float = 1e-4,
+        cooldown: int = 0,
+        min_lr: float = 0,
+        metric: str | None = None,
+        *,
+        smaller_is_better: bool | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+    ) -> None:
+        super().__init__(patience, min_delta, metric, smaller_is_better)
+        require_number(self, "factor", factor, 0, 1)
+        require_number(self, "cooldown", cooldown, 0, whole=True)
+        require_number(self, "min_lr", min_lr, 0)
+        self._factor = factor
+        self._cooldown = cooldown
+        self._min_lr = min_lr
+        self._optimizer = optimizer
+
+    def on_validation_end(self, metrics: dict[str, Any]) -> None:
+        record = self._record
+        record.cooldown = max(record.cooldown - 1, 0)
+        if not self._improves(metrics) and not record.cooldown:
+            record.waited += 1
+            if record.waited >= self._patience:
+                self._cut()
+                record.waited, record.cooldown = 0, int(self._cooldown)
+
+    def _attach(self, parts: Parts, prefixes: Sequence[str]) -> None:
+        super()._attach(parts, prefixes)
+        self._optimizers = chosen_optimizers(self, parts, self._optimizer)
+
+    def _cut(self) -> None:
+        for group in (group for each in self._optimizers for group in each.param_groups):
+            if (rate := float(group["lr"])) > self._min_lr:
+                lower = float(max(rate * self._factor, self._min_lr))
+                is_tensor = torch.is_tensor(group["lr"])
+                group["lr"] = group["lr"].fill_(lower) if is_tensor else lower

@@ -1,0 +1,79 @@
+"""A ready callback that eases the learning rate in."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from trialog._errors import InvalidTrial
+from trialog.pytorch._callbacks import PyTorchCallback, chosen_optimizers, require_number
+from trialog.pytorch._context import Parts
+from trialog.pytorch._streaming import Passes
+
+
+class LearningRateWarmup(PyTorchCallback):
+    """Scales the learning rates by a factor that climbs from `start` to 1 in a straight line.
+
+    `start` is by default one over the number of ranks. The factor follows from the trial's
+    position, and holds only inside `optimizer.step`: schedulers, plateau cuts, checkpoints and
+    forks all deal in the full rate.
+    """
+
+    def __init__(
+        self,
+        epochs: float | None = None,
+        *,
+        updates: int | None = None,
+        start: float | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+    ) -> None:
+        if (epochs is None) == (updates is None):
+            raise InvalidTrial("LearningRateWarmup needs a length. Give it epochs or updates.")
+        require_number(self, "epochs", epochs or 0, 0)
+        require_number(self, "updates", updates or 0, 0, whole=True)
+        require_number(self, "start", start or 0, 0, 1)
+        self._epochs = epochs
+        self._updates = updates
+        self._start = start
+        self._optimizer = optimizer
+        self._full_rates: dict[int, list[Any]] = {}
+
+    @property
+    def factor(self) -> float:
+        """For the batch in training."""
+        done, length = self._progress()
+        start = 1 / self._parts.setup.ranks.size if self._start is None else self._start
+        return start + (1 - start) * done / length if done < length else 1.0
+
+    def _attach(self, parts: Parts, prefixes: Sequence[str]) -> None:
+        if self._epochs and isinstance(parts.moment.epochs, Passes):
+            raise InvalidTrial(
+                "LearningRateWarmup counts epochs, but the training data has no length. "
+                "Give it updates instead, or set records_per_epoch."
+            )
+        self._parts = parts
+        for optimizer in chosen_optimizers(self, parts, self._optimizer):
+            optimizer.register_step_pre_hook(self._lower)
+            optimizer.register_step_post_hook(self._put_back)
+
+    def _progress(self) -> tuple[float, float]:
+        moment = self._parts.moment
+        if not self._epochs:
+            return self._parts.optimization.window.updates + 1, self._updates or 0
+        assert moment.epochs, "the loader is measured before callbacks are attached"
+        batch_idx = moment.batch_idx or 0
+        epoch = moment.epochs.containing(batch_idx)
+        first, following = moment.epochs.start(epoch), moment.epochs.start(epoch + 1)
+        return epoch + (batch_idx - first + 1) / (following - first), self._epochs
+
+    def _lower(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        # A step that calls its base class's runs the hooks twice.
+        if id(optimizer) not in self._full_rates and (factor := self.factor) != 1:
+            self._full_rates[id(optimizer)] = [group["lr"] for group in optimizer.param_groups]
+            for group in optimizer.param_groups:
+                group["lr"] = group["lr"] * factor
+
+    def _put_back(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        rates = self._full_rates.pop(id(optimizer), ())
+        for group, rate in zip(optimizer.param_groups, rates, strict=False):
+            group["lr"] = rate
