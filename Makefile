@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-gpu lint bench
 
 demo: $(READY)
 	$(BIN)/trialog demo
 
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-gpu: $(READY)
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU.')"
+	$(BIN)/pytest -m gpu
 
 lint: $(READY)
 	$(BIN)/ruff format --check .

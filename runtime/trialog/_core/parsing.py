@@ -26,7 +26,9 @@ from trialog_wire.values import UnstorableError, plain
 _CLUSTER_ONLY = frozenset(
     """
     bind_mounts debug description environment integrations labels log_policies pbs profiling
-    project retention_policy slurm workspace searcher.name
+    data_layer project retention_policy security slurm tensorboard_storage workspace searcher.name
+    checkpoint_storage.account_url checkpoint_storage.connection_string
+    checkpoint_storage.container checkpoint_storage.credential
     checkpoint_storage.access_key checkpoint_storage.bucket checkpoint_storage.container_path
     checkpoint_storage.endpoint_url checkpoint_storage.host_path checkpoint_storage.prefix
     checkpoint_storage.propagation checkpoint_storage.save_experiment_best

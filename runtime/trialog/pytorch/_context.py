@@ -1,6 +1,7 @@
 """A trial's view of trialog."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar, overload
@@ -210,7 +211,14 @@ class PyTorchTrialContext:
         return self._config
 
     def get_global_batch_size(self) -> int:
-        return global_batch_size(self._setup.settings)
+        settings = self._setup.settings
+        size = global_batch_size(settings)
+        if size != (asked := settings.hyperparameters["global_batch_size"]):
+            warnings.warn(
+                f"global_batch_size {asked} is rounded down to {size}, to divide among the slots.",
+                stacklevel=1,
+            )
+        return size
 
     def get_per_slot_batch_size(self) -> int:
         return self.get_global_batch_size() // self._setup.settings.resources.slots_per_trial

@@ -77,6 +77,7 @@ class ValidationData:
                 f"build_validation_data_loader returned {type(loader).__name__}. "
                 "Return a torch.utils.data.DataLoader, or a dict of them by name."
             )
+        make_repeatable(loader)
         self._loader = loader
         seed = seeds.stream("validation order", host_only=True)
         shard &= not isinstance(loader.dataset, IterableDataset)
@@ -88,7 +89,10 @@ class ValidationData:
         return self._loader
 
     def count_samples(self) -> int:
-        samples: Any = self._loader.sampler if self._loader.batch_size else self._loader.dataset
+        loader = self._loader
+        samples: Any = (
+            loader.sampler if loader.batch_size and is_indexed(loader) else loader.dataset
+        )
         return len(samples) if hasattr(samples, "__len__") else 0
 
     def batches(self) -> Iterator[tuple[int, Batch]]:
@@ -160,6 +164,14 @@ class _Fetcher(Dataset[Batch | Reported]):
             if isinstance(result, Reported):
                 raise result
             yield result
+
+
+def make_repeatable(loader: DataLoader[Any]) -> None:
+    """For a loader that starts its own children."""
+    # Children that outlive a pass would keep state that no checkpoint holds.
+    vars(loader).update(persistent_workers=False, in_order=True)
+    if loader.num_workers and loader.multiprocessing_context is None:
+        loader.multiprocessing_context = "fork"
 
 
 def is_indexed(loader: object) -> bool:

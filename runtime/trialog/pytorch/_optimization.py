@@ -106,6 +106,7 @@ class Optimization:
             )
         if not self._updating:
             return False
+        self.precision.require_scaled()
         self.replicas.before_step(optimizer)
         if self.window.trained > 1 and self._averaged[id(optimizer)]:
             grads = [each.grad for each in parameters_of(optimizer) if each.grad is not None]

@@ -34,12 +34,7 @@ class Order:
         shard &= not any(isinstance(each, data.DistributedSampler) for each in self._layers)
         self.rank, self.size = (ranks.rank, ranks.size) if shard else (0, 1)
         self._drops_last = bool(getattr(self._sampler, "drop_last", False))
-        owned = [getattr(layer, "generator", None) for layer in (loader, *self._layers)]
-        self._generators = {
-            generator: generator.initial_seed()
-            for generator in owned
-            if isinstance(generator, torch.Generator)
-        }
+        self._generators = generators_of(loader)
 
     def own_length(self, batches: int) -> int:
         """This rank's share of a pass."""
@@ -89,7 +84,8 @@ class Order:
 
     def _sorted_pass(self, number: int) -> list[Any]:
         sampler = self._sampler
-        if type(sampler) is not data.BatchSampler:
+        is_stock = type(sampler).__module__.startswith(("torch.", "torchdata."))
+        if not (is_stock and isinstance(sampler, data.BatchSampler)):
             return sorted(self.one_pass(number))
         self.reseed(number)
         samples = sorted(sampler.sampler)
@@ -102,3 +98,9 @@ def layers_of(loader: data.DataLoader[Any]) -> list[Any]:
     while (inner := getattr(layers[-1], "sampler", None)) is not None:
         layers.append(inner)
     return layers
+
+
+def generators_of(loader: data.DataLoader[Any]) -> dict[torch.Generator, int]:
+    """Those of the loader and its samplers, each with the seed that its author gave it."""
+    owned = [getattr(layer, "generator", None) for layer in (loader, *layers_of(loader))]
+    return {each: each.initial_seed() for each in owned if isinstance(each, torch.Generator)}

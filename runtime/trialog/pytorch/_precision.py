@@ -66,6 +66,18 @@ class Precision:
     def uncast(self) -> Context:
         return torch.autocast(self._device, enabled=False) if self._dtype else _NOTHING
 
+    def load_state_dict(self, state: dict[str, Any], in_window: bool) -> None:
+        self.scaler.load_state_dict(state)
+        if self.automatic and in_window:  # It cannot unscale the saved gradients until it has run.
+            self.automatic.scale(torch.zeros((), device=self._device))
+
+    def require_scaled(self) -> None:
+        if self.automatic and self.automatic.is_enabled() and self.automatic._scale is None:
+            raise InvalidTrial(
+                "In fp16 the loss must be scaled. Call context.backward(loss), not "
+                "loss.backward(), before step_optimizer."
+            )
+
     def step(self, optimizer: torch.optim.Optimizer, scaler: Any) -> bool:
         """Return False if the scaler skipped the update."""
         if scaler is None or not scaler.is_enabled():

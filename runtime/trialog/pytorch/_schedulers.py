@@ -37,6 +37,12 @@ class LRScheduler:
                 "callback's on_validation_end."
             )
 
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        self.scheduler.step(*args, **kwargs)
+
+    def get_last_lr(self) -> list[float]:
+        return list(self.scheduler.get_last_lr())
+
 
 def step_all(schedulers: list[LRScheduler], mode: LRScheduler.StepMode, elapsed: range) -> None:
     """`elapsed` has the indices of the epochs, batches or updates that have gone by."""

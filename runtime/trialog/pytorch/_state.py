@@ -15,7 +15,7 @@ from trialog.pytorch._setup import Setup
 from trialog.pytorch._snapshot import file_name, read, thaw
 from trialog.pytorch._trial import PyTorchTrial
 
-_FOR_TORCH = ("models_state_dict", "optimizers_state_dict", "tensors")
+_FOR_TORCH = ("models_state_dict", "tensors")
 _BY_RANK = ("tensors", "modes", "callbacks", "trial", "reducers", "meters", "data", "stopped_trial")
 
 
@@ -62,7 +62,7 @@ class TrialState:
         self._restore_options(saved)
         parts.window = Window(**saved["window"])
         if parts.precision.scaler and saved["scaler_state_dict"]:
-            parts.precision.scaler.load_state_dict(saved["scaler_state_dict"])
+            parts.precision.load_state_dict(saved["scaler_state_dict"], parts.window.trained > 0)
         for name, (tensor, _) in self._tensors().items():
             if name in saved["tensors"]:
                 _restore_tensor(tensor, **saved["tensors"][name])
@@ -171,10 +171,18 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> 
     optimizer.load_state_dict(state)
     # That casts each moment to its parameter's dtype, which loses bits where the two differ.
     for index, parameter in enumerate(parameters_of(optimizer)):
-        for key, saved in state.get("state", {}).get(index, {}).items():
-            loaded = optimizer.state[parameter].get(key)
-            if torch.is_tensor(saved) and torch.is_tensor(loaded) and loaded.dtype != saved.dtype:
-                optimizer.state[parameter][key] = saved.to(loaded.device)
+        if saved := state.get("state", {}).get(index):
+            optimizer.state[parameter] = _uncast(optimizer.state[parameter], saved)
+
+
+def _uncast(loaded: Any, saved: Any) -> Any:
+    if torch.is_tensor(loaded) and torch.is_tensor(saved):
+        return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
+    if isinstance(loaded, dict) and isinstance(saved, dict):
+        return {key: _uncast(item, saved.get(key)) for key, item in loaded.items()}
+    if type(loaded) in (list, tuple) and type(saved) is type(loaded) and len(saved) == len(loaded):
+        return type(loaded)(map(_uncast, loaded, saved))
+    return saved if isinstance(saved, str) else loaded  # torch garbles text, as any iterable.
 
 
 def _restore_tensor(

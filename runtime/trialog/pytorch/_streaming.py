@@ -1,17 +1,22 @@
 """Training data that can only be read in order."""
 
 import bisect
+import functools
+import inspect
+import random
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
 
 from trialog._core.updates import Calendar
 from trialog._errors import InvalidTrial
-from trialog.pytorch._data import Batch
-from trialog.pytorch._order import layers_of
+from trialog.pytorch._data import Batch, make_repeatable
+from trialog.pytorch._order import generators_of, layers_of
 from trialog.pytorch._seeding import Seeds
 from trialog.pytorch._setup import Setup
 
@@ -43,14 +48,19 @@ class StreamedData:
         self._ranks = setup.ranks
         self._loader = loader
         self._seed = seeds.own(setup.ranks.rank).stream("stream", host_only=True)
-        self._stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        self._stateful = _knows_its_place(loader)
+        self._generators = generators_of(loader) if isinstance(loader, DataLoader) else {}
         self._batches: Iterator[Any] | None = None
         self._pass = self._taken = 0
         self._saved: Any = None
         self.passes = Passes()
         self.length = min(setup.ranks.allgather(_length(loader)))
         if isinstance(loader, DataLoader):
-            _adapt(loader, must_shard=shard and setup.ranks.size > 1)
+            make_repeatable(loader)
+            if shard and setup.ranks.size > 1:
+                _require_sharded(loader)
+            if self._stateful and _has_state(loader.dataset):
+                loader.worker_init_fn = functools.partial(_save_generators, loader.worker_init_fn)
 
     def fetch(self, batch_idx: int, epochs: Calendar) -> Batch | None:
         """None ends an epoch that is one pass of unknown length: for all ranks, if for any."""
@@ -89,8 +99,8 @@ class StreamedData:
         for part in parts + (layers_of(loader) if isinstance(loader, DataLoader) else []):
             if part is not None and hasattr(part, "set_epoch"):
                 part.set_epoch(self._pass)
-        if generator := getattr(loader, "generator", None):
-            generator.manual_seed(self._seed.private(first, 0))
+        for generator, own_seed in self._generators.items():
+            generator.manual_seed(self._seed.private(first, own_seed))
         if resumes := self._stateful and saved is not None:
             loader.load_state_dict(saved)
         batches: Iterator[Any] = iter(loader)
@@ -98,8 +108,9 @@ class StreamedData:
             return batches
         if self._taken:
             warnings.warn(
-                f"The training loader has no state_dict, so {self._taken} batches are read again "
-                "to find its place. torchdata's StatefulDataLoader avoids that.",
+                f"The training data has no state, so {self._taken} batches are read again to find "
+                "its place. To avoid that, give the data set state_dict and load_state_dict, and "
+                "use torchdata's StatefulDataLoader.",
                 stacklevel=1,
             )
         for batch_idx in range(first, first + self._taken):
@@ -123,13 +134,42 @@ def _length(loader: Any) -> int:
         return 0
 
 
-def _adapt(loader: DataLoader[Any], must_shard: bool) -> None:
-    # Children that outlive a pass would keep state that no checkpoint holds.
-    object.__setattr__(loader, "persistent_workers", False)
-    if loader.num_workers and loader.multiprocessing_context is None:
-        loader.multiprocessing_context = "fork"
+def _has_state(part: object) -> bool:
+    return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
+
+
+def _knows_its_place(loader: Any) -> bool:
+    if type(loader).__iter__.__module__.startswith("torchdata.stateful_dataloader"):
+        # With nothing to save it would read the pass again itself, under other seeds.
+        is_generator = inspect.isgeneratorfunction(getattr(loader.dataset, "__iter__", None))
+        return _has_state(loader.dataset) or not is_generator
+    return _has_state(loader)
+
+
+def _save_generators(start_child: Callable[[int], None] | None, child: int) -> None:
+    """A loader child is seeded once a pass, so its generators join its data set's state."""
+    if start_child:
+        start_child(child)
+    info: Any = get_worker_info()
+    save, load = info.dataset.state_dict, info.dataset.load_state_dict
+
+    def state_dict() -> dict[str, Any]:
+        generators = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        return {"own": save(), "generators": generators}
+
+    def load_state_dict(state: dict[str, Any]) -> None:
+        load(state["own"])
+        of_python, of_numpy, of_torch = state["generators"]
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+        torch.set_rng_state(of_torch)
+
+    vars(info.dataset).update(state_dict=state_dict, load_state_dict=load_state_dict)
+
+
+def _require_sharded(loader: DataLoader[Any]) -> None:
     sharded = any(isinstance(layer, DistributedSampler) for layer in layers_of(loader))
-    if must_shard and not sharded and not isinstance(loader.dataset, IterableDataset):
+    if not sharded and not isinstance(loader.dataset, IterableDataset):
         raise InvalidTrial(
             "trialog cannot shard a loader that iterates in its own way. Give it a "
             "DistributedSampler, or if you shard it otherwise, call "

@@ -1,5 +1,6 @@
 """A TensorBoard writer that does not report repeated work twice."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -7,21 +8,18 @@ from trialog._errors import InvalidTrial
 from trialog.pytorch._setup import Moment
 
 
-class _Discard:
-    def __getattr__(self, name: str) -> Any:
-        return lambda *_, **__: None
-
-
 def open_writer(folder: Path, moment: Moment) -> Any:
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:
         raise InvalidTrial(
-            "get_tensorboard_writer needs TensorBoard. Install it: pip install 'trialog[report]'."
+            "get_tensorboard_writer needs TensorBoard. Install it: pip install tensorboard."
         ) from None
 
-    class Writer(SummaryWriter):
-        def _get_file_writer(self) -> Any:
-            return _Discard() if moment.replaying else super()._get_file_writer()  # type: ignore[no-untyped-call]
+    def unless_replaying(method: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: None if moment.replaying else method(*args, **kwargs)
 
-    return Writer(str(folder))
+    # The constructor calls `_get_file_writer` only to open the file early.
+    muted = [name for name in dir(SummaryWriter) if name.startswith(("add_", "_get_file_writer"))]
+    methods = {name: unless_replaying(getattr(SummaryWriter, name)) for name in muted}
+    return type("Writer", (SummaryWriter,), methods)(str(folder))
