@@ -1,0 +1,83 @@
+"""Two ways to disturb a trial: an engine in this process that is rebuilt, and real faults."""
+
+import torch
+
+from support import noisy, results, run
+from trialog._core.parsing import parse
+from trialog.pytorch import _snapshot
+from trialog.pytorch._engine import Engine
+from trialog.pytorch._setup import Setup
+from trialog_wire.codec import batch_rows
+from trialog_wire.workloads import Suspended, Workload
+
+LEAST = {"entrypoint": "in:process", "searcher": {"max_length": 100}}
+
+
+class Driver:
+    """Runs a trial's engine with no worker. `config` has the top-level keys of a config."""
+
+    def __init__(self, trial_class, folder, **config):
+        self._class, self._folder = trial_class, folder
+        self._settings, _ = parse(LEAST | config)
+        self._start(0, None)
+
+    def _start(self, batches, checkpoint):
+        settings = self._settings
+        setup = Setup("id", settings, settings, torch.device("cpu"), self._folder, batches)
+        self.engine = Engine(self._class, setup, False, checkpoint and "uuid")
+        self.engine.start(checkpoint)
+        self.trial = self.engine._trial
+
+    def restore(self):
+        """Save, and go on with a trial that is built afresh from the file."""
+        self.engine.snapshot().write(self._folder / _snapshot.file_name(0))
+        self._start(self.engine.moment.batches, self._folder)
+
+    def train(self, batches, restoring=False):
+        """One step, with a restore before every batch if `restoring`. It sets `rows`."""
+        step = Workload(Workload.Kind.RUN_STEP, 1, batches, self.engine.moment.batches)
+        while True:
+            if restoring:
+                self.restore()
+            pause = self.engine.moment.batches + 1 if restoring else None
+            result = self.engine.train(step, pause, lambda _: False)
+            if not isinstance(result, Suspended):
+                self.rows = batch_rows(result.batch_metrics, batches)
+                return result
+
+    def column(self, name):
+        return [row[name] for row in self.rows]
+
+    def validate(self):
+        return self.engine.validate(lambda: None).validation_metrics
+
+    def state(self):
+        """As text, so that dtypes count and NaN equals itself."""
+        with torch._tensor_str.printoptions(precision=20, threshold=10**6):
+            return repr(self.engine.snapshot().state)
+
+
+def same_when_restored(trial_class, folder, batches, **config):
+    """Check that a restore before every batch changes nothing, and return the restored driver."""
+    calm = Driver(trial_class, folder, **config)
+    expected = calm.train(batches)
+    restored = Driver(trial_class, folder, **config)
+    result = restored.train(batches, restoring=True)
+    assert repr(restored.rows) == repr(calm.rows)
+    assert repr(result) == repr(expected)
+    assert restored.state() == calm.state()
+    return restored
+
+
+def same_under_faults(runtime, folder, overrides, kill=(13,), preempt=(18,)):
+    """Check that kills and preemptions change nothing, and return the disturbed trial's state."""
+    config = noisy(overrides)
+    calm = run(runtime, folder / "calm", config)
+    faults = [f"kill-worker@batch={each}" for each in kill]
+    faults += [f"preempt@batch={each}" for each in preempt]
+    for _ in preempt:
+        assert run(runtime, folder / "disturbed", config, faults=faults).status == "preempted"
+    state = run(runtime, folder / "disturbed", config, faults=faults)
+    assert (state.status, state.restarts) == (calm.status, len(kill))
+    assert repr(results(folder / "disturbed")) == repr(results(folder / "calm"))
+    return state

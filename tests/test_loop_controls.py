@@ -1,0 +1,107 @@
+"""Accumulation by epoch, lengths in updates, a curriculum and several validation sets."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from driving import Driver, same_under_faults, same_when_restored
+from support import noisy, results
+from trialog import ConfigError
+from trialog._core.lengths import Epochs
+from trialog._core.updates import Updates
+from trials.one_weight import Controlled, Tally
+
+sizes = st.integers(1, 6)
+frequencies = sizes | st.lists(sizes, min_size=1, max_size=4).map(tuple)
+
+
+def last_batches(frequency, records, batch_size):
+    """Of each update, by counting."""
+    if isinstance(frequency, int):
+        return list(range(frequency - 1, 200, frequency))
+    ends, epoch = [], 0
+    while len(ends) < 50:
+        size = frequency[min(epoch, len(frequency) - 1)]
+        batches = range(epoch * records // batch_size, (epoch + 1) * records // batch_size)
+        ends += [batches[start : start + size][-1] for start in range(0, len(batches), size)]
+        epoch += 1
+    return ends
+
+
+@given(frequencies, st.integers(1, 30), sizes)
+def test_the_arithmetic_of_updates_agrees_with_counting(frequency, records, batch_size):
+    plan = Updates(frequency, Epochs(records, batch_size))
+    ends = last_batches(frequency, records, batch_size)
+    for batch_idx in range(40):
+        assert plan.within(batch_idx) == sum(end < batch_idx for end in ends)
+        assert plan.next_from(batch_idx) == min(end for end in ends if end >= batch_idx)
+    assert [plan.batches_for(n) for n in range(20)] == [0] + [end + 1 for end in ends[:19]]
+
+
+@pytest.mark.parametrize("frequency", [[2, 0], [], 0, [1.5], [[1]], [True], "2"], ids=repr)
+def test_a_frequency_that_is_not_a_count_is_refused_by_name(frequency):
+    with pytest.raises(ConfigError, match=r"optimizations\.aggregation_frequency must be"):
+        noisy({"optimizations.aggregation_frequency": frequency})
+
+
+@pytest.mark.parametrize(
+    ("length", "frequency", "updates"),
+    [(11, 2, 5), ({"epochs": 3}, 2, 7), ({"epochs": 3}, [1, 2], 11), ({"updates": 4}, [3], 4)],
+)
+def test_a_schedule_can_ask_for_the_total_of_updates(tmp_path, length, frequency, updates):
+    class Asking(Tally):
+        def after_wrapping(self):
+            self.total = self.context.get_total_updates()
+
+    config = {
+        "searcher": {"max_length": length},
+        "optimizations": {"aggregation_frequency": frequency},
+    }
+    assert Driver(Asking, tmp_path, **config).trial.total == updates
+
+
+def test_the_first_epochs_of_a_curriculum_are_in_order(tmp_path):
+    class Shuffled(Tally):
+        size, batch_size, shuffle = 8, 4, True
+
+    driver = same_when_restored(Shuffled, tmp_path, 6, curriculum_epochs=2)
+    plain = Driver(Shuffled, tmp_path)
+    plain.train(6)
+    in_order = [[1, 2, 3, 4], [5, 6, 7, 8]]
+    assert driver.column("samples") == in_order * 2 + plain.column("samples")[4:]
+    assert plain.column("samples")[4:] != in_order
+
+
+def test_the_validation_seed_alone_decides_what_a_validation_draws(tmp_path):
+    def draws(**seeds):
+        driver = Driver(Controlled, tmp_path, reproducibility=seeds)
+        first = driver.validate()["rising/draw"]
+        driver.train(1)
+        assert driver.validate()["rising/draw"] == first
+        return first
+
+    fixed = draws(experiment_seed=1, validation_seed=5)
+    assert fixed == draws(experiment_seed=2, validation_seed=5)
+    assert len({fixed, draws(experiment_seed=1), draws(experiment_seed=2)}) == 3
+
+
+def test_the_controls_work_together_and_under_faults(runtime, tmp_path):
+    """Epochs are 4 batches, so updates end after 1, 2, 3, 4, 7, 8, 11, 12 and 15 batches."""
+    config = {
+        "entrypoint": "one_weight:Controlled",
+        "searcher": {"metric": "falling/error", "max_length": {"updates": 9}},
+        "optimizations": {"aggregation_frequency": [1, 3], "average_aggregated_gradients": False},
+        "min_validation_period": {"updates": 3},
+        "min_checkpoint_period": 5,
+        "curriculum_epochs": 1,
+    }
+    state = same_under_faults(runtime, tmp_path, config, kill=(6, 10), preempt=(13,))
+    got = results(tmp_path / "disturbed")
+    rows = [row["metrics"] for row in got["batch"]]
+    assert [n for n, row in enumerate(rows, 1) if row["stepped"]] == [1, 2, 3, 4, 7, 8, 11, 12, 15]
+    assert [len(row["samples"]) for row in rows[:4]] == [1, 2, 3, 4]
+    assert [rows[n]["weight"] for n in (3, 7, 11)] == [55, 110, 165]
+    assert [row["steps_completed"] for row in got["validation"]] == [3, 8, 15]
+    first = got["validation"][0]["metrics"]
+    assert (first["rising/error"], first["falling/error"]) == (21, -21)
+    assert (state.status, state.best.steps_completed) == ("completed", 15)
