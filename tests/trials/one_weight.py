@@ -1,6 +1,5 @@
 """Trials with one weight, whose every number can be worked out by hand."""
 
-import os
 import random
 from pathlib import Path
 
@@ -140,7 +139,7 @@ class Witness(pytorch.PyTorchCallback):
         def hook(*arguments):
             words = [name, *(str(each) for each in arguments if type(each) is int)]
             if name == "on_checkpoint_write_end":
-                words += os.listdir(Path(*arguments))
+                words += [each.name for each in Path(*arguments).iterdir()]
             with self.file.open("a") as file:
                 print(*words, file=file)
 
