@@ -34,7 +34,7 @@ __all__ = [
     "state_dict",
 ]
 
-_NUMBERS = (float, int)
+_NUMBERS = {float, int}
 
 
 @contextlib.contextmanager
@@ -138,12 +138,13 @@ def load_state_dict(state: Mapping[str, Any]) -> None:
 def _add(
     kind: type[Tally], key: str, value: Any, weight: Any, priority: float, digits: int | None
 ) -> None:
-    on_host = type(value) in _NUMBERS and type(weight) in _NUMBERS
-    if not on_host:
+    if type(value) not in _NUMBERS:
         if value is None:
             return
-        value, weight = taken(value, key), taken(weight, key)
-        on_host = type(value) in _NUMBERS and type(weight) in _NUMBERS
+        value = taken(value, key)
+    if type(weight) not in _NUMBERS:
+        weight = taken(weight, key)
+    on_host = type(value) in _NUMBERS and type(weight) in _NUMBERS
     for meters in BOARD.active:
         meter = meters._meters.get(key)
         if type(meter) is not kind:

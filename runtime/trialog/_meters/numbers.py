@@ -8,8 +8,6 @@ from trialog._errors import ConfigError
 
 def taken(value: Any, key: str) -> Any:
     """A Python number, or where reading would make the host wait, a copy with no graph."""
-    if type(value) is float or type(value) is int:
-        return value
     try:
         if not getattr(value, "is_cpu", True):
             return value.detach().reshape(()).clone()
