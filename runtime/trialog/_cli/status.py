@@ -1,6 +1,7 @@
 """`trialog status`."""
 
 import contextlib
+import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -112,9 +113,24 @@ def _trouble(state: TrialState) -> str:
     return "" if state.diverged_at is None else f"DIVERGED at batch {state.diverged_at}"
 
 
+def _duration(seconds: float) -> str:
+    if not 60 <= seconds < math.inf:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
 def summary(state: TrialState, folder: Path) -> Iterator[str]:
     yield f"{one_line(folder)}: {state.status} after {counted(state.steps_completed)}"
-    rows = {"steps": str(state.step_id), "restarts": str(state.restarts)}
+    rows = {"reason": state.reason} if state.reason else {}
+    if state.status in ("out_of_memory", "invalid_hp") and state.hyperparameters:
+        rows["hparams"] = metrics_line(state.hyperparameters, most=None)
+    if state.epochs is not None:
+        rows["epochs"] = f"{state.epochs:.2f}".removesuffix(".00")
+    rows["time"] = _duration(state.seconds)
+    rows |= {"steps": str(state.step_id), "restarts": str(state.restarts)}
+    if state.skipped_updates:
+        rows["skipped"] = f"{counted(state.skipped_updates, 'update')}, whose gradients overflowed"
     if state.validation_metrics:
         rows["validation"] = f"{metrics_line(state.validation_metrics)} (after {state.last_val})"
     if state.best:

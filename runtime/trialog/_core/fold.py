@@ -8,7 +8,7 @@ from attrs import evolve
 from trialog._core.parsing import recorded
 from trialog._core.restarts import extend, verdict
 from trialog._core.settings import Searcher, Settings
-from trialog._core.state import Checkpoint, Revision, State, Streak, Validation
+from trialog._core.state import Checkpoint, Revision, State, Stopwatch, Streak, Validation
 from trialog_wire import events
 from trialog_wire.workloads import RUNTIME, Failure, Position, Saved, Trained, Validated, Workload
 
@@ -28,7 +28,12 @@ def apply(state: State, event: events.Event) -> State:
             return _completed(state, event)
         case events.WorkloadSuspended(workload, response):
             batches = workload.total_batches_processed + response.batches_done
-            return state._replace(answered=event.seq, steps_completed=batches, suspended=workload)
+            return state._replace(
+                answered=event.seq,
+                steps_completed=batches,
+                suspended=workload,
+                worked_at=event.time,
+            )
         case events.CheckpointCommitted():
             return _committed(state, event)
         case events.CheckpointDropped(uuid):
@@ -41,7 +46,7 @@ def apply(state: State, event: events.Event) -> State:
                 return state._replace(invalid_hp="after saving", failure=failure)
             return state._replace(invalid_hp="at once", failure=failure)
         case events.WorkerLost() | events.WorkloadFailed() | events.CheckpointFailed():
-            return _failed(state, event.failure)
+            return _failed(state._replace(worked_at=event.time), event.failure)
         case events.WorkerStarted():
             return _started(state, event)
         case events.Diverged(batch_idx):
@@ -52,11 +57,19 @@ def apply(state: State, event: events.Event) -> State:
         case events.TargetReached():
             return state._replace(reached=event)
         case events.TrialOpened():
-            return state._replace(opened=event, streak=_NO_FAILURES)
+            return state._replace(
+                opened=event, streak=_NO_FAILURES, stopwatch=Stopwatch(state.seconds)
+            )
         case events.TrialResumed():
-            return state._replace(status="running", failure=state.invalid_hp and state.failure)
+            return state._replace(
+                status="running",
+                failure=state.invalid_hp and state.failure,
+                stopwatch=Stopwatch(state.seconds, event.time),
+                worked_at=event.time,
+            )
         case events.TrialHalted(status, failure):
-            return state._replace(status=status, failure=failure)
+            stopwatch = Stopwatch(state.stopwatch.read(event.time))
+            return state._replace(status=status, failure=failure, stopwatch=stopwatch)
         case events.TrialAmended():
             return _amended(state, event, state.revision.trial_id)
         case events.TrialForked():
@@ -85,11 +98,12 @@ def _completed(state: State, event: events.WorkloadCompleted) -> State:
             step_id=workload.step_id,
             steps_completed=workload.total_batches_processed + workload.num_batches,
             suspended=None,
+            worked_at=event.time,
             skipped_updates=state.skipped_updates + response.skipped_updates,
             first_nan=response.first_nan if state.first_nan is None else state.first_nan,
         )
     if isinstance(response, Validated):
-        return _validated(state._replace(answered=event.seq), response)
+        return _validated(state._replace(answered=event.seq, worked_at=event.time), response)
     return _answered_checkpoint(state, workload, response)
 
 
@@ -136,6 +150,7 @@ def _committed(state: State, event: events.CheckpointCommitted) -> State:
         checkpoints=tuple(sorted((*state.checkpoints, new), key=lambda each: each.position)),
         last_ckpt=max(state.last_ckpt, event.position.batches),
         commits=state.commits + 1,
+        worked_at=event.time,
     )
 
 
@@ -155,9 +170,12 @@ def _failed(state: State, failure: Failure) -> State:
 
 def _started(state: State, event: events.WorkerStarted) -> State:
     is_current = event.revision == len(state.revisions) - 1
+    if state.stopwatch.since is None:  # A trial that was interrupted logs no TrialResumed.
+        state = state._replace(stopwatch=Stopwatch(state.seconds, event.time))
     return state._replace(
         shape=event.shape if is_current else state.shape,
         starts=state.starts + 1,
+        worked_at=event.time,
         threads=state.threads or event.threads,
         environment=state.environment or event.environment,
     )

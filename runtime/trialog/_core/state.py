@@ -51,6 +51,17 @@ class Streak:
     repeated: bool = False
 
 
+@frozen
+class Stopwatch:
+    """Time spent running: that of the stretches which have ended, and when this one began."""
+
+    earlier: float = 0.0
+    since: float | None = None
+
+    def read(self, now: float) -> float:
+        return self.earlier + (0.0 if self.since is None else max(0.0, now - self.since))
+
+
 class State(NamedTuple):
     """A named tuple, since the fold copies it for every event."""
 
@@ -90,6 +101,9 @@ class State(NamedTuple):
     environment: Mapping[str, str] | None = None
     opened: TrialOpened | None = None
     forked: TrialForked | None = None
+    stopwatch: Stopwatch = Stopwatch()
+    worked_at: float = 0.0
+    """The time of the latest work, up to which a stretch counts if its coordinator dies."""
 
     @property
     def revision(self) -> Revision:
@@ -108,6 +122,10 @@ class State(NamedTuple):
         """As `steps_completed`, but up to the end of a suspended step."""
         step = self.suspended
         return step.total_batches_processed + step.num_batches if step else self.steps_completed
+
+    @property
+    def seconds(self) -> float:
+        return self.stopwatch.read(self.worked_at)
 
     @property
     def has_ended(self) -> bool:

@@ -1,11 +1,14 @@
 """The frozen values that callers get."""
 
+import copy
 from pathlib import Path
 from typing import Any, Self
 
-from attrs import frozen
+from attrs import field, frozen
 
+from trialog._core.lengths import epochs
 from trialog._core.state import Checkpoint, State, Status
+from trialog._errors import ConfigError
 from trialog._store.folder import Folder
 from trialog_wire.workloads import Failure
 
@@ -32,6 +35,7 @@ class Best:
     metric: float | None
     uuid: str | None
     path: Path | None
+    validation_metrics: dict[str, Any]
 
 
 @frozen
@@ -54,6 +58,13 @@ class TrialState:
     checkpoints: tuple[SavedCheckpoint, ...]
     diverged_at: int | None
     failure: Failure | None
+    reason: str | None
+    """Why the trial ended, in words. None while there is more to do."""
+    epochs: float | None
+    """`steps_completed` in epochs, or None where an epoch's length is not known."""
+    seconds: float = field(eq=False)
+    """Time spent running, which leaves out pauses and waits for a slot."""
+    hyperparameters: dict[str, Any]
 
     @classmethod
     def of(cls, state: State, folder: Folder) -> Self:
@@ -62,7 +73,8 @@ class TrialState:
         if state.best:
             count = state.best.steps_completed
             kept = {each.steps_completed: (each.uuid, each.path) for each in checkpoints}
-            best = Best(count, state.best.metric, *kept.get(count, (None, None)))
+            uuid, path = kept.get(count, (None, None))
+            best = Best(count, state.best.metric, uuid, path, dict(state.best.metrics))
         return cls(
             name=state.settings.name,
             status=state.status,
@@ -78,7 +90,36 @@ class TrialState:
             checkpoints=checkpoints,
             diverged_at=state.diverged_at,
             failure=state.failure,
+            reason=_reason(state),
+            epochs=_epochs(state),
+            seconds=state.seconds,
+            hyperparameters=copy.deepcopy(dict(state.settings.hyperparameters)),
         )
+
+
+def _reason(state: State) -> str | None:
+    match state.status:
+        case "completed":
+            return f"it reached max_length ({state.settings.searcher.max_length})"
+        case "stopped":
+            return "it asked to stop" if state.stop_requested else "its scheduler stopped it"
+        case "invalid_hp":
+            return "it refused its hyperparameters"
+        case "out_of_memory":
+            return "it ran out of memory"
+        case "failed":
+            return "the restart policy gave up"
+    return None
+
+
+def _epochs(state: State) -> float | None:
+    try:
+        calendar = epochs(state.settings, state.shape.loader_length if state.shape else 0)
+    except ConfigError:
+        return None
+    whole = calendar.containing(state.steps_completed)
+    start, end = calendar.start(whole), calendar.start(whole + 1)
+    return whole + (state.steps_completed - start) / (end - start)
 
 
 @frozen
