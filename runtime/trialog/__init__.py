@@ -65,7 +65,7 @@ _SUBMODULES = ("aio", "metrics", "pytorch", "sync", "testing", "workload")
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in _SUBMODULES:
+        if name in (*_SUBMODULES, "tune"):  # `dir` leaves that out, since it needs an extra.
             return importlib.import_module(f"trialog.{name}")
         if name in _HOMES:
             return getattr(importlib.import_module(f"trialog.{_HOMES[name]}"), name)
