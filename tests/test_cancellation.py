@@ -52,9 +52,9 @@ class Canceller(trio.abc.Instrument):
 @pytest.fixture(autouse=True)
 def nothing_astray(undisturbed):
     host = psutil.Process()
-    descriptors, children = host.num_fds(), set(host.children(recursive=True))
+    descriptors, children = host.num_fds(), len(host.children(recursive=True))
     yield
-    assert set(host.children(recursive=True)) <= children
+    assert len(host.children(recursive=True)) == children  # The fork server, and its spare.
     wait_for(lambda: host.num_fds() <= descriptors)  # ZeroMQ closes its own on a thread.
 
 

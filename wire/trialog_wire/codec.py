@@ -84,25 +84,23 @@ class Codec(Generic[T]):
         return value
 
 
-def _write(value: Any, tagged: bool) -> Any:
-    layout = _layout(value.__class__)
-    if layout is None:
-        return value
-    fields = {_TAG: type(value).__name__} if tagged else {}
-    for name, in_union in layout:
-        fields[name] = _write(getattr(value, name), in_union)
+def _write(value: Any, tagged: bool) -> dict[str, Any]:
+    names, nested = _layout(value.__class__)
+    fields: dict[str, Any] = {_TAG: type(value).__name__} if tagged else {}
+    for name in names:
+        fields[name] = getattr(value, name)
+    for name, in_union in nested:
+        if fields[name] is not None:
+            fields[name] = _write(fields[name], in_union)
     return fields
 
 
 @functools.cache
-def _layout(cls: Any) -> list[tuple[str, bool]] | None:
-    if not attrs.has(cls):
-        return None
-    return [
-        (field.name, len(_members(field.type)) > 1)
-        for field in attrs.fields(cls)
-        if not field.metadata.get("framed")
-    ]
+def _layout(cls: Any) -> tuple[list[str], list[tuple[str, bool]]]:
+    """The names of the fields; and those that hold a class, with whether it is one of several."""
+    members = {f.name: _members(f.type) for f in attrs.fields(cls) if not f.metadata.get("framed")}
+    nested = [(name, len(of) > 1) for name, of in members.items() if attrs.has(of[0])]
+    return list(members), nested
 
 
 def _members(annotation: object) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from attrs import Factory, frozen
+from attrs import Factory, field, frozen
 
 from trialog_wire.workloads import (
     Failure,
@@ -184,13 +184,13 @@ ToWorker = Request | Suspend | Act
 FromWorker = Hello | Reply | Progress | Trapped | Debugging | Written | WriteFailed
 
 
-@frozen(repr=False)
+@frozen
 class Keys:
     """For CURVE: the coordinator's public key, and the pair of one launch."""
 
     server: bytes
     public: bytes
-    secret: bytes
+    secret: bytes = field(repr=False)
 
 
 @frozen

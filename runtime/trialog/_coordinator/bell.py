@@ -1,8 +1,11 @@
 """Waiting for something to change."""
 
+import contextlib
 import math
 
 import trio
+
+_FOREVER = contextlib.nullcontext()
 
 
 class Bell:
@@ -19,7 +22,7 @@ class Bell:
         return await self.wait_until(trio.current_time() + seconds)
 
     async def wait_until(self, deadline: float) -> bool:
-        with trio.move_on_at(deadline):
+        with trio.move_on_at(deadline) if deadline < math.inf else _FOREVER:
             await self._waiters.park()
             return True
         return False

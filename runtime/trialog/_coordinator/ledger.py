@@ -23,7 +23,7 @@ class AsyncLog:
     def __init__(self, world: World, writer: LogWriter) -> None:
         self._world = world
         self._writer = writer
-        self._syncing = trio.Lock()
+        self._is_syncing = False
         self._sync_started = False
         self._advanced = Bell()
         self._closed = False
@@ -42,9 +42,16 @@ class AsyncLog:
     async def sync(self) -> None:
         """Return once everything appended so far is on disk."""
         wanted = self._writer.count
-        async with self._syncing:
-            if self._writer.synced < wanted:
+        if self._writer.synced < wanted:
+            await self._until_no_sync()
+        if self._writer.synced < wanted:
+            if self._closed:
+                raise TrialogError(f"{self._writer.path} was closed before it was synced.")
+            self._is_syncing = True
+            try:
                 await self._sync()
+            finally:
+                self._is_syncing = False
                 self._advanced.ring()
         if self._writer.error:
             raise copy.copy(self._writer.error)
@@ -59,13 +66,13 @@ class AsyncLog:
         self._writer.seal(self._world.now())
 
     async def rest(self, *, keep_lock: bool) -> None:
-        async with self._syncing:
-            self._writer.rest(keep_lock=keep_lock)
+        await self._until_no_sync()
+        self._writer.rest(keep_lock=keep_lock)
 
     async def close(self) -> None:
-        async with self._syncing:
-            self._closed = True
-            self._writer.close()
+        await self._until_no_sync()
+        self._closed = True
+        self._writer.close()
         self._advanced.ring()
 
     def read(self, since: int = 0, *, durable: bool = False) -> Iterator[Event]:
@@ -91,6 +98,11 @@ class AsyncLog:
                 yield event
             since = events[-1].seq + 1
 
+    async def _until_no_sync(self) -> None:
+        """In place of a lock, which would cost each sync a turn of the event loop."""
+        while self._is_syncing:
+            await self._advanced.wait()
+
     async def _sync(self) -> None:
         end = self._writer.end
         await self._world.offload(lambda: self._writer.sync(end))
@@ -99,8 +111,7 @@ class AsyncLog:
     async def _sync_behind(self) -> None:
         # The writer keeps the error, and gives it to whoever next appends or syncs.
         with contextlib.suppress(TrialogError):
-            if not self._closed:
-                await self.sync()
+            await self.sync()
         self._sync_started = False
 
 

@@ -46,6 +46,7 @@ class _Worker:
         self._writer: threading.Thread | None = None
         self._suspend = False
         self._traps: list[int | None] = []
+        self._anticipated = False
         self._listen_at = 0.0
         self._report_at = 0.0
 
@@ -183,6 +184,7 @@ class _Worker:
         if now >= self._report_at:
             self._report_at = now + _PROGRESS_SECONDS
             self._link.send(messages.Progress(self._engine.moment.batches))
+            self._anticipated = self._anticipated or self._engine.anticipate_snapshot()
 
     def _save(self, save: messages.Save) -> Saved:
         if self._writer:

@@ -22,6 +22,7 @@ import torch
 from attrs import define
 
 from trialog._worker import lifetime, loop
+from trialog._worker.warming import warm_up
 from trialog_wire.codec import FROM_SERVER, TO_SERVER, pack
 from trialog_wire.messages import Exited, Fork, Forked, FromServer, Kill, Serving, Sweep, ToServer
 
@@ -30,6 +31,7 @@ _PRELOAD = (
     "torch._dynamo",
     "torch._inductor.config",
     "torch.profiler._cupti_monitor",
+    "torch.utils.serialization",
     "numpy.random",
 )
 _STACK_SIGNAL = signal.SIGQUIT
@@ -43,6 +45,8 @@ class _Child:
     batch: memoryview
     """Shared with the worker, so that even a crash has a batch."""
     stack: IO[bytes]
+    orders: socket.socket
+    """Takes the request that turns a spare into a worker."""
     kill_at: float | None = None
 
 
@@ -52,6 +56,8 @@ class _Server:
         self._coordinator = coordinator
         self.leftovers: list[str] = []
         self._children: dict[str, _Child] = {}
+        self._spare: _Child | None = None
+        self._gpus = _count_gpus()
         self._wake, self._waker = socket.socketpair()
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
@@ -59,7 +65,7 @@ class _Server:
 
     def serve(self) -> None:
         with contextlib.suppress(ConnectionError):  # What it had sent before is still to be read.
-            self._send(Serving(_count_gpus()))
+            self._send(Serving(self._gpus))
         requests = msgpack.Unpacker()
         while True:
             dying = any(child.kill_at for child in self._children.values())
@@ -72,40 +78,55 @@ class _Server:
                 requests.feed(data)
                 for request in map(TO_SERVER.decode, requests):
                     self._obey(request)
+                if self._children and self._spare is None:
+                    self._spare = self._fork(warm=not self._gpus)  # Warming may touch CUDA.
             self._reap()
             # A fork of the host may hold the socket open, so the parent is watched as well.
             if os.getppid() != self._coordinator:
                 return
 
     def kill_all(self) -> None:
-        for child in self._children.values():
+        everyone = [*self._children.values(), *filter(None, [self._spare])]
+        for child in everyone:
             _kill_group(child.pid)
-        for child in self._children.values():
+        for child in everyone:
             os.waitpid(child.pid, 0)
 
     def _obey(self, request: ToServer) -> None:
         match request:
             case Fork():
-                self._fork(request)
+                self._employ(request)
             case Kill():
                 self._kill(request)
             case Sweep(folder):
                 self.leftovers.append(folder)
 
-    def _fork(self, request: Fork) -> None:
+    def _employ(self, request: Fork) -> None:
+        child, self._spare = self._spare, None
+        if child and os.waitpid(child.pid, os.WNOHANG)[0]:
+            child.orders.close()
+            child.stack.close()
+            child = None
+        child = self._children[request.launch] = child or self._fork(warm=False)
+        with child.orders, contextlib.suppress(ConnectionError):
+            child.orders.sendall(TO_SERVER.encode(request))
+        self._send(Forked(request.launch, child.pid))
+
+    def _fork(self, *, warm: bool) -> _Child:
         batch = memoryview(mmap.mmap(-1, 8)).cast("q")
         batch[0] = -1
         stack = tempfile.TemporaryFile()  # noqa: SIM115
-        server = os.getpid()
+        server, (ours, theirs) = os.getpid(), socket.socketpair()
         if (pid := os.fork()) == 0:
-            self._become_worker(request, server, batch, stack)
+            ours.close()
+            self._become_worker(theirs, server, batch, stack, warm)
+        theirs.close()
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)  # Here too, so that the group exists before any kill.
-        self._children[request.launch] = _Child(pid, batch, stack)
-        self._send(Forked(request.launch, pid))
+        return _Child(pid, batch, stack, ours)
 
     def _become_worker(
-        self, request: Fork, server: int, batch: memoryview, stack: IO[bytes]
+        self, orders: socket.socket, server: int, batch: memoryview, stack: IO[bytes], warm: bool
     ) -> NoReturn:
         try:
             os.setpgid(0, 0)
@@ -119,6 +140,11 @@ class _Server:
             faulthandler.enable(stack)
             faulthandler.register(_STACK_SIGNAL, stack)
             lifetime.shield_from_signals()
+            if warm:
+                warm_up()
+            with orders, orders.makefile("rb") as file:
+                request = TO_SERVER.decode(file.read())
+            assert isinstance(request, Fork), request
             loop.serve(request, batch)
         except BaseException:
             stack.write(traceback.format_exc().encode(errors="replace"))

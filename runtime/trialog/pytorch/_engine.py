@@ -5,6 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch.utils._pytree import tree_leaves
+
 from trialog._errors import ConfigError, InvalidTrial
 from trialog._meters.board import BOARD
 from trialog.pytorch import _snapshot
@@ -61,6 +64,21 @@ class Engine:
         self._parts.optimization.replicas.share_newly_made()
         self._parts.flush()
         return result
+
+    def anticipate_snapshot(self) -> bool:
+        """Return False if it is too early, since an optimizer makes its state at an update."""
+        optimization = self._parts.optimization
+        if optimization.window.updates == 0:
+            return False
+        weights = {each for model in optimization.models for each in model.parameters()}
+        states = [
+            state
+            for each in optimization.optimizers
+            for state in getattr(each, "state", {}).values()
+        ]
+        moments = [each for state in states for each in tree_leaves(state) if torch.is_tensor(each)]
+        self._snapshots.anticipate([*weights, *moments])
+        return True
 
     def snapshot(self) -> _snapshot.Snapshot:
         """A copy of this rank's state, which holds until the next call."""

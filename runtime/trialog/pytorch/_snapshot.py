@@ -1,6 +1,10 @@
 """A copy of a trial's state that training cannot change, and that loads with no pickled code."""
 
 import collections
+import contextlib
+import mmap
+import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +17,8 @@ from trialog._errors import InvalidTrial
 
 _TAG = "trialog:"
 _MAX_DEPTH = 64
+_BULK_BYTES = 1 << 20
+_POPULATE = getattr(mmap, "MAP_POPULATE", 0)
 _ATOMS = (type(None), bool, float, complex, str, torch.dtype, torch.device, torch.Size)
 _MAPS = (dict, collections.OrderedDict, collections.Counter)
 
@@ -39,7 +45,21 @@ class Snapshots:
     def __init__(self) -> None:
         self._buffers: dict[str, torch.Tensor] = {}
         self._spare: dict[str, torch.Tensor] = {}
+        self._mapped: dict[int, list[mmap.mmap]] | None = collections.defaultdict(list)
         self._copies: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def anticipate(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Have memory for copies of these mapped in the background, ahead of the first snapshot."""
+        sizes = [each.nbytes for each in tensors if _is_bulk(each)]
+        if sizes and not self._buffers:
+            threading.Thread(target=self._map_ahead, args=(sizes,), daemon=True).start()
+
+    def _map_ahead(self, sizes: list[int]) -> None:
+        with contextlib.suppress(OSError):
+            for size in sizes:
+                if (mapped := self._mapped) is not None:
+                    # Shared, so that forking a loader child does not make its pages fault again.
+                    mapped[size].append(mmap.mmap(-1, size, mmap.MAP_SHARED | _POPULATE))
 
     def take(self, state: dict[str, Any]) -> Snapshot:
         if not torch.cuda.is_initialized():
@@ -57,7 +77,7 @@ class Snapshots:
         try:
             return {key: self._copy(value, key, 0) for key, value in state.items()}
         finally:
-            self._spare, self._copies = {}, {}
+            self._spare, self._copies, self._mapped = {}, {}, None
 
     def _copy(self, value: Any, path: str, depth: int) -> Any:
         kind = type(value)
@@ -113,7 +133,10 @@ class Snapshots:
     def _buffer(self, path: str, like: torch.Tensor) -> torch.Tensor:
         buffer = self._spare.pop(path, None)
         if buffer is None or (buffer.shape, buffer.dtype) != (like.shape, like.dtype):
-            buffer = torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)
+            if self._mapped and _is_bulk(like) and (ready := self._mapped.get(like.nbytes)):
+                buffer = torch.frombuffer(ready.pop(), dtype=like.dtype).view(like.shape)
+            else:
+                buffer = torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)
         self._buffers[path] = buffer
         return buffer
 
@@ -169,6 +192,12 @@ def digest(snapshot: dict[str, Any]) -> str:
                 dense = tensor.int_repr() if tensor.is_quantized else tensor.to_dense()
                 hasher.update(dense.contiguous().view(-1).view(torch.uint8).numpy().data)
     return hasher.hexdigest()
+
+
+def _is_bulk(tensor: torch.Tensor) -> bool:
+    if torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided:
+        return False
+    return tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes >= _BULK_BYTES
 
 
 def _unsavable(path: str, problem: str) -> InvalidTrial:

@@ -1,0 +1,25 @@
+"""A spare worker's use of its wait: a fresh fork pays for each page when it first touches it."""
+
+import io
+
+import torch
+
+from trialog._core.parsing import parse, recorded, unparse
+from trialog.pytorch._seeding import Seeds
+
+
+def warm_up() -> None:
+    """Starts no thread pool and calls neither BLAS nor autograd, so a trial cannot tell."""
+    recorded(unparse(parse({"entrypoint": "a:B", "searcher": {"max_length": 1}})[0]))
+    Seeds(0, torch.device("cpu")).stream("")(0)
+    model = torch.nn.Linear(2, 2).to("cpu")
+    optimizer = torch.optim.SGD(model.parameters())
+    model.weight.grad = next(iter(torch.utils.data.DataLoader(torch.ones(2, 2), 2, True)))  # type: ignore[arg-type]
+    optimizer.step()
+    optimizer.zero_grad()
+    file = io.BytesIO()
+    torch.save([model.state_dict(), optimizer.state_dict()], file)
+    file.seek(0)
+    weights, moments = torch.load(file, weights_only=True)
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(moments)
