@@ -21,7 +21,8 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	$(BIN)/python bench/run.py
+	$(BIN)/pip install --quiet --editable ".[dev,bench]"
+	$(BIN)/python bench/run.py $(ARGS)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

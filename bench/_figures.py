@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from attrs import frozen
@@ -15,6 +15,7 @@ class Effort:
     rounds: int
     quick: bool
     """Only show that the benchmark works."""
+    peers: bool = True
 
     def turns(self, sides: Sequence[T]) -> Iterator[T]:
         """Each side once a round. The order flips, so that drift favours none."""
@@ -32,8 +33,9 @@ class Figure:
 
     @property
     def summary(self) -> str:
-        median, least, most = (f(self.samples) for f in (statistics.median, min, max))
-        return f"{median:.3g} {self.unit}".rstrip() + f" ({least:.3g} to {most:.3g})"
+        median, least, most = (rounded(f(self.samples)) for f in (statistics.median, min, max))
+        spread = f" ({least} to {most})" if len(self.samples) > 1 else ""
+        return f"{median} {self.unit}".rstrip() + spread
 
     @property
     def meets_target(self) -> bool:
@@ -42,8 +44,17 @@ class Figure:
     @property
     def verdict(self) -> str:
         bounds = {"at least": self.at_least, "at most": self.at_most}
-        target = [f"{words} {bound:g}" for words, bound in bounds.items() if math.isfinite(bound)]
+        target = [f"{words} {bound:,g}" for words, bound in bounds.items() if math.isfinite(bound)]
         return f"{'ok' if self.meets_target else 'MISSED'}: {', '.join(target)}" if target else ""
+
+
+def rounded(value: float) -> str:
+    return f"{float(f'{value:.3g}'):,.10g}"
+
+
+def by_side(what: str, samples: Mapping[str, Sequence[float]], unit: str) -> Iterator[Figure]:
+    """One figure for each side. The chart finds them by these names."""
+    return (Figure(f"{what}: {side}", values, unit) for side, values in samples.items())
 
 
 def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:

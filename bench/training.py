@@ -1,25 +1,47 @@
-"""An MLP under `trialog run`, with its log and checkpoints, against a bare loop."""
+"""Throughput with log and checkpoints on, and the time from a launch to the first batch."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
-from _figures import Effort, Figure, ratios
-from _mlp import PERIOD, bare_command, prepare, running, trial_command
+from _figures import Effort, Figure, by_side, ratios
+from _sides import BARE, PERIOD, TRIALOG, TUNE, Job, finished, milliseconds_a_batch, sides
+
+_WIDE_WARM_UP = 10
 
 
 def measure(effort: Effort, scratch: Path) -> Iterator[Figure]:
-    prepare(scratch)
-    batches = PERIOD + (200 if effort.quick else 3000)  # The first period is a warm-up.
-    pace: dict[str, list[float]] = {"bare": [], "trialog": []}
-    for turn, side in enumerate(effort.turns(list(pace))):
-        name = f"{side}-{turn}"
-        if side == "bare":
-            command = bare_command(name, batches, PERIOD)
-        else:
-            command = trial_command(scratch, name, batches, PERIOD)
-        with running(scratch, name, command) as run:
-            first, *_, last = run.finish()
-        pace[side].append(1000 * (last.time - first.time) / (last.batches - first.batches))
-    yield Figure("a batch in the bare loop", pace["bare"], "ms")
-    yield Figure("a batch under trialog", pace["trialog"], "ms")
-    yield Figure("speed against the bare loop", ratios(*pace.values()), at_least=0.85)
+    everyone = sides(effort.peers)
+    launch: dict[str, list[float]] = {side: [] for side in everyone}
+    if effort.peers:  # The first job starts Ray, so no later one shows a launch.
+        run = finished(scratch, TUNE, Job(batches=1, step=1))
+        launch[TUNE].append(run.stamps()[0].time - run.launched)
+
+    def paces(job: Job, warm_up: int) -> dict[str, list[float]]:
+        pace: dict[str, list[float]] = {side: [] for side in everyone}
+        for side in effort.turns(everyone):
+            run = finished(scratch, side, job)
+            pace[side].append(milliseconds_a_batch(run.stamps(), warm_up))
+            if side != TUNE:
+                launch[side].append(run.stamps()[0].time - run.launched)
+        return pace
+
+    pace = paces(Job(batches=PERIOD + (100 if effort.quick else 2000)), PERIOD)
+    yield from by_side("MLP batch", pace, "ms")
+    yield Figure("MLP, speed against the bare loop", _speed(pace, BARE), at_least=0.95)
+    for peer in everyone[2:]:
+        yield Figure(f"MLP, speed against {peer}", _speed(pace, peer), at_least=1)
+
+    batches = 2 * _WIDE_WARM_UP if effort.quick else 3 * PERIOD
+    wide = Job(net="wide", batches=batches, step=min(batches, PERIOD), stamp_every=_WIDE_WARM_UP)
+    pace = paces(wide, _WIDE_WARM_UP)
+    yield from by_side("wide MLP batch", pace, "ms")
+    yield Figure("wide MLP, speed against the bare loop", _speed(pace, BARE), at_least=0.99)
+
+    yield from by_side("launch to first batch", launch, "s")
+    yield Figure(
+        "launch, over the bare loop's", ratios(launch[TRIALOG], launch[BARE]), at_most=1.15
+    )
+
+
+def _speed(pace: dict[str, list[float]], other: str) -> list[float]:
+    return ratios(pace[other], pace[TRIALOG])

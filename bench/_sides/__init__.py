@@ -1,0 +1,181 @@
+"""Runs one job under trialog, a bare loop or a peer, and reads its times. It imports no torch.
+
+The other modules of this folder run in the processes that are timed.
+"""
+
+import contextlib
+import itertools
+import json
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from attrs import asdict, frozen
+
+from _sides import tune_client
+
+BARE, TRIALOG, LIGHTNING, TUNE = "bare loop", "trialog", "Lightning", "Ray Tune"
+CALLS = "trialog, called"
+"""A trio program that makes one call for each step."""
+PERIOD = 100
+ENDLESS = 10**9
+
+_HERE = Path(__file__).resolve().parent
+_SCRIPTS = {BARE: "work.py", LIGHTNING: "on_lightning.py", CALLS: "on_calls.py"}
+_PATIENCE = 300
+_numbers = itertools.count()
+
+
+@frozen(kw_only=True)
+class Job:
+    net: str = "mlp"
+    batches: int
+    step: int = PERIOD
+    """Batches for each report of the loss."""
+    stamp_every: int = PERIOD
+    save_batches: int = PERIOD
+    """Batches between checkpoints; 0 is off. The bare loop ignores it."""
+    save_seconds: float = 0
+    trials: int = 1
+    reuse_actors: bool = False
+    ballast_megabytes: int = 0
+    device: str = "cpu"
+    deterministic: bool = False
+    """Whether the bare loop takes trialog's settings for determinism."""
+    shrunk: bool = False
+    """Makes a net that is meant for a GPU small enough for a CPU."""
+
+
+class Stamp(NamedTuple):
+    """A process had trained this many batches at this time of the monotonic clock."""
+
+    pid: int
+    batches: int
+    time: float
+
+
+class Run:
+    def __init__(self, folder: Path, launched: float, poll: Callable[[], int | None]) -> None:
+        self.folder = folder
+        self.launched = launched
+        self._poll = poll
+        self._stamps: list[Stamp] = []
+        self._offset = 0
+
+    @property
+    def ended(self) -> bool:
+        return self._poll() is not None
+
+    def finish(self) -> list[Stamp]:
+        self._wait(lambda: self.ended)
+        if self._poll():
+            raise self._failure()
+        return self.stamps()
+
+    def first(self, wanted: Callable[[Stamp], bool]) -> Stamp:
+        self._wait(lambda: any(map(wanted, self.stamps())))
+        return next(filter(wanted, self._stamps))
+
+    def stamps(self) -> list[Stamp]:
+        with (self.folder / "stamps").open("rb") as file:
+            file.seek(self._offset)
+            for line in file.read().split(b"\n")[:-1]:
+                self._offset += len(line) + 1
+                pid, batches, moment = line.split()
+                self._stamps.append(Stamp(int(pid), int(batches), float(moment)))
+        return self._stamps
+
+    def _wait(self, done: Callable[[], bool]) -> None:
+        """Stamps carry their own times, so the polling adds nothing to a figure."""
+        deadline = time.monotonic() + _PATIENCE
+        while not done():
+            if (self.ended and not done()) or time.monotonic() > deadline:
+                raise self._failure()
+            time.sleep(0.05)
+
+    def _failure(self) -> RuntimeError:
+        return RuntimeError(f"The run did not get there:\n{(self.folder / 'output').read_text()}")
+
+
+def sides(peers: bool) -> list[str]:
+    return [BARE, TRIALOG, LIGHTNING, TUNE] if peers else [BARE, TRIALOG]
+
+
+def milliseconds_a_batch(stamps: list[Stamp], warm_up: int = PERIOD) -> float:
+    first, *_, last = (stamp for stamp in stamps if stamp.batches >= warm_up)
+    return 1000 * (last.time - first.time) / (last.batches - first.batches)
+
+
+def finished(scratch: Path, side: str, job: Job) -> Run:
+    with running(scratch, side, job) as run:
+        run.finish()
+    return run
+
+
+@contextlib.contextmanager
+def running(scratch: Path, side: str, job: Job, again: Run | None = None) -> Iterator[Run]:
+    """`again` is an earlier run, from whose checkpoint this one goes on."""
+    folder = again.folder if again else _prepare(scratch, job)
+    if side == TUNE:
+        with tune_client.submitted(folder) as (launched, poll):
+            yield Run(folder, launched, poll)
+        return
+    if side == TRIALOG:
+        arguments = ["-m", "trialog", "run", "config.json", "--device", job.device]
+    else:
+        arguments = [str(_HERE / _SCRIPTS[side])]
+    launched = time.monotonic()
+    with (
+        (folder / "output").open("wb") as output,
+        subprocess.Popen(
+            [sys.executable, *arguments], cwd=folder, stdout=output, stderr=output
+        ) as process,
+    ):
+        try:
+            yield Run(folder, launched, process.poll)
+        finally:
+            process.terminate()
+
+
+def script_output(scratch: Path, script: str, job: Job) -> str:
+    command = [sys.executable, str(_HERE / script)]
+    return subprocess.check_output(command, cwd=_prepare(scratch, job), text=True)
+
+
+def _prepare(scratch: Path, job: Job) -> Path:
+    if not (digits := scratch / "digits.npz").exists():
+        save_digits(digits)
+    (folder := scratch / f"run-{next(_numbers)}").mkdir()
+    values = asdict(job) | {"folder": str(folder), "digits": str(digits)}
+    config = {
+        "name": "trial",
+        "entrypoint": "on_trialog.py:Trial",
+        "data": values,
+        "searcher": {"max_length": job.batches},
+        "scheduling_unit": job.step,
+        "min_checkpoint_period": job.save_batches,
+        "optimizations": {"precision": "bf16" if job.net == "transformer" else "fp32"},
+        "resources": {"threads": 1},
+    }
+    if job.save_seconds:
+        config["recovery"] = {"checkpoint_interval": job.save_seconds}
+    (folder / "job.json").write_text(json.dumps(values))
+    (folder / "config.json").write_text(json.dumps(config))
+    for name in ("on_trialog.py", "work.py", "nets.py"):
+        shutil.copy(_HERE / name, folder)
+    for name in ("stamps", "output"):
+        (folder / name).touch()
+    return folder
+
+
+def save_digits(path: Path) -> None:
+    """As arrays, so that no timing includes the import of scikit-learn."""
+    import numpy as np
+    from sklearn.datasets import load_digits
+
+    images, labels = load_digits(return_X_y=True)
+    np.savez(path, images=(images / 16).astype("float32"), labels=labels)
