@@ -43,6 +43,8 @@ ON_TWO_RANKS = {
     "searcher.metric": "double",
     "data.callbacks": ["EarlyStopping(2)", "LearningRateWarmup(1)", "ReduceLROnPlateau(0.5, 1)"],
 }
+RARE = "metrics.log_derived('rare', lambda meters: meters['samples'].sum)"
+IN_BATCH_0 = {"data.also": f"index or {RARE}"}
 
 
 def config(overrides=None):
@@ -147,13 +149,19 @@ def test_two_ranks_merge_sums_and_weights_and_decide_alike(runtime, tmp_path):
 
 
 def test_a_step_that_could_lose_a_function_is_not_suspended(runtime, calm, tmp_path):
-    rare = "index or metrics.log_derived('rare', lambda meters: meters['samples'].sum)"
     with contextlib.suppress(trialog.Preempted):
-        run(runtime, tmp_path, config({"data.also": rare}), faults=["preempt@batch=1"])
+        run(runtime, tmp_path, config(IN_BATCH_0), faults=["preempt@batch=1"])
     history = trialog.read(tmp_path)
     assert [row["rare"] for row in rows(history, "training")] == [3]
     found = first_difference(calm, history)
     assert (found.batch_idx, found.metric, found.second) == (2, "rare", 3)
+
+
+def test_a_function_that_is_logged_in_init_survives_a_suspension(runtime, tmp_path):
+    declared = config(IN_BATCH_0 | {"data.built": RARE, "searcher.max_length": 3})
+    history = run_through(runtime, tmp_path, declared, ["preempt@batch=1"])
+    assert events(tmp_path, "WorkloadSuspended")
+    assert [row["rare"] for row in rows(history, "training")] == [3]
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,7 @@ class Metered(pytorch.PyTorchTrial):
     def __init__(self, context):
         self.context = context
         self.data = context.get_data_config()
+        exec(self.data.get("built", ""), {"metrics": metrics})
         zeros = {name: torch.zeros((), dtype=torch.float64) for name in WEIGHTS}
         self.weights = context.wrap_model(torch.nn.ParameterDict(zeros))
         rate = context.get_hparams().get("lr", 1.0)
