@@ -21,6 +21,7 @@ class Precision:
         self._device = device.type
         self._dtype = _DTYPES.get(precision)
         self._casts_models = False
+        self._entered: list[Context] = []
         self._stepped = False
         self.automatic = torch.amp.GradScaler(self._device) if precision == "fp16" else None
         """The scaler that trialog drives."""
@@ -44,7 +45,7 @@ class Precision:
     def adopt(self, model: torch.nn.Module) -> None:
         if not self._casts_models:
             return
-        entered: list[Context] = []
+        entered = self._entered  # Shared, since a copy of a model has its hooks as well.
 
         def enter(*_: object) -> None:
             entered.append(torch.autocast(self._device, torch.float16))

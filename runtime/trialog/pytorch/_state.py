@@ -169,6 +169,7 @@ def _pairs(kind: str, built: list[Any], saved: list[Any]) -> list[tuple[Any, Any
 
 def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
     optimizer.load_state_dict(state)
+    vars(optimizer)["_opt_called"] = True  # Else a scheduler warns that it has never stepped.
     # That casts each moment to its parameter's dtype, which loses bits where the two differ.
     for index, parameter in enumerate(parameters_of(optimizer)):
         if saved := state.get("state", {}).get(index):

@@ -1,0 +1,49 @@
+"""Tied, lazy, sparse, compiled and adversarial models go on with the same bits."""
+
+import pytest
+import torch
+
+from driving import Driver, same_under_faults, same_when_restored
+from trialog.pytorch._weights import read_weights
+from trials import models
+
+WINDOWS_OF_TWO = {"optimizations": {"aggregation_frequency": 2}}
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["Tied", "Lazy", "Sparse", "SparseMomentum", "Unfreezing", "Averaged", "Nested", "Adversarial"],
+)
+def test_a_restore_before_every_batch_changes_nothing(tmp_path, name):
+    driver = same_when_restored(getattr(models, name), tmp_path, 7, **WINDOWS_OF_TWO)
+    assert driver.column("stepped") == [False, True] * 3 + [False]
+
+
+def test_tied_weights_are_saved_once_and_stay_tied(tmp_path):
+    driver = Driver(models.Tied, tmp_path)
+    driver.train(2, restoring=True)
+    assert driver.trial.model[3].weight is driver.trial.model[0].weight
+    weights = read_weights(tmp_path, None)
+    assert weights["3.weight"].data_ptr() == weights["0.weight"].data_ptr()
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # The compiler itself reads it.
+@pytest.mark.parametrize("compiled", [models.CompiledRoot, models.CompiledChild])
+def test_a_compiled_model_resumes_and_exports_the_plain_models_keys(tmp_path, compiled):
+    driver = same_when_restored(compiled, tmp_path, 3)
+    driver.restore()
+    plain = Driver(models.Small, tmp_path).trial.model
+    plain.load_state_dict(read_weights(tmp_path, None), strict=True)
+    pairs = zip(plain.parameters(), driver.trial.model.parameters(), strict=True)
+    assert all(torch.equal(*pair) for pair in pairs)
+
+
+@pytest.mark.parametrize(("name", "precision"), [("Lazy", "bf16"), ("Adversarial", "fp16")])
+def test_real_faults_inside_a_window_change_nothing(runtime, tmp_path, name, precision):
+    config = {
+        "entrypoint": f"models:{name}",
+        "optimizations": {"aggregation_frequency": 3, "precision": precision},
+        "searcher.max_length": 20,
+        "perform_initial_validation": True,
+    }
+    assert same_under_faults(runtime, tmp_path, config, (2,), (11,)).status == "completed"
