@@ -8,6 +8,8 @@ from click.testing import CliRunner
 import trialog
 from histories import Written
 from paper import failure
+from support import events as events_of
+from support import noisy
 from trialog._cli.status import status
 from trialog_wire import events
 
@@ -97,3 +99,13 @@ def test_time_is_that_spent_running(tmp_path, script, seconds):
             (trial.do if isinstance(what, str) else trial.log)(what)
         times += [time] * (len(trial.events) - len(times))
     assert trialog.read(trial.save(tmp_path, times)).state.seconds == seconds
+
+
+def test_a_worker_that_outlives_a_pause_is_running_again(runtime, tmp_path):
+    with runtime.open_trial(tmp_path, noisy()) as trial:
+        trial.run(4)
+        seconds = trial.state.seconds
+        trial.train(1)
+        assert trial.state.status == "running"
+        assert trial.state.seconds > seconds
+    assert len(events_of(tmp_path, "TrialResumed")) == 2

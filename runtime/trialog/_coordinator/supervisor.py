@@ -67,6 +67,8 @@ class Supervisor:
         async def attempt() -> Response | None:
             live = await self._current()
             self._check_interrupt()
+            if self._ledger.state.status != "running":  # The worker has outlived a pause.
+                self._ledger.append(events.TrialResumed())
             self._issued = True
             return await live.perform(workload)
 
