@@ -72,6 +72,7 @@ class Awkward(pytorch.PyTorchTrial):
     """Nothing in it is random, and which parameters get a gradient depends on the samples."""
 
     def __init__(self, context):
+        _ranks._ALONE_BYTES = 36
         self.context = context
         self.maker = nn.ModuleDict(
             {
@@ -158,7 +159,7 @@ class Wide(Noisy):
     """Several buckets, a lazy layer that rank 0 never makes, and state that differs by rank."""
 
     def __init__(self, context):
-        _ranks._BUCKET_BYTES = 512
+        _ranks._BUCKET_BYTES, _ranks._ALONE_BYTES = 512, 1024
         super().__init__(context)
         layers = nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 16), nn.Tanh(), nn.LazyLinear(1)
         self.side, self.late = context.wrap_model(nn.Sequential(*layers)), nn.LazyLinear(1)

@@ -17,6 +17,7 @@ _NO_TIMEOUT = datetime.timedelta(days=20)  # The coordinator decides what is a h
 _VOTE_SECONDS = 0.05
 _LONGEST_STRIDE = 64
 _BUCKET_BYTES = 32 << 20
+_ALONE_BYTES = 2 << 20  # From here on, a message of its own costs less than two copies.
 
 
 class Ranks:
@@ -148,7 +149,7 @@ class Group(Ranks):
             self._average_sparse(embeddings)
 
     def _average_dense(self, bucket: list[torch.Tensor]) -> None:
-        """After the gradients come two flags for each: some rank has one, and it is sparse."""
+        """With the gradients go two flags for each: some rank has one, and it is sparse."""
         grads: list[Any] = [each.grad for each in bucket]
         odd = [i for i, grad in enumerate(grads) if grad is None or grad.is_sparse]
         flags = bucket[0].new_zeros(2, len(bucket))
@@ -156,14 +157,20 @@ class Group(Ranks):
         for i in odd:
             flags[:, i] = grads[i] is not None
             grads[i] = torch.zeros_like(bucket[i]) if grads[i] is None else grads[i].to_dense()
-        flat = torch._utils._flatten_dense_tensors([*grads, flags]).div_(self.size)
-        dist.all_reduce(flat)
-        *parts, flags = torch._utils._unflatten_dense_tensors(flat, [*grads, flags])
-        torch._foreach_copy_(grads, parts)
+        self._average([*(grad for grad in grads if grad.nbytes < _ALONE_BYTES), flags])
+        for grad in grads:
+            if grad.nbytes >= _ALONE_BYTES:
+                self._average([grad])
         for i in odd:
             used, is_sparse = flags[:, i].tolist()
             if used:  # One that no rank used keeps no gradient, as on a single slot.
                 bucket[i].grad = grads[i].to_sparse(1) if is_sparse else grads[i]
+
+    def _average(self, tensors: list[torch.Tensor]) -> None:
+        flat = torch._utils._flatten_dense_tensors(tensors)  # Of one tensor, it is usually a view.
+        dist.all_reduce(flat.div_(self.size))
+        if flat.data_ptr() != tensors[0].data_ptr():
+            torch._foreach_copy_(tensors, torch._utils._unflatten_dense_tensors(flat, tensors))
 
     def _average_sparse(self, parameters: list[torch.Tensor]) -> None:
         grads = (each.grad for each in parameters)
