@@ -60,7 +60,10 @@ class Mean(nn.Module):
 
 
 class Transformer(Classifier):
-    length = 512  # Several blocks of keys, so that attention's backward pass has an order to vary.
+    @property
+    def length(self):
+        """On a GPU several blocks of keys, so that the backward pass has an order to vary."""
+        return 512 if self.context.device.type == "cuda" else 16
 
     def network(self):
         layer = nn.TransformerEncoderLayer(64, 2, 64, 0.1, batch_first=True)
