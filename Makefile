@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+RUNNABLE := .venv/.runnable
 READY := .venv/.installed
 
 .PHONY: demo test test-gpu lint bench
 
-demo: $(READY)
+demo: $(RUNNABLE)
 	$(BIN)/trialog demo
 
 test: lint
@@ -24,7 +25,12 @@ bench: $(READY)
 	$(BIN)/pip install --quiet --editable ".[dev,bench]"
 	$(BIN)/python bench/run.py $(ARGS)
 
+$(RUNNABLE): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable . torch==2.13.0
+	touch $@
+
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
-	touch $@
+	touch $@ $(RUNNABLE)
