@@ -1,17 +1,21 @@
 """A worker's connection to its coordinator."""
 
+import contextlib
 import os
 import signal
 import threading
 
 import zmq
+from zmq.utils.monitor import recv_monitor_message
 
 from trialog_wire.codec import FROM_WORKER, MAX_MESSAGE, TO_WORKER
 from trialog_wire.messages import Fork, FromWorker, ToWorker
 
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_GREETED = int(zmq.EVENT_HANDSHAKE_SUCCEEDED)
 _HEARTBEAT_MS = 2_000
 _CUT_OFF_MS = 20_000
+_LAST_WORDS_SECONDS = 1
 
 
 class Link:
@@ -45,7 +49,7 @@ class Link:
             # libzmq's own threads answer these, so a busy coordinator is not taken for a lost one.
             socket.set(zmq.HEARTBEAT_IVL, _HEARTBEAT_MS)
             socket.set(zmq.HEARTBEAT_TIMEOUT, _CUT_OFF_MS)
-            monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+            monitor = socket.get_monitor_socket(_GREETED | zmq.EVENT_DISCONNECTED)
             threading.Thread(target=_end_when_cut_off, args=(monitor,), daemon=True).start()
         socket.connect(self._request.address)
         return socket
@@ -53,8 +57,15 @@ class Link:
 
 def _end_when_cut_off(monitor: zmq.Socket[bytes]) -> None:
     """Across machines no parent's death tells a worker that its coordinator is gone."""
-    monitor.recv_multipart()
-    try:
-        os.write(2, b"This worker is cut off from its coordinator, so it ends.\n")
+    if monitor.poll(_CUT_OFF_MS) and recv_monitor_message(monitor)["event"] == _GREETED:
+        monitor.recv_multipart()
+    try:  # The output is on shared storage, where the same fault may make a write hang.
+        (last_words := threading.Thread(target=_say_why, daemon=True)).start()
+        last_words.join(_LAST_WORDS_SECONDS)
     finally:
         os.killpg(0, signal.SIGKILL)
+
+
+def _say_why() -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, b"This worker is cut off from its coordinator, so it ends.\n")

@@ -1,10 +1,8 @@
-"""Joining a cluster, and reserving its resources."""
+"""Asking things of a cluster, without blocking the event loop."""
 
 import contextlib
 import logging
-import os
-import socket
-import urllib.parse
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -14,29 +12,13 @@ from ray.util.placement_group import PlacementGroup
 
 from trialog._errors import ConfigError
 
-_CONNECT_SECONDS = 5
 _PATIENCE_SECONDS = 10
 _POLL_SECONDS = 0.5
 
 _log = logging.getLogger("trialog")
 
-
-def join() -> bool:
-    """Return whether this call made the connection. It blocks, and never starts a cluster."""
-    if ray.is_initialized():
-        return False
-    address = os.environ.get("RAY_ADDRESS", "")
-    advice = "Set RAY_ADDRESS to HOST:PORT of a running cluster's head, or call ray.init first."
-    if address in ("", "local") or "://" in address:
-        raise ConfigError(f"There is no Ray cluster to join: RAY_ADDRESS is {address!r}. {advice}")
-    try:
-        if address != "auto":  # Ray itself would keep trying for minutes.
-            head = urllib.parse.urlsplit(f"//{address}")
-            socket.create_connection((head.hostname, head.port or 0), _CONNECT_SECONDS).close()
-        ray.init(address, configure_logging=False, log_to_driver=False)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"No Ray cluster answers at {address} ({error}). {advice}") from None
-    return True
+Lacking = Callable[[int], contextlib.AbstractContextManager[None]]
+"""Entered for as long as the cluster has no room for so many slots."""
 
 
 def count(resource: str) -> int:
@@ -57,24 +39,35 @@ async def result(reference: Any) -> Any:
     return future.result()
 
 
-async def until_placed(group: PlacementGroup, resource: str) -> list[str]:
+async def until_placed(group: PlacementGroup, resource: str, lacking: Lacking) -> list[str]:
     """Wait for all of a group's bundles, and return the node of each."""
-    limiter, began = trio.CapacityLimiter(1), trio.current_time()
-    feasible_at, warned = began, False
-    while not await trio.to_thread.run_sync(group.wait, _POLL_SECONDS, limiter=limiter):
-        now, total = trio.current_time(), await trio.to_thread.run_sync(count, resource)
-        if total >= group.bundle_count:
-            feasible_at = now
-        if now - feasible_at > _PATIENCE_SECONDS:
-            raise ConfigError(
-                f"The trial needs {group.bundle_count} {resource}, but the Ray cluster has "
-                f"{total}. Add a node and go on, or fork it with a lower resources.slots_per_trial."
-            )
-        if now - began > _PATIENCE_SECONDS and not warned:
-            warned = True
-            _log.warning("Waiting for %d %s that other jobs hold.", group.bundle_count, resource)
-    table = await trio.to_thread.run_sync(ray.util.placement_group_table, group)
-    return [table["bundles_to_node_id"][index] for index in range(group.bundle_count)]
+    limiter, needed = trio.CapacityLimiter(1), group.bundle_count
+
+    def places() -> list[str]:
+        if not group.wait(_POLL_SECONDS):
+            return []
+        table = ray.util.placement_group_table(group)["bundles_to_node_id"]
+        nodes = [table[index] for index in range(needed)]
+        return nodes if all(nodes) else []  # A node may have been lost since.
+
+    if nodes := await trio.to_thread.run_sync(places, limiter=limiter):
+        return nodes
+    began = feasible_at = trio.current_time()
+    warned = False
+    with lacking(needed):
+        while not (nodes := await trio.to_thread.run_sync(places, limiter=limiter)):
+            now, total = trio.current_time(), await trio.to_thread.run_sync(count, resource)
+            if total >= needed:
+                feasible_at = now
+            if now - feasible_at > _PATIENCE_SECONDS:
+                raise ConfigError(
+                    f"The trial needs {needed} {resource}, but the Ray cluster has {total}. "
+                    "Add a node and go on, or fork it with a lower resources.slots_per_trial."
+                )
+            if total >= needed and now - began > _PATIENCE_SECONDS and not warned:
+                warned = True
+                _log.warning("Waiting for %d %s that other trials or jobs hold.", needed, resource)
+    return nodes
 
 
 def host_of(node: str) -> str:

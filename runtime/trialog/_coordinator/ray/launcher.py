@@ -8,14 +8,15 @@ from typing import Any
 
 import ray
 import trio
+import zmq
 from attrs import Factory, define
 from ray.exceptions import RayError
 from ray.util import scheduling_strategies as strategies
 from ray.util.placement_group import PlacementGroup
 
 from trialog._coordinator.bell import Bell
-from trialog._coordinator.forks import Forks
-from trialog._coordinator.ray import cluster
+from trialog._coordinator.forks import Fork, Forks
+from trialog._coordinator.ray import cluster, connection
 from trialog._coordinator.ray.agent import Agent, GpuHolder
 from trialog._coordinator.switchboard import Switchboard
 from trialog._coordinator.transport import ClosedTransport
@@ -51,6 +52,7 @@ class _Reservation:
 class RayLauncher:
     def __init__(self, nursery: trio.Nursery, cores: int, gpus: int) -> None:
         self.cores = cores
+        self.lacking: cluster.Lacking = lambda _: contextlib.nullcontext()
         self._gpus = gpus
         self._nursery = nursery
         self._switchboard = Switchboard()
@@ -72,14 +74,16 @@ class RayLauncher:
             reservation = await self._reserve(seats)
             try:
                 places = await self._prepare(reservation, seats, scratch)
-                return [
-                    self._fork(reservation, seat._replace(device=device), node, output)
+                forks = [
+                    (node, self._fork(reservation, seat._replace(device=device), node, output))
                     for seat, (node, device) in zip(seats, places, strict=True)
                 ]
             except (RayError, _NodeLost) as error:
                 cause = str(error)
+                continue
             finally:
                 self._release_if_unused(reservation)
+            return [await _with_pid(node, fork) for node, fork in forks]
         raise TrialogError(
             f"Ray cannot start a worker. Check that each node imports trialog and torch.\n{cause}"
         )
@@ -91,9 +95,9 @@ class RayLauncher:
     def give_back_all(self) -> None:
         """This blocks."""
         for node in list(self._nodes.values()):
-            ray.kill(node.agent)
+            _dismiss(node.agent)
         for reservation in list(self._reservations):
-            ray.util.remove_placement_group(reservation.group)
+            _give_back(reservation.group)
 
     async def _reserve(self, seats: Sequence[Seat]) -> _Reservation:
         bundles = [{_resource(seat): 1.0} for seat in seats]
@@ -105,7 +109,7 @@ class RayLauncher:
     async def _prepare(
         self, reservation: _Reservation, seats: Sequence[Seat], scratch: Path
     ) -> list[tuple[_Node, str]]:
-        ids = await cluster.until_placed(reservation.group, _resource(seats[0]))
+        ids = await cluster.until_placed(reservation.group, _resource(seats[0]), self.lacking)
         nodes, devices = [await self._node(each) for each in ids], []
         for index, (seat, node) in enumerate(zip(seats, nodes, strict=True)):
             while node.forks.gpus is None and node.lost is None:
@@ -118,7 +122,7 @@ class RayLauncher:
             raise _NodeLost(lost)
         return list(zip(nodes, devices, strict=True))
 
-    def _fork(self, reservation: _Reservation, seat: Seat, node: _Node, output: Path) -> Process:
+    def _fork(self, reservation: _Reservation, seat: Seat, node: _Node, output: Path) -> Fork:
         keys = self.transport.admit(seat.launch)
         reservation.in_use += 1
 
@@ -135,7 +139,7 @@ class RayLauncher:
 
     def _release_if_unused(self, reservation: _Reservation) -> None:
         async def release() -> None:
-            await trio.to_thread.run_sync(ray.util.remove_placement_group, reservation.group)
+            await trio.to_thread.run_sync(_give_back, reservation.group)
             self._reservations.discard(reservation)
 
         if reservation.in_use == 0:
@@ -146,7 +150,13 @@ class RayLauncher:
         own = ray.util.get_node_ip_address()
         host = _LOOPBACK if node.host == own else own
         if host not in self._addresses:
-            self._addresses[host] = self.transport.listen(f"tcp://{host}:*")
+            try:
+                self._addresses[host] = self.transport.listen(f"tcp://{host}:*")
+            except zmq.ZMQError as error:
+                raise ConfigError(
+                    f"Cannot listen for workers at {host} ({error.strerror}). Start this machine's "
+                    "Ray node with a --node-ip-address that is an IPv4 address of its own."
+                ) from None
         return self._addresses[host]
 
     async def _node(self, node_id: str) -> _Node:
@@ -184,7 +194,7 @@ class RayLauncher:
         del self._nodes[node_id]
         node.forks.lose_all(node.lost)
         node.changed.ring()
-        await trio.to_thread.run_sync(ray.kill, node.agent)
+        await trio.to_thread.run_sync(_dismiss, node.agent)
 
     @trio.lowlevel.enable_ki_protection
     async def _speak_to(self, node: _Node) -> None:
@@ -197,19 +207,51 @@ class RayLauncher:
                 else:
                     await node.changed.wait()
         if node.lost is None:  # What it has missed is unknown, so start over.
-            await trio.to_thread.run_sync(ray.kill, node.agent)
+            await trio.to_thread.run_sync(_dismiss, node.agent)
 
 
 @contextlib.asynccontextmanager
 async def open_launcher(nursery: trio.Nursery) -> AsyncIterator[RayLauncher]:
-    # In a thread, Ray leaves the host's signal handlers alone.
-    joined = await trio.to_thread.run_sync(cluster.join)
-    launcher = RayLauncher(nursery, cluster.count("CPU"), cluster.count("GPU"))
-    try:
-        yield launcher
-    finally:
+    stop, stopped = trio.CancelScope(), trio.Event()
+
+    async def hold(task_status: trio.TaskStatus[trio.Nursery]) -> None:
+        try:
+            with stop:
+                async with trio.open_nursery() as tasks:
+                    task_status.started(tasks)
+                    await trio.sleep_forever()
+        finally:
+            stopped.set()
+
+    async with connection.joined():
+        cores, gpus = [await trio.to_thread.run_sync(cluster.count, r) for r in ("CPU", "GPU")]
         with trio.CancelScope(shield=True):
-            await trio.to_thread.run_sync(ray.shutdown if joined else launcher.give_back_all)
+            launcher = RayLauncher(await nursery.start(hold), cores, gpus)
+        try:
+            yield launcher
+        finally:
+            stop.cancel()  # First, since a call to Ray that outlasts the connection makes another.
+            with trio.CancelScope(shield=True):
+                await stopped.wait()
+                await trio.to_thread.run_sync(launcher.give_back_all)
+
+
+async def _with_pid(node: _Node, fork: Fork) -> Process:
+    """The pid comes through Ray, so the worker's own first answer could overtake it."""
+    with trio.CancelScope(shield=True):  # Or the caller would have no way to kill the worker.
+        while not fork.pid and node.lost is None:
+            await node.changed.wait()
+    return fork
+
+
+def _dismiss(agent: Any) -> None:
+    if ray.is_initialized():  # If the host has left the cluster, `kill` would start a new one.
+        ray.kill(agent)
+
+
+def _give_back(group: PlacementGroup) -> None:
+    if ray.is_initialized():
+        ray.util.remove_placement_group(group)
 
 
 async def _take_gpu(reservation: _Reservation, index: int) -> str:
