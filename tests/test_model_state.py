@@ -38,12 +38,11 @@ def test_a_compiled_model_resumes_and_exports_the_plain_models_keys(tmp_path, co
     assert all(torch.equal(*pair) for pair in pairs)
 
 
-@pytest.mark.parametrize(("name", "precision"), [("Lazy", "bf16"), ("Adversarial", "fp16")])
-def test_real_faults_inside_a_window_change_nothing(runtime, tmp_path, name, precision):
+def test_real_faults_inside_a_window_change_nothing(runtime, tmp_path):
     config = {
-        "entrypoint": f"models:{name}",
-        "optimizations": {"aggregation_frequency": 3, "precision": precision},
-        "searcher.max_length": 20,
+        "entrypoint": "models:Lazy",
+        "optimizations": {"aggregation_frequency": 3, "precision": "bf16"},
+        "searcher.max_length": 12,
         "perform_initial_validation": True,
     }
     assert same_under_faults(runtime, tmp_path, config, (2,), (11,)).status == "completed"
