@@ -1,6 +1,8 @@
 """`trialog replay`."""
 
 import contextlib
+import os
+import re
 import sys
 import termios
 from collections.abc import Iterator
@@ -13,10 +15,12 @@ import trio
 from trialog._cli.options import current_code_option, json_option
 from trialog._cli.progress import showing
 from trialog._cli.text import one_line, show, show_json
+from trialog._failures import is_ours
 from trialog._inspect import replay as replaying
 from trialog_wire.workloads import Failure
 
 _count = click.IntRange(0)
+_DUMPED_FRAME = re.compile(r'  File "(.*)", line \d+ in ')
 
 
 @click.command()
@@ -44,14 +48,23 @@ def replay(folder: Path, as_json: bool, **wishes: Any) -> None:
 
 def _account(outcome: replaying.Replay) -> Iterator[str]:
     failure, logged = outcome.failure, outcome.logged_failure
+    if failure and failure.type == replaying.QUIT:
+        yield f"The debugger was quit{_place(outcome)}, before the replay had a result."
+        return
     if failure and failure.traceback:
-        yield failure.traceback.rstrip()
+        yield _without_our_frames(failure.traceback)
     if outcome.result == "identical":
-        yield f"identical: every result from batch {outcome.batches} on is the logged one."
+        yield f"identical: from {outcome.start} batches to {outcome.end}, all is as logged."
+    elif outcome.result == "diverged" and outcome.batch_idx is None:
+        yield "diverged: the trial fails where the log has no failure."
     elif outcome.result == "diverged":
         yield f"diverged: the results first differ from the log at batch {outcome.batch_idx}."
+    elif outcome.result == "reproduced":
+        yield f"reproduced{_place(outcome)}"
+    elif failure:
+        yield f"not reproduced: there is another failure{_place(outcome)}"
     else:
-        yield f"{outcome.result.replace('_', ' ')}{_place(logged or failure)}"
+        yield f"not reproduced: nothing fails{_place(outcome)}"
     if failure:
         label = "failure" if outcome.result == "reproduced" else "now"
         yield f"  {label:<8} {_describe(failure)}"
@@ -65,10 +78,21 @@ def _account(outcome: replaying.Replay) -> Iterator[str]:
         yield f"On the way, the results differed from the log at batch {outcome.diverged_at}."
 
 
-def _place(failure: Failure | None) -> str:
-    if failure is None or failure.batch_idx is None:
-        return ""
-    return f" at batch {failure.batch_idx}, on rank {failure.rank}"
+def _place(outcome: replaying.Replay) -> str:
+    batch = "outside training" if outcome.batch_idx is None else f"at batch {outcome.batch_idx}"
+    return f" {batch}, on rank {outcome.rank}"
+
+
+def _without_our_frames(stack: str) -> str:
+    """An exception has none, but the stack of a crash or a hang is as Python dumped it."""
+
+    def is_noise(line: str) -> bool:
+        frame = _DUMPED_FRAME.match(line)
+        if frame:
+            return is_ours(frame[1]) or frame[1] == "<string>"
+        return line.startswith("Extension modules:")
+
+    return "\n".join(line for line in stack.split("\n") if not is_noise(line)).strip()
 
 
 def _describe(failure: Failure) -> str:
@@ -78,7 +102,7 @@ def _describe(failure: Failure) -> str:
 @contextlib.contextmanager
 def _terminal_kept() -> Iterator[None]:
     """A debugger that is killed at its prompt would leave the terminal with no echo."""
-    modes = termios.tcgetattr(0) if sys.stdin.isatty() else None
+    modes = termios.tcgetattr(0) if os.isatty(0) else None
     try:
         yield
     finally:

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import os
+import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+import trio
 from attrs import evolve, frozen
 
 from trialog._coordinator.incarnation import Manner
@@ -15,6 +17,7 @@ from trialog._coordinator.runtime import Runtime, real_runtime
 from trialog._coordinator.trial import Trial
 from trialog._core import restarts
 from trialog._core.placement import Sole
+from trialog._core.schedule import numbered
 from trialog._core.state import Checkpoint, State
 from trialog._errors import ConfigError, InvalidHP, TrialFailed
 from trialog._store.branch import Copying, write_copy
@@ -27,8 +30,12 @@ from trialog_wire.workloads import Failure, Workload
 
 Watching = Callable[[Trial], contextlib.AbstractAsyncContextManager[object]]
 
+QUIT = "BdbQuit"
 _NON_FINITE = "NonFiniteLoss"
 _FAULTS_THAT_FAIL = ("kill-worker", "hang", "raise", "out-of-memory", "disk-full", "torn-write")
+_LOADER_DIED = "DataLoader worker (pid"
+_WAITS_FOR_LOADER = re.compile(r'dataloader\.py", line \d+ in _try_get_data')
+_MOST_PREFETCHED = 128
 
 
 @frozen
@@ -45,8 +52,10 @@ class Replay:
     injected: str | None
     """The fault that caused the logged failure, if one did."""
     diverged_at: int | None
-    batches: int
-    """How many the trial has behind it where the replay began."""
+    start: int
+    """The batches that the trial had behind it where the replay began."""
+    end: int
+    """The same for the last logged result that it was to repeat."""
 
 
 @frozen
@@ -66,6 +75,8 @@ class _Quarry:
     failure: Failure | None = None
     workload: Workload | None = None
     injected: str | None = None
+    in_loader: bool = False
+    """Look for it with no loader processes, whose crashes and hangs leave no stack."""
 
 
 async def replay(path: StrPath, wishes: Wishes, watching: Watching) -> Replay:
@@ -80,6 +91,30 @@ async def replay_on(
     source = runtime._folder(path)
     state = source.read_state()
     quarry = _quarry(source, state, wishes)
+    attempt = functools.partial(_attempt, runtime, console, watching, source, state)
+    failure, scouted = quarry.failure, None
+    has_ranks = state.settings.resources.slots_per_trial > 1
+    if failure and _is_of_loader_child(failure):
+        scouted = await attempt(evolve(quarry, in_loader=True), evolve(wishes, debug=False))
+    elif failure and failure.type == _NON_FINITE and has_ranks and wishes.debug:
+        scouted = await attempt(quarry, evolve(wishes, debug=False))  # The log has no rank.
+    if scouted is None or scouted.result != "reproduced":
+        return await attempt(quarry, wishes)
+    if wishes.debug:
+        in_loader = bool(failure and _is_of_loader_child(failure))
+        await attempt(evolve(quarry, failure=scouted.failure, in_loader=in_loader), wishes)
+    return scouted
+
+
+async def _attempt(
+    runtime: Runtime,
+    console: list[int],
+    watching: Watching,
+    source: Folder,
+    state: State,
+    quarry: _Quarry,
+    wishes: Wishes,
+) -> Replay:
     copying, hunt_from = _extent(state, quarry, wishes)
     failure = quarry.failure
     expected = None if failure or copying.end < state.steps_completed else state.saved
@@ -87,34 +122,68 @@ async def replay_on(
     with tempfile.TemporaryDirectory(prefix="trialog-replay-") as scratch:
         probe = Probe(console, wishes.debug, rank, scratch, hunt_from=hunt_from)
         if failure:
-            stack = failure.traceback if failure.kind in ("exit", "hang") else ""
-            probe = evolve(probe, batch_idx=failure.batch_idx, stack=stack)
+            is_unplaced = quarry.in_loader and failure.batch_idx is None and not wishes.debug
+            batch_idx = state.steps_completed if is_unplaced else failure.batch_idx
+            probe = evolve(probe, batch_idx=batch_idx, stack=_stack(quarry, wishes))
         manner = Manner(True, refuse_divergence=failure is None, one_try=True, probe=probe)
         copy = runtime._folder(Path(scratch, "trial"))
         write = functools.partial(write_copy, runtime._opener, source, copy, copying)
         async with runtime._made_by(write, copy, manner) as trial, watching(trial):
             first_event, began = trial._ledger.count, trial.state.checkpoints
             with contextlib.suppress(TrialFailed, InvalidHP):
-                await trial._calls.call(lambda: _repeat(trial, quarry.workload, expected))
+                await _abortably(trial, functools.partial(_repeat, trial, quarry, expected))
             news = list(trial._ledger.read(first_event))
-        outcome = _judge(quarry, news, began[-1].steps_completed if began else 0)
-        notes = Path(scratch, f"indices-{outcome.rank}")
-        if failure and outcome.batch_idx == failure.batch_idx and notes.exists():
+        start = began[-1].steps_completed if began else 0
+        outcome = _judge(quarry, wishes, news, start, copying.end)
+        notes = Path(scratch, f"indices-{outcome.rank}-{outcome.batch_idx}")
+        if outcome.sample_indices is None and notes.exists():
             return evolve(outcome, sample_indices=unpack(notes.read_bytes()))
     return outcome
 
 
-async def _repeat(trial: Trial, workload: Workload | None, expected: Checkpoint | None) -> None:
-    supervisor = trial._supervisor
+def _stack(quarry: _Quarry, wishes: Wishes) -> str:
+    """The logged one, where the worker will have no exception to show the way."""
+    assert quarry.failure, "only a failure has a stack"
+    failure = quarry.failure
+    raises = failure.kind not in ("exit", "hang") and wishes.rank in (None, failure.rank)
+    is_needed = not raises if wishes.debug else quarry.in_loader
+    return failure.traceback if is_needed else ""
+
+
+async def _abortably(trial: Trial, work: Callable[[], Awaitable[None]]) -> None:
+    """An interrupt would wait for the end of the batch, which a debugger or a hang withholds."""
+    abort = trio.CancelScope()
+
+    async def call() -> None:
+        try:
+            with abort:
+                await work()
+        finally:
+            await trial._supervisor.release(gently=False)
+
     try:
-        await (supervisor.complete(workload) if workload else supervisor.catch_up())
-        await supervisor.settle()
-        # No metric shows the last update, so the weights are compared too.
-        if expected and (digest := (await supervisor.save()).digest) != expected.digest:
-            last = max(expected.position.batches - 1, 0)
-            trial._ledger.append(events.Diverged(last, "digest", expected.digest, digest))
+        await trial._calls.call(call)
     finally:
-        await supervisor.release(gently=False)
+        abort.cancel()
+
+
+async def _repeat(trial: Trial, quarry: _Quarry, expected: Checkpoint | None) -> None:
+    supervisor, workload = trial._supervisor, quarry.workload
+    await (supervisor.complete(workload) if workload else supervisor.catch_up())
+    if quarry.in_loader and quarry.failure and quarry.failure.kind != "hang":
+        # A loader child dies at a batch that it prefetches, which may be of a later step.
+        kind = Workload.Kind.RUN_STEP
+        await supervisor.complete(numbered(trial._ledger.state, kind, _MOST_PREFETCHED))
+    await supervisor.settle()
+    # No metric shows the last update, so the weights are compared too.
+    if expected and (digest := (await supervisor.save()).digest) != expected.digest:
+        last = max(expected.position.batches - 1, 0)
+        trial._ledger.append(events.Diverged(last, "digest", expected.digest, digest))
+
+
+def _is_of_loader_child(failure: Failure) -> bool:
+    waited = failure.kind == "hang" and _WAITS_FOR_LOADER.search(failure.traceback)
+    return bool(waited) or failure.message.startswith(_LOADER_DIED)
 
 
 def _quarry(source: Folder, state: State, wishes: Wishes) -> _Quarry:
@@ -178,13 +247,18 @@ def _extent(state: State, quarry: _Quarry, wishes: Wishes) -> tuple[Copying, int
     return copying, hunt_from
 
 
-def _judge(quarry: _Quarry, news: list[events.Event], began: int) -> Replay:
+def _judge(
+    quarry: _Quarry, wishes: Wishes, news: list[events.Event], start: int, end: int
+) -> Replay:
     setbacks = (events.WorkerLost, events.WorkloadFailed, events.CheckpointFailed)
     failure = next((each.failure for each in news if isinstance(each, setbacks)), None)
     diverged_at = next((e.batch_idx for e in news if isinstance(e, events.Diverged)), None)
-    logged, subject = quarry.failure, failure or quarry.failure
+    logged = quarry.failure
+    if failure and logged and failure.type == logged.type == _NON_FINITE:
+        failure = evolve(failure, kind=logged.kind)  # The hunt raises earlier than `on_nan`.
+    subject = failure or logged
     outcome = Replay(
-        result="not_reproduced" if logged else "identical",
+        result="not_reproduced" if subject else "identical",
         batch_idx=subject.batch_idx if subject else None,
         sample_indices=subject.sample_indices if subject else None,
         rank=subject.rank if subject else 0,
@@ -192,18 +266,23 @@ def _judge(quarry: _Quarry, news: list[events.Event], began: int) -> Replay:
         logged_failure=logged,
         injected=quarry.injected,
         diverged_at=diverged_at,
-        batches=began,
+        start=start,
+        end=end,
     )
-    if failure and logged and _alike(failure, logged):
+    if failure and logged and _alike(failure, logged, quarry.in_loader):
         return evolve(outcome, result="reproduced")
-    if diverged_at is not None:
+    # A fix may well change results, and a loss that is now finite is bound to differ.
+    is_expected = logged and (wishes.current_code or diverged_at == logged.batch_idx)
+    if diverged_at is not None and not is_expected:
         return evolve(outcome, result="diverged", batch_idx=diverged_at, sample_indices=None)
-    return evolve(outcome, result="diverged") if failure and not logged else outcome
+    is_new = failure and not logged and failure.type != QUIT
+    return evolve(outcome, result="diverged") if is_new else outcome
 
 
-def _alike(a: Failure, b: Failure) -> bool:
-    """The hunt for a NaN raises earlier than `on_nan` does, so its kind of failure differs."""
-    return restarts.same(evolve(a, kind=b.kind) if b.type == _NON_FINITE else a, b)
+def _alike(now: Failure, logged: Failure, in_loader: bool) -> bool:
+    if logged.message.startswith(_LOADER_DIED):
+        return now.kind == "exit" if in_loader else now.message.startswith(_LOADER_DIED)
+    return restarts.same(now, logged)
 
 
 @contextlib.contextmanager

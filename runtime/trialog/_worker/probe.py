@@ -2,11 +2,13 @@
 
 import bdb
 import contextlib
+import fcntl
 import os
 import pdb
 import re
 import sys
 import sysconfig
+import time
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType, TracebackType
@@ -20,17 +22,32 @@ from trialog.pytorch._setup import Observer
 from trialog_wire import messages
 from trialog_wire.codec import pack
 
-_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
-_STACK_LINE = re.compile(r'File "(.*)", line \d+ in (\S+)')
+_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<")
+_STACK_LINE = re.compile(r'File "(.*)", line \d+,? in (\S+)')
+_THREAD_HEADING = "(most recent call first)"
+_SECONDS_TO_STOP = 1.0
 
 
 class _Debugger(pdb.Pdb):
-    """Opens in the deepest frame that is the user's own."""
+    """Opens in the deepest frame that is the user's own, and holds a lock until it lets go."""
+
+    def __init__(self, lock: int) -> None:
+        super().__init__(nosigint=True)
+        self._lock = lock
 
     def get_stack(self, f: FrameType | None, t: TracebackType | None) -> Any:
-        stack, deepest = super().get_stack(f, t)
+        whole, _ = super().get_stack(f, t)
+        stack = [each for each in whole if each[0] is f or not _is_runtimes(each[0])] or whole
         users = [i for i, (frame, _) in enumerate(stack) if _is_users(frame.f_code.co_filename)]
-        return stack, users[-1] if users and f is None else deepest
+        return stack, users[-1] if users and f is None else len(stack) - 1
+
+    def preloop(self) -> None:
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        super().preloop()
+
+    def set_continue(self) -> None:
+        fcntl.flock(self._lock, fcntl.LOCK_UN)
+        super().set_continue()
 
 
 class Probe(Observer):
@@ -40,9 +57,11 @@ class Probe(Observer):
         self._on_stop = on_stop
         self._debugs = orders.debug and rank == orders.rank
         self._hunt: NanHunt | None = None
-        self.loads_in_process = orders.debug
-        # A crash or a hang leaves no frame to open, so stop on the way into its function.
-        frames = _STACK_LINE.findall(orders.stack) if self._debugs else []
+        self._lock = os.open(Path(orders.notes, "debugger"), os.O_RDWR | os.O_CREAT, 0o600)
+        self.loads_in_process = orders.debug or bool(orders.stack)
+        # With no exception to open, stop on the way into a function of the logged stack.
+        main_thread = orders.stack.rpartition(_THREAD_HEADING)[2]
+        frames = _STACK_LINE.findall(main_thread) if self._debugs else []
         self._stop_in = next(((Path(file).name, f) for file, f in frames if _is_users(file)), None)
         if rank == orders.rank:
             sys.breakpointhook = lambda *_, **__: self._attach().set_trace(sys._getframe(1))
@@ -50,8 +69,10 @@ class Probe(Observer):
             self._lie_in_wait()
 
     def drew(self, batch_idx: int, indices: Any) -> None:
+        if self._orders.batch_idx is not None and batch_idx >= self._orders.batch_idx:
+            notes = Path(self._orders.notes, f"indices-{self._rank}-{batch_idx}")
+            notes.write_bytes(pack(listed(indices)))
         if batch_idx == self._orders.batch_idx:
-            Path(self._orders.notes, f"indices-{self._rank}").write_bytes(pack(listed(indices)))
             self._lie_in_wait()
 
     def around(self, train_batch: Callable[..., Any], models: list[Any]) -> Callable[..., Any]:
@@ -78,9 +99,14 @@ class Probe(Observer):
             error = error.__cause__
         if self._debugs and not isinstance(error, Reported | bdb.BdbQuit):
             debugger = self._attach()
-            print(f"{type(error).__name__}: {error}")
+            print(repr(error))
             debugger.reset()
             debugger.interaction(None, error.__traceback__)
+        elif self._rank != self._orders.rank:
+            # To report a failure ends every rank, so wait for the one that is being debugged.
+            time.sleep(_SECONDS_TO_STOP * self._orders.debug)
+            fcntl.flock(self._lock, fcntl.LOCK_SH)
+        fcntl.flock(self._lock, fcntl.LOCK_UN)
 
     def _lie_in_wait(self) -> None:
         def watch(frame: FrameType, _: str, __: object) -> Any:
@@ -101,7 +127,7 @@ class Probe(Observer):
         sys.stdin = _keyboard()
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401
-        return _Debugger(nosigint=True)
+        return _Debugger(self._lock)
 
 
 def ignore_breakpoint(*_: object, **__: object) -> None:
@@ -111,6 +137,10 @@ def ignore_breakpoint(*_: object, **__: object) -> None:
 def _keyboard() -> Any:
     """A loader child has closed the `sys.stdin` that it inherited."""
     return sys.__stdin__ if sys.__stdin__ and not sys.__stdin__.closed else os.fdopen(0)
+
+
+def _is_runtimes(frame: FrameType) -> bool:
+    return is_ours(frame.f_code.co_filename) or frame.f_code.co_filename == "<string>"
 
 
 def _is_users(filename: str) -> bool:

@@ -3,12 +3,18 @@
 import functools
 import inspect
 from collections.abc import Iterable
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 import torch
+from attrs import evolve
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves
+
+from trialog._failures import Reported, describe, is_ours
+
+_NOT_THE_USERS = (f"{Path(torch.__file__).parent}/", "<string>")
 
 
 class NonFiniteLoss(ArithmeticError):
@@ -25,14 +31,16 @@ class NanHunt:
     def __init__(self, models: list[torch.nn.Module]) -> None:
         self._batch_idx = 0
         self._last_module = ""
+        self._last_stack: TracebackType | None = None
         self._forward: NonFiniteLoss | None = None
         self._gradient: NonFiniteLoss | None = None
-        self._cause: NonFiniteLoss | None = None
+        self._cause: Exception | None = None
         self._parameters: dict[str, torch.Tensor] = {}
         for index, model in enumerate(models):
             prefix = f"model{index}" if len(models) > 1 else ""
             for name, module in model.named_modules(prefix=prefix):
-                label = f"{name or 'the model'} ({type(module).__name__})"
+                label = f"module {name}" if name else "the model"
+                label += f" ({type(module).__name__})"
                 module.register_forward_hook(functools.partial(self._ran, label, module is model))
             self._parameters |= model.named_parameters(prefix)
         for name, parameter in self._parameters.items():
@@ -46,40 +54,53 @@ class NanHunt:
         """Keep what has reached the weights, or waits in a gradient to do so."""
         for name, parameter in self._parameters.items():
             if self._cause is None and not _finite([parameter, parameter.grad]):
-                update = self._sighting(f"the optimizer's update of {name}")
-                self._cause = self._forward or self._gradient or update
+                self._cause = self._forward or self._gradient or self._in_update(name)
 
-    def verdict(self) -> NonFiniteLoss:
+    def verdict(self) -> Exception:
         """Call this in place of `end`, after the batch whose loss is not finite."""
         after = f", after {self._last_module}" if self._last_module else ""
-        return self._cause or self._forward or self._sighting(f"the computing of the loss{after}")
+        loss = self._sighting(f"the computing of the loss{after}", self._last_stack)
+        return self._cause or self._forward or loss
+
+    def _in_update(self, name: str) -> Reported:
+        """As transient, it gives way to the report of a rank whose gradient brought it here."""
+        error = self._sighting(f"the optimizer's update of {name}", self._last_stack)
+        reported = Reported(evolve(describe(error), kind="transient"))
+        reported.__cause__ = error
+        return reported
 
     def _ran(
         self, label: str, is_model: bool, module: torch.nn.Module, inputs: Any, output: Any
     ) -> None:
         self._last_module = self._last_module if is_model and self._last_module else label
+        self._last_stack = _stack()
         if _finite(tree_leaves(output)):
             if is_model:
                 self._forward = None
         elif self._forward is None:
             place = "input" if not _finite(tree_leaves(inputs)) else "output"
             place = place if _finite(module.parameters(recurse=False)) else "weights"
-            self._forward = self._sighting(f"the {place} of {label}")
+            self._forward = self._sighting(f"the {place} of {label}", self._last_stack)
 
     def _differentiated(self, name: str, gradient: torch.Tensor) -> None:
         if self._gradient is None and not _finite([gradient]):
-            self._gradient = self._sighting(f"the gradient of {name}")
+            self._gradient = self._sighting(f"the gradient of {name}", _stack() or self._last_stack)
 
-    def _sighting(self, place: str) -> NonFiniteLoss:
-        """With the stack as it is now, so that a debugger can open there later."""
-        frame, stack = inspect.currentframe(), None
-        while frame is not None:
-            stack = TracebackType(stack, frame, frame.f_lasti, frame.f_lineno)
-            frame = frame.f_back
+    def _sighting(self, place: str, stack: TracebackType | None) -> NonFiniteLoss:
         message = (
             f"A value that is not finite first appears in {place}, in batch {self._batch_idx}."
         )
         return NonFiniteLoss(message).with_traceback(stack)
+
+
+def _stack() -> TracebackType | None:
+    """The user's frames as they are now, so that a debugger can open there later."""
+    frame, stack = inspect.currentframe(), None
+    while frame is not None:
+        if not is_ours(file := frame.f_code.co_filename) and not file.startswith(_NOT_THE_USERS):
+            stack = TracebackType(stack, frame, frame.f_lasti, frame.f_lineno)
+        frame = frame.f_back
+    return stack
 
 
 def _finite(values: Iterable[object]) -> bool:
