@@ -30,9 +30,10 @@ def terminal():
 @pytest.fixture(scope="module")
 def attached(terminal):
     """A runtime whose workers inherit the terminal."""
+    inherited = [terminal.device]
     with (
         contextlib.closing(Portal()) as portal,
-        sync._inside(portal, lambda: real_runtime(["cpu"] * 2, None, [terminal.device])) as inner,
+        sync._inside(portal, lambda: real_runtime(["cpu"] * 2, inherited=inherited)) as inner,
     ):
         yield portal, inner
 
