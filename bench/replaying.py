@@ -7,45 +7,42 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from _figures import Effort, Figure, ratios
-from _mlp import PERIOD, prepare, running, trial_command
+from _sides import ENDLESS, PERIOD, TRIALOG, Job, Run, finished
 
 _UNSAVED = PERIOD // 2
 
 
 def measure(effort: Effort, scratch: Path) -> Iterator[Figure]:
-    prepare(scratch)
-    failures = {
-        "early": PERIOD + _UNSAVED,
-        "late": (3 if effort.quick else 100) * PERIOD + _UNSAVED,
-    }
-    for name, batch_idx in failures.items():
-        fail = "--fault", f"raise@batch={batch_idx}", "--set", "max_restarts=0"
-        command = trial_command(scratch, name, batches=1_000_000, stamp_every=1)
-        (scratch / name).touch()
-        subprocess.run([*command, *fail], cwd=scratch, capture_output=True, check=False)
-    cold, repeated = [], []
-    seconds: dict[str, list[float]] = {name: [] for name in failures}
-    for name in effort.turns([*failures, "cold"]):
+    periods = {"early": 1, "late": 3 if effort.quick else 100}
+    failed = {name: _fail(scratch, count * PERIOD) for name, count in periods.items()}
+    seconds: dict[str, list[float]] = {"early": [], "late": [], "cold": []}
+    repeated = []
+    for name in effort.turns(list(seconds)):
         if name == "cold":
-            fresh = f"cold-{len(cold)}"
-            command = trial_command(scratch, fresh, batches=1_000_000, stamp_every=1)
-            cold.append(_reach(scratch, fresh, command, _UNSAVED)[0])
+            run = finished(scratch, TRIALOG, Job(batches=_UNSAVED, stamp_every=1))
+            seconds[name].append(run.stamps()[-1].time - run.launched)
             continue
-        (scratch / name).write_text("")
-        command = [sys.executable, "-m", "trialog", "replay", f"runs/{name}"]
-        elapsed, batches = _reach(scratch, name, command, failures[name])
-        seconds[name].append(elapsed)
-        repeated.append(batches)
-    late = seconds["late"]
+        run, failure = failed[name], periods[name] * PERIOD + _UNSAVED
+        known, launched = len(run.stamps()), time.monotonic()
+        _expect_exit_1(run, "replay")  # An injected fault does not come again.
+        on_the_way = [stamp for stamp in run.stamps()[known:] if stamp.batches <= failure]
+        seconds[name].append(on_the_way[-1].time - launched)
+        repeated.append(len(on_the_way))
     yield Figure("batches repeated", repeated, at_most=_UNSAVED)
     yield Figure("to an early failure", seconds["early"], "s")
-    yield Figure("to a late failure", late, "s")
-    yield Figure("that over a cold start and as many batches", ratios(late, cold), at_most=1.25)
+    yield Figure("to a late failure", seconds["late"], "s")
+    slowdown = ratios(seconds["late"], seconds["cold"])
+    yield Figure("that over a cold start and as many batches", slowdown, at_most=1.25)
 
 
-def _reach(scratch: Path, name: str, command: list[str], batches: int) -> tuple[float, int]:
-    """The time until `batches` are behind the trial, and how many were trained on the way."""
-    launched = time.monotonic()
-    with running(scratch, name, command) as run:
-        arrival = run.first(lambda stamp: stamp.batches == batches)
-        return arrival.time - launched, sum(stamp.batches <= batches for stamp in run.stamps())
+def _fail(scratch: Path, saved: int) -> Run:
+    run = finished(scratch, TRIALOG, Job(batches=saved, stamp_every=1))
+    changes = "--set", f"searcher.max_length={ENDLESS}", "--set", "max_restarts=0"
+    _expect_exit_1(run, "resume", *changes, "--fault", f"raise@batch={saved + _UNSAVED}")
+    return run
+
+
+def _expect_exit_1(run: Run, name: str, *options: str) -> None:
+    command = [sys.executable, "-m", "trialog", name, "runs/trial", *options]
+    result = subprocess.run(command, cwd=run.folder, capture_output=True, text=True, check=False)
+    assert result.returncode == 1, result.stderr
