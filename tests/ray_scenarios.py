@@ -204,6 +204,14 @@ def remove_a_node(runtime, pool, cluster):
     trial.result()
 
 
+def crowd_the_node_that_is_left(runtime, pool):
+    with runtime.open_trial("idle", placed()) as idle:
+        idle.train(1)
+        eager = pool.submit(run, runtime, "eager", placed(), 1)
+        seen["idle trial gave way"] = eventually(eager.done), idle.state.status
+    eager.result()
+
+
 def ask_for_too_much(runtime):
     from trialog._coordinator.ray import cluster
 
@@ -252,6 +260,7 @@ def main():
             run(runtime, "ranks")
             hide_the_folder(runtime, pool)
             remove_a_node(runtime, pool, cluster)
+            crowd_the_node_that_is_left(runtime, pool)
             ask_for_too_much(runtime)
         seen["ended with the runtime"] = eventually(lambda: all(map(is_gone, processes)))
         seen["free at the end"] = eventually(all_is_given_back)

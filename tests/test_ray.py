@@ -69,6 +69,10 @@ def test_a_trial_whose_node_is_removed_in_mid_step_goes_on_elsewhere(folder, see
     assert results(folder / "moved") == undisturbed
 
 
+def test_an_idle_trial_gives_way_when_the_cluster_has_shrunk(seen):
+    assert seen["idle trial gave way"] == [True, "paused"]
+
+
 def test_a_killed_coordinator_leaves_no_resource_held_and_no_process(folder, seen, undisturbed):
     assert seen["held before the kill"] == 1
     assert seen["free after the kill"]

@@ -283,7 +283,10 @@ async def real_runtime(
                 else LocalLauncher(nursery, inherited, early)
             )
             afterwards.callback(chosen.close)
-            async with Runtime(World(chosen, nursery, **seams), slots)._serve(journal) as runtime:
+            runtime = Runtime(World(chosen, nursery, **seams), slots)
+            if not isinstance(chosen, LocalLauncher):
+                chosen.lacking = runtime._slots.lacking
+            async with runtime._serve(journal):
                 yield runtime
 
 

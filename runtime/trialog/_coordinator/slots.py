@@ -1,9 +1,10 @@
 """Sharing the devices among trials, first come first served."""
 
+import contextlib
 import itertools
 import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from attrs import Factory, define
 
@@ -31,6 +32,7 @@ class Slots:
         self._launcher = launcher
         self._holders: list[Claim] = []
         self._waiting: deque[Claim] = deque()
+        self._lacking = 0
 
     def check_fits(self, settings: Settings) -> None:
         if not self._sole:
@@ -62,11 +64,23 @@ class Slots:
         (self._holders if claim.indices else self._waiting).remove(claim)
         self._grant()
 
+    @contextlib.contextmanager
+    def lacking(self, count: int) -> Iterator[None]:
+        """While a cluster has no room for slots that were granted, idle trials give way."""
+        self._lacking += count
+        for holder in self._holders:
+            holder.bell.ring()
+        try:
+            yield
+        finally:
+            self._lacking -= count
+
     def is_wanted(self) -> bool:
         """Whether those who wait need more than is free or about to be."""
         kept = sum(claim.count for claim in self._holders if not claim.giving_way)
         wanted = sum(claim.count for claim in itertools.islice(self._waiting, self._count))
-        return wanted > (self._count or 0) - kept
+        leaving = sum(claim.count for claim in self._holders if claim.giving_way)
+        return wanted > (self._count or 0) - kept or self._lacking > leaving
 
     async def devices(self, claim: Claim, *, began_on_cpu: bool) -> list[str]:
         """Unless devices were named, a trial that began on the CPU stays there, with its bits."""
