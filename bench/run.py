@@ -10,6 +10,7 @@ import importlib.util
 import json
 import os
 import platform
+import signal
 import statistics
 import sys
 import tempfile
@@ -31,6 +32,7 @@ _PEERS = ["lightning", "ray"]
 
 def main() -> int:
     arguments = _arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Some runs never end unless ended.
     rounds = arguments.rounds or (1 if arguments.quick else 7)
     effort = Effort(rounds, arguments.quick, arguments.peers)
     machine = _machine()
