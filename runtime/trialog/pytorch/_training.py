@@ -126,19 +126,21 @@ class Training:
         is_loss = isinstance(metrics, torch.Tensor)
         return {"loss": metrics} if is_loss else named(metrics, "train_batch")
 
-    def _merge(self, first: int) -> None:
+    def _merge(self, first: int) -> bool:
+        """Return whether any rank asks to stop."""
         step, settings, moment = self.step, self._setup.settings, self._moment
         averaged = settings.optimizations.average_training_metrics
-        moment.stop_requested = step.merge(self._setup.ranks, averaged, moment.stop_requested)
+        stop_requested = step.merge(self._setup.ranks, averaged, moment.stop_requested)
         step.overflows += self._optimization.overflows
         self._optimization.overflows = 0
         if step.nan_row is not None and settings.recovery.on_nan == "fail":
             batch_idx = first + step.nan_row
             message = f"The loss of batch {batch_idx} is not finite, and recovery.on_nan is fail."
             raise Reported(Failure("misuse", "NonFiniteLoss", message, batch_idx))
+        return stop_requested
 
     def _finish(self, first: int) -> Trained:
-        self._merge(first)
+        self._moment.stop_requested = self._merge(first)
         step, self.step, moment = self.step, Step(), self._moment
         logged, self.logged = self.logged, Logged()
         averages: dict[str, Any] = {name: average(each) for name, each in step.columns.items()}
