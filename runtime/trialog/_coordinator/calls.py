@@ -26,6 +26,7 @@ class _Call:
     done: trio.Event = Factory(trio.Event)
     result: Any = None
     error: BaseException | None = None
+    gave_way: bool = False
 
 
 class Calls:
@@ -56,12 +57,13 @@ class Calls:
         call = self._enqueue(action)
         try:
             await call.done.wait()
-        finally:
+        except BaseException:
             if call in self._queue:
                 self._queue.remove(call)
-            elif call is self._active:
-                self._supervisor.abandoned = True
-                self._supervisor.notice()
+            self._supervisor.abandoned |= call is self._active
+            self._supervisor.preempting |= call.gave_way  # Nobody has heard of it.
+            self._supervisor.notice()
+            raise
         if call.error:
             self._told_of_storage |= not self._ledger.is_writable
             raise call.error
@@ -125,10 +127,12 @@ class Calls:
             if error and call is not self._last:
                 raise error
             call.result = await self._guarded(call.action)
-        except (Exception, SystemExit, KeyboardInterrupt) as error:  # A stream may raise any.
+        except trio.Cancelled:
+            raise
+        except BaseException as error:  # A stream may raise any.
             call.error = error
         self._active = None
-        if isinstance(call.error, Preempted) and not self._supervisor.abandoned:
+        if call.gave_way and not self._supervisor.abandoned:
             self._supervisor.preempting = False
         self._supervisor.abandoned = False
         if call is not self._last:
@@ -175,6 +179,8 @@ class Calls:
     async def give_way(self, status: events.Halt = "preempted") -> None:
         await self._supervisor.save_in_haste()
         await self.halt(status)
+        if self._active:
+            self._active.gave_way = True
 
     async def _leave(self) -> None:
         try:

@@ -15,6 +15,9 @@ from trialog._errors import ConfigError, InvalidHP, TrialogError
 from trialog_wire import events
 from trialog_wire.workloads import Response, Saved, Workload
 
+_Logged = tuple[Workload | None, Response | InvalidHP | None]
+"""There is no workload where the trial refused its hyperparameters as it was built."""
+
 
 class Direct:
     def __init__(self, ledger: Ledger, supervisor: Supervisor, calls: Calls) -> None:
@@ -41,7 +44,7 @@ class Direct:
                 try:
                     asked, respond = streams.checked_item(next(items))
                 except StopIteration as end:
-                    if unasked := await anext(log, None):
+                    if (unasked := await anext(log, None)) and unasked[0]:
                         streams.require_same(name, unasked[0], None)
                     return end.value
                 if asked.kind is Workload.Kind.TERMINATE:
@@ -51,20 +54,17 @@ class Direct:
                     respond(await self._answer(asked, name, await anext(log, None)))
 
     async def _answer(
-        self,
-        asked: Workload,
-        name: str,
-        logged: tuple[Workload, Response | InvalidHP | None] | None,
+        self, asked: Workload, name: str, logged: _Logged | None
     ) -> dict[str, Any] | InvalidHP:
-        response = None
-        if logged:
-            streams.require_same(name, logged[0], asked)
-            response = logged[1]
+        workload, response = logged or (None, None)
+        if workload:
+            streams.require_same(name, workload, asked)
         try:
             if response is None:
                 response = await self.perform(asked.kind, asked.num_batches, name)
             pending = self._ledger.state.pending
             if isinstance(response, Saved) and pending and pending.uuid == response.uuid:
+                self._require_alive()
                 await self._supervisor.settle()
         except Ended:
             if not self._ledger.state.invalid_hp:
@@ -74,9 +74,7 @@ class Direct:
         await self._ledger.sync()
         return response if isinstance(response, InvalidHP) else streams.as_dict(asked, response)
 
-    async def _logged(
-        self, name: str
-    ) -> AsyncGenerator[tuple[Workload, Response | InvalidHP | None], None]:
+    async def _logged(self, name: str) -> AsyncGenerator[_Logged, None]:
         """What the stream asked for so far, with the responses. The last may have none yet."""
         suspended = self._ledger.state.suspended
         for event in self._ledger.read():
@@ -85,10 +83,10 @@ class Direct:
             match event:
                 case events.WorkloadCompleted(workload, response) if workload.origin == name:
                     yield workload, response
-                case events.WorkloadFailed(Workload() as workload, failure):
-                    is_ours = workload.origin == name and self._ledger.state.invalid_hp
-                    if is_ours and failure.kind == "invalid_hp":
-                        yield workload, InvalidHP(failure.message)
+                case events.WorkloadFailed(refused, failure) if failure.kind == "invalid_hp":
+                    is_ours = refused is None or refused.origin == name
+                    if is_ours and self._ledger.state.invalid_hp:
+                        yield refused, InvalidHP(failure.message)
                         return
         if suspended and suspended.origin == name:
             yield suspended, None

@@ -39,7 +39,6 @@ class Scheduled:
             if not self._supervisor.preempting:
                 raise
             await self._calls.give_way()
-            self._supervisor.preempting = self._supervisor.abandoned
         return self._latest_outcome()
 
     async def _reach(self, length: Length) -> Outcome:

@@ -75,6 +75,7 @@ class Worker:
         self._inbox: deque[tuple[_Rank, messages.FromWorker]] = deque()
         self._number = 0
         self._silence = 0.0
+        self._resend_at = _FIRST_RESEND
         self._grace_ends = math.inf
         self._first_exit: _Rank | None = None
 
@@ -133,11 +134,16 @@ class Worker:
             await self._bell.wait()
 
     async def _wait(self, seconds: float) -> None:
-        patience = min(max(2 * self._silence, _FIRST_RESEND), _LONGEST_RESEND)
-        patience = min(patience, self._hang_timeout - self._silence, seconds)
-        if not await self._bell.wait_until(min(trio.current_time() + patience, self._grace_ends)):
-            # What we meant to wait, not what passed: the whole job may have been stopped.
-            self._silence += max(patience, 0)
+        if not self._silence:
+            self._resend_at = _FIRST_RESEND
+        patience = max(min(min(self._resend_at, self._hang_timeout) - self._silence, seconds), 0)
+        began = trio.current_time()
+        rang = await self._bell.wait_until(min(began + patience, self._grace_ends))
+        # Other trials ring too. At most what we meant to wait: the whole job may have been stopped.
+        self._silence += min(trio.current_time() - began, patience) if rang else patience
+        if not rang:
+            gap = min(max(2 * self._silence, _FIRST_RESEND), _LONGEST_RESEND)
+            self._resend_at = self._silence + gap
             for rank in self._ranks:
                 rank.send(rank.request)
 

@@ -84,6 +84,8 @@ def simplify(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def override(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Copy `values`, with a new value for each dotted key."""
+    if not isinstance(overrides, Mapping):
+        raise ConfigError(f"overrides is {overrides!r:.60}. Give a dict of dotted keys.")
     result = simplify(values)
     for dotted, value in simplify(overrides).items():
         *parents, last = str(dotted).split(".")

@@ -1,0 +1,108 @@
+"""Crowds, late cancellations and streams that end badly, in the simulator."""
+
+import pytest
+import trio
+
+import trialog
+from trialog import testing, workload
+from trialog.testing._worker import SimulatedWorker
+
+CONFIG = {
+    "entrypoint": "any:Trial",
+    "searcher": {"metric": "error", "max_length": 4},
+    "recovery": {"hang_timeout": 10},
+}
+
+
+def sending(*workloads):
+    interceptor = workload.WorkloadResponseInterceptor()
+    for each in workloads:
+        yield from interceptor.send(each)
+    return interceptor.result()
+
+
+@pytest.mark.parametrize("fault", ["hang@batch=1", "drop-message@message=4"])
+def test_a_silent_worker_is_noticed_while_other_trials_come_and_go(fault):
+    async def scheduler(runtime):
+        async with (
+            runtime.open_trial("silent", CONFIG) as silent,
+            runtime.open_trial("restless", CONFIG) as restless,
+            trio.open_nursery() as nursery,
+        ):
+            nursery.start_soon(silent.run)
+            while silent.state.status != "completed" and trio.current_time() < 30:
+                await restless.train(1)
+                await restless.pause()
+                await trio.sleep(0.4)
+            return silent.state.status
+
+    world = testing.simulate(scheduler, slots=2, faults={"silent": [fault]}, batch_seconds=0.01)
+    assert world.result == "completed"
+    assert world.trials["silent"].state.restarts == fault.startswith("hang")
+
+
+def test_a_preemption_stays_pending_if_its_call_is_cancelled_at_the_last_moment():
+    async def scheduler(runtime):
+        async with runtime.open_trial("a", CONFIG) as trial:
+            statuses = []
+
+            async def run():
+                statuses.append((await trial.run()).status)
+
+            trial.preempt()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(run)
+                while trial._ledger.state.status != "preempted":  # Logged, but not yet synced.
+                    await trio.lowlevel.checkpoint()
+                nursery.cancel_scope.cancel()
+            await run()
+            return tuple(statuses)
+
+    results = {testing.simulate(scheduler, seed).result for seed in range(8)}
+    assert results - {("preempted", "completed")} == {("preempted",)}
+
+
+def test_whatever_a_stream_raises_reaches_its_caller():
+    def failing():
+        yield from sending(workload.train_workload())
+        pytest.fail("not an Exception")
+
+    async def scheduler(runtime):
+        async with runtime.open_trial("a", CONFIG) as trial:
+            with pytest.raises(pytest.fail.Exception, match="not an Exception"):
+                await trial.drive(failing())
+            return await trial.run()
+
+    assert testing.simulate(scheduler).result.status == "completed"
+
+
+def test_a_stream_does_not_revive_a_trial_that_failed_to_save():
+    async def scheduler(runtime):
+        async with runtime.open_trial("a", CONFIG | {"max_restarts": 0}) as trial:
+            for _ in range(2):
+                with pytest.raises(trialog.TrialFailed, match="No space"):
+                    await trial.drive(sending(workload.checkpoint_workload()))
+
+    world = testing.simulate(scheduler, faults=["disk-full@checkpoint=1"])
+    assert world.trials["a"].state.status == "failed"
+
+
+def test_hyperparameters_refused_at_build_time_are_a_response_every_time(monkeypatch):
+    async def refuse(worker, start):
+        raise trialog.InvalidHP("too deep")
+
+    async def scheduler(runtime):
+        async with runtime.open_trial("a", CONFIG) as trial:
+            return [await trial.drive(sending(workload.train_workload())) for _ in range(2)]
+
+    monkeypatch.setattr(SimulatedWorker, "_start", refuse)
+    assert list(map(repr, testing.simulate(scheduler).result)) == ["InvalidHP('too deep')"] * 2
+
+
+def test_overrides_that_are_no_mapping_are_refused():
+    async def scheduler(runtime):
+        async with runtime.open_trial("a", CONFIG, overrides=["max_restarts=1"]):
+            pass
+
+    with pytest.raises(trialog.ConfigError, match="Give a dict"):
+        testing.simulate(scheduler)
