@@ -41,7 +41,7 @@ def measure(effort: Effort, scratch: Path) -> Iterator[Figure]:
     yield Figure("a batch under Ray", pace["ray"], "ms")
     yield Figure("speed under Ray against local", ratios(pace["local"], pace["ray"]), at_least=0.95)
 
-    workers, seconds = (20, 0.5) if effort.quick else (1000, 3)
+    workers, seconds = (20, 0.5) if effort.quick else (1000, 2)
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 4 * workers), limits[1]))
     rates = trio.run(_crowd, scratch / "crowd", workers, effort.rounds, seconds)
