@@ -75,7 +75,6 @@ def test_the_advised_command_opens_the_users_frame(runtime, tmp_path):
                 assert process.wait() == 0
             finally:
                 process.kill()
-        assert termios.tcgetattr(terminal.device)[3] & termios.ECHO
 
 
 def test_it_opens_in_a_data_set_that_failed_in_a_loader_child(runtime, begin, terminal, tmp_path):
@@ -110,6 +109,7 @@ def test_a_breakpoint_stops_only_a_replay_which_an_interrupt_then_ends(
     assert job.future.result() is None
     with pytest.raises(ProcessLookupError):
         os.kill(int(pid), 0)
+    assert termios.tcgetattr(terminal.device)[3] & termios.ECHO
 
 
 @pytest.mark.parametrize(("rank", "function"), [(None, "throw()"), (0, "train_batch()")])

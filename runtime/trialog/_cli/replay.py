@@ -1,10 +1,7 @@
 """`trialog replay`."""
 
-import contextlib
-import os
 import re
 import sys
-import termios
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -37,8 +34,7 @@ def replay(folder: Path, as_json: bool, **wishes: Any) -> None:
 
     By default that is the workload that failed, or with no failure, everything.
     """
-    with _terminal_kept():
-        outcome = trio.run(replaying.replay, folder, replaying.Wishes(**wishes), showing)
+    outcome = trio.run(replaying.replay, folder, replaying.Wishes(**wishes), showing)
     if as_json:
         show_json(outcome)
     else:
@@ -97,14 +93,3 @@ def _without_our_frames(stack: str) -> str:
 
 def _describe(failure: Failure) -> str:
     return one_line(f"{failure.type}: {failure.message}")
-
-
-@contextlib.contextmanager
-def _terminal_kept() -> Iterator[None]:
-    """A debugger that is killed at its prompt would leave the terminal with no echo."""
-    modes = termios.tcgetattr(0) if os.isatty(0) else None
-    try:
-        yield
-    finally:
-        if modes and modes != termios.tcgetattr(0):
-            termios.tcsetattr(0, termios.TCSADRAIN, modes)

@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import tempfile
+import termios
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -119,7 +120,7 @@ async def _attempt(
     failure = quarry.failure
     expected = None if failure or copying.end < state.steps_completed else state.saved
     rank = wishes.rank if wishes.rank is not None else failure.rank if failure else 0
-    with tempfile.TemporaryDirectory(prefix="trialog-replay-") as scratch:
+    with _terminal_kept(console), tempfile.TemporaryDirectory(prefix="trialog-replay-") as scratch:
         probe = Probe(console, wishes.debug, rank, scratch, hunt_from=hunt_from)
         if failure:
             is_unplaced = quarry.in_loader and failure.batch_idx is None and not wishes.debug
@@ -283,6 +284,19 @@ def _alike(now: Failure, logged: Failure, in_loader: bool) -> bool:
     if logged.message.startswith(_LOADER_DIED):
         return now.kind == "exit" if in_loader else now.message.startswith(_LOADER_DIED)
     return restarts.same(now, logged)
+
+
+@contextlib.contextmanager
+def _terminal_kept(console: list[int]) -> Iterator[None]:
+    """A debugger that is killed at its prompt would leave the terminal with no echo."""
+    keyboard = console[0]
+    modes = termios.tcgetattr(keyboard) if os.isatty(keyboard) else None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(termios.error):  # The terminal may be gone.
+            if modes and modes != termios.tcgetattr(keyboard):
+                termios.tcsetattr(keyboard, termios.TCSADRAIN, modes)
 
 
 @contextlib.contextmanager
