@@ -1,5 +1,7 @@
 """Crowds, late cancellations and streams that end badly, in the simulator."""
 
+import errno
+
 import pytest
 import trio
 
@@ -106,3 +108,22 @@ def test_overrides_that_are_no_mapping_are_refused():
 
     with pytest.raises(trialog.ConfigError, match="Give a dict"):
         testing.simulate(scheduler)
+
+
+def test_a_checkpoint_whose_rename_was_not_synced_can_be_saved_again():
+    async def scheduler(runtime):
+        disk = runtime._world.disk
+
+        def publish_in_vain(source, target):
+            del disk.publish
+            disk.rename(source, target)
+            raise OSError(errno.EIO, "Input/output error")
+
+        async with runtime.open_trial("a", CONFIG) as trial:
+            await trial.train(2)
+            disk.publish = publish_in_vain
+            with pytest.raises(trialog.TrialogError, match="Input/output error"):
+                await trial.checkpoint()
+            return await trial.checkpoint()
+
+    assert testing.simulate(scheduler).result.steps_completed == 2

@@ -133,6 +133,7 @@ class Folder:
         target = self.checkpoint(uuid)
         with writing(target):
             self.disk.ensure_folder(target.parent)
+            self.disk.remove(target)  # An earlier try may have failed after its rename.
             self.disk.publish(written, target)
 
     def sweep(self, state: State) -> None:
