@@ -127,3 +127,67 @@ def test_a_checkpoint_whose_rename_was_not_synced_can_be_saved_again():
             return await trial.checkpoint()
 
     assert testing.simulate(scheduler).result.steps_completed == 2
+
+
+@pytest.mark.parametrize(
+    ("go_on", "end"),
+    [(lambda trial: trial.train(10), 14), (lambda trial: trial.run(6), 6)],
+    ids=["train", "run"],
+)
+def test_a_fork_in_mid_step_goes_on_from_where_it_was_cut(go_on, end):
+    async def scheduler(runtime):
+        async with runtime.open_trial("a", CONFIG, overrides={"searcher.max_length": 20}) as trial:
+            await trial.train(10)
+        await runtime.fork("a", "b", at=4)
+        async with runtime.open_trial("b") as trial:
+            await go_on(trial)
+        async with runtime.open_trial("straight", CONFIG) as trial:
+            await trial.train(end)
+
+    trials = testing.simulate(scheduler, faults={"b": ["kill-worker@batch=5"]}).trials
+    assert trials["b"].state.steps_completed == end
+    assert trials["b"].state.digest == trials["straight"].state.digest
+    assert list(trials["b"].metrics("batch")) == list(trials["straight"].metrics("batch"))
+
+
+def test_a_checkpoint_that_was_handed_out_outlasts_a_pause_at_the_same_batch():
+    async def scheduler(runtime):
+        async with runtime.open_trial("a", CONFIG) as trial:
+            await trial.train(3)
+            saved = await trial.checkpoint()
+            await trial.validate()
+        return saved
+
+    world = testing.simulate(scheduler)
+    assert world.result in world.trials["a"].state.checkpoints
+
+
+def test_running_out_of_memory_in_the_save_for_a_preemption_is_an_outcome(monkeypatch):
+    async def no_room(self, command, writers, perform=SimulatedWorker._perform):
+        if type(command).__name__ == "Save":
+            raise MemoryError
+        return await perform(self, command, writers)
+
+    async def scheduler(runtime):
+        async with runtime.open_trial("a", CONFIG, overrides={"max_restarts": 0}) as trial:
+            return await trial.run()
+
+    monkeypatch.setattr(SimulatedWorker, "_perform", no_room)
+    assert testing.simulate(scheduler, faults=["preempt@batch=2"]).result.status == "out_of_memory"
+
+
+def test_a_scheduler_that_always_dies_of_its_disk_is_not_started_for_ever():
+    async def scheduler(runtime):
+        raise trialog.StorageError("full")
+
+    with pytest.raises(trialog.StorageError):
+        testing.simulate(scheduler)
+
+
+@pytest.mark.parametrize("path", [3, "a\0b", None])
+def test_what_is_no_path_is_refused(path):
+    async def scheduler(runtime):
+        runtime.open_trial(path, CONFIG)
+
+    with pytest.raises(trialog.ConfigError, match="is not a path"):
+        testing.simulate(scheduler)

@@ -1,6 +1,7 @@
 """An exception as a fact for the log, with the user's frames and none of ours."""
 
 import contextlib
+import re
 import traceback
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ _OURS = (
     str(Path(trialog_wire.__file__).parent),
     "<frozen importlib",
 )
+_DUMPED_FRAME = re.compile(r'  File "(.*)", line \S+ in ')
 _LONGEST_MESSAGE = 4_000
 _LONGEST_TRACEBACK = 60_000
 
@@ -56,6 +58,17 @@ def injected(action: str, batch_idx: int | None) -> Failure:
 
 def is_ours(filename: str) -> bool:
     return filename.startswith(_OURS)
+
+
+def without_our_frames(dump: str) -> str:
+    """For the stack of a crash or a hang, as faulthandler writes it."""
+
+    def is_noise(line: str) -> bool:
+        if frame := _DUMPED_FRAME.match(line):
+            return is_ours(frame[1]) or frame[1] == "<string>"
+        return line.startswith("Extension modules:")
+
+    return "\n".join(line for line in dump.split("\n") if not is_noise(line)).strip()
 
 
 def _kind(error: BaseException) -> FailureKind:

@@ -19,8 +19,10 @@ def next_steps(state: State, folder: Path) -> Iterator[str]:
         "try a fix first": f"replay {path} --current-code",
         "go on with the fix": f"resume {path}",
     }
-    if failure.batch_idx is not None and failure.batch_idx >= state.steps_completed:
-        skipped = sorted({*state.settings.skip_batches, failure.batch_idx})
+    # A loader process may die of a later batch than the one in training. Replay tells which.
+    culprit = None if "DataLoader worker" in failure.message else failure.batch_idx
+    if culprit is not None and culprit >= state.steps_completed:
+        skipped = sorted({*state.settings.skip_batches, culprit})
         commands["or leave that batch out"] = f"resume {path} --set 'skip_batches={skipped}'"
     width = max(map(len, commands.values()))
     for purpose, command in commands.items():

@@ -1,6 +1,5 @@
 """`trialog replay`."""
 
-import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,12 +11,10 @@ import trio
 from trialog._cli.options import current_code_option, json_option
 from trialog._cli.progress import showing
 from trialog._cli.text import one_line, show, show_json
-from trialog._failures import is_ours
 from trialog._inspect import replay as replaying
 from trialog_wire.workloads import Failure
 
 _count = click.IntRange(0)
-_DUMPED_FRAME = re.compile(r'  File "(.*)", line \d+ in ')
 
 
 @click.command()
@@ -48,7 +45,7 @@ def _account(outcome: replaying.Replay) -> Iterator[str]:
         yield f"The debugger was quit{_place(outcome)}, before the replay had a result."
         return
     if failure and failure.traceback:
-        yield _without_our_frames(failure.traceback)
+        yield failure.traceback.rstrip()
     if outcome.result == "identical":
         yield f"identical: from {outcome.start} batches to {outcome.end}, all is as logged."
     elif outcome.result == "diverged" and outcome.batch_idx is None:
@@ -77,18 +74,6 @@ def _account(outcome: replaying.Replay) -> Iterator[str]:
 def _place(outcome: replaying.Replay) -> str:
     batch = "outside training" if outcome.batch_idx is None else f"at batch {outcome.batch_idx}"
     return f" {batch}, on rank {outcome.rank}"
-
-
-def _without_our_frames(stack: str) -> str:
-    """An exception has none, but the stack of a crash or a hang is as Python dumped it."""
-
-    def is_noise(line: str) -> bool:
-        frame = _DUMPED_FRAME.match(line)
-        if frame:
-            return is_ours(frame[1]) or frame[1] == "<string>"
-        return line.startswith("Extension modules:")
-
-    return "\n".join(line for line in stack.split("\n") if not is_noise(line)).strip()
 
 
 def _describe(failure: Failure) -> str:

@@ -13,7 +13,7 @@ from trialog._core import streams
 from trialog._core.schedule import numbered
 from trialog._errors import ConfigError, InvalidHP, TrialogError
 from trialog_wire import events
-from trialog_wire.workloads import Response, Saved, Workload
+from trialog_wire.workloads import CALL, Response, Saved, Workload
 
 _Logged = tuple[Workload | None, Response | InvalidHP | None]
 """There is no workload where the trial refused its hyperparameters as it was built."""
@@ -30,9 +30,11 @@ class Direct:
         if kind is Workload.Kind.COMPUTE_VALIDATION_METRICS:
             await self._require_validation()
         if step := self._ledger.state.suspended:
-            response = await self._supervisor.complete(step)
-            if (step.kind, step.num_batches, step.origin) == (kind, num_batches, origin):
-                return response
+            is_same = (step.kind, step.num_batches, step.origin) == (kind, num_batches, origin)
+            due = self._ledger.state.suspended_until(0)
+            if is_same and (due == step or origin != CALL):
+                return await self._supervisor.complete(step)
+            await self._supervisor.complete(due or step)
         workload = numbered(self._ledger.state, kind, num_batches, origin)
         return await self._supervisor.complete(workload)
 

@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import AsyncIterator, Iterator
+from collections import deque
+from collections.abc import Iterator
+from typing import Self
 
 import trio
 
@@ -11,7 +13,7 @@ from trialog._coordinator.bell import Bell
 from trialog._coordinator.world import World
 from trialog._core.fold import apply
 from trialog._core.state import State
-from trialog._errors import TrialogError
+from trialog._errors import ConfigError, TrialogError
 from trialog._store.folder import Folder
 from trialog._store.log import LogWriter
 from trialog_wire.events import Event
@@ -92,12 +94,6 @@ class AsyncLog:
             await self._advanced.wait()
         return list(itertools.islice(self.read(since, durable=True), _READ_AT_ONCE))
 
-    async def follow(self, since: int) -> AsyncIterator[Event]:
-        while events := await self.next_events(since):
-            for event in events:
-                yield event
-            since = events[-1].seq + 1
-
     async def _until_no_sync(self) -> None:
         """In place of a lock, which would cost each sync a turn of the event loop."""
         while self._is_syncing:
@@ -113,6 +109,31 @@ class AsyncLog:
         with contextlib.suppress(TrialogError):
             await self.sync()
         self._sync_started = False
+
+
+class Follower:
+    """Not a generator, so that a caller may leave its loop with nothing to close."""
+
+    def __init__(self, log: AsyncLog, since: int) -> None:
+        if type(since) is not int:
+            raise ConfigError(f"since is {since!r:.60}. Give the seq of an event.")
+        self._log = log
+        self._since = since
+        self._ready: deque[Event] = deque()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        if not self._ready:
+            self._ready.extend(await self._log.next_events(self._since))
+        if not self._ready:
+            raise StopAsyncIteration
+        self._since = self._ready[0].seq + 1
+        return self._ready.popleft()
+
+    async def aclose(self) -> None:
+        """For callers who use `contextlib.aclosing` all the same."""
 
 
 class Ledger(AsyncLog):

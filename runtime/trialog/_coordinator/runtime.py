@@ -215,7 +215,10 @@ class Runtime:
             raise TrialogError("This runtime is closed. Use it inside its open_runtime block.")
 
     def _folder(self, path: StrPath) -> Folder:
-        return Folder(self._world.disk, Path(path).resolve())
+        try:
+            return Folder(self._world.disk, Path(path).resolve())
+        except (TypeError, ValueError):
+            raise ConfigError(f"{path!r:.80} is not a path. Name a trial's folder.") from None
 
     def _may_keep_lock(self) -> bool:
         """Each lock takes a descriptor, so in a crowd, trials that wait do without."""

@@ -38,7 +38,13 @@ class Scheduled:
         except Interrupted:
             if not self._supervisor.preempting:
                 raise
-            await self._calls.give_way()
+            try:
+                await self._calls.give_way()
+            except Ended:  # In the save.
+                if self._state.invalid_hp:
+                    await self._calls.halt("invalid_hp")
+                elif self._state.status == "failed":
+                    raise
         return self._latest_outcome()
 
     async def _reach(self, length: Length) -> Outcome:

@@ -51,8 +51,9 @@ class Slots:
                 self._count = await self._launcher.count_gpus() or self._launcher.cores
             self._require_room(count, self._count)
             self._grant()
-            for holder in self._holders:
-                holder.bell.ring()
+            if not claim.indices:
+                for holder in self._holders:
+                    holder.bell.ring()
             while not claim.indices:
                 await bell.wait()
         except BaseException:

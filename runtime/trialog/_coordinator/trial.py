@@ -7,7 +7,7 @@ from typing import Any
 
 from trialog._coordinator.calls import Calls
 from trialog._coordinator.direct import Direct
-from trialog._coordinator.ledger import Ledger
+from trialog._coordinator.ledger import Follower, Ledger
 from trialog._coordinator.scheduled import Scheduled
 from trialog._coordinator.supervisor import Supervisor
 from trialog._coordinator.world import World
@@ -106,7 +106,7 @@ class Trial:
 
     def events(self, since: int = 0) -> AsyncIterator[Event]:
         """Past events from number `since`, then live ones, until the trial is closed."""
-        return self._ledger.follow(since)
+        return Follower(self._ledger, since)
 
     def _progress(self) -> tuple[int, int | None, str]:
         """The batches done, of how many, and what holds them up if anything does."""

@@ -11,6 +11,7 @@ from attrs import define, evolve
 
 from trialog._coordinator.bell import Bell
 from trialog._coordinator.world import Process, Seat, World
+from trialog._failures import without_our_frames
 from trialog_wire import messages
 from trialog_wire.workloads import Failure
 
@@ -209,7 +210,8 @@ class Worker:
         if code < 0:
             how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
         message = f"{self._name(rank)} {how}."
-        return Failure("exit", "WorkerExit", message, exited.batch_idx, None, rank, exited.stack)
+        stack = without_our_frames(exited.stack)
+        return Failure("exit", "WorkerExit", message, exited.batch_idx, None, rank, stack)
 
     def _describe_hang(self) -> Failure:
         # A stopped process gives no stack.
@@ -226,4 +228,5 @@ class Worker:
             )
         name, batch_idx = self._name(rank.index), rank.exited.batch_idx
         message = f"{name} made no progress for {self._hang_timeout:g} s. {advice}"
-        return Failure("hang", "WorkerHang", message, batch_idx, None, rank.index, rank.stack)
+        stack = without_our_frames(rank.stack)
+        return Failure("hang", "WorkerHang", message, batch_idx, None, rank.index, stack)

@@ -10,7 +10,16 @@ from trialog._core.restarts import extend, verdict
 from trialog._core.settings import Searcher, Settings
 from trialog._core.state import Checkpoint, Revision, State, Stopwatch, Streak, Validation
 from trialog_wire import events
-from trialog_wire.workloads import RUNTIME, Failure, Position, Saved, Trained, Validated, Workload
+from trialog_wire.workloads import (
+    RUNTIME,
+    SCHEDULE,
+    Failure,
+    Position,
+    Saved,
+    Trained,
+    Validated,
+    Workload,
+)
 
 _NO_FAILURES = Streak()
 
@@ -133,19 +142,21 @@ def _validated(state: State, response: Validated) -> State:
 
 
 def _answered_checkpoint(state: State, workload: Workload, response: Saved) -> State:
-    here = state.steps_completed
+    here, handed_out = state.steps_completed, workload.origin not in (RUNTIME, SCHEDULE)
     return state._replace(
         last_ckpt=here,
         last_asked_ckpt=state.last_asked_ckpt if workload.origin == RUNTIME else here,
-        pending=Checkpoint(response.uuid, state.position, _metric_at(state, here)),
+        pending=Checkpoint(
+            response.uuid, state.position, _metric_at(state, here), handed_out=handed_out
+        ),
     )
 
 
 def _committed(state: State, event: events.CheckpointCommitted) -> State:
-    metric = _metric_at(state, event.position.batches)
+    new = Checkpoint(event.uuid, event.position, _metric_at(state, event.position.batches))
     if state.pending and state.pending.uuid == event.uuid:
-        metric, state = state.pending.metric, state._replace(pending=None)
-    new = Checkpoint(event.uuid, event.position, metric, event.digest, event.files)
+        new, state = state.pending, state._replace(pending=None)
+    new = evolve(new, position=event.position, digest=event.digest, files=event.files)
     return state._replace(
         checkpoints=tuple(sorted((*state.checkpoints, new), key=lambda each: each.position)),
         last_ckpt=max(state.last_ckpt, event.position.batches),

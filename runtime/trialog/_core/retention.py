@@ -20,6 +20,10 @@ def expired(state: State) -> list[Checkpoint]:
     best = sorted(scores, key=scores.__getitem__)[: storage.save_trial_best]
     keep += [latest_by_count[batches] for batches in best]
 
+    handed_out = {each.position.batches: each for each in usable if each.handed_out}
+    counts = {each.position.batches for each in keep}
+    keep += [each for batches, each in handed_out.items() if batches in counts]
+
     if state.first_nan is not None:
         keep += [each for each in usable if each.position.batches < state.first_nan][-1:]
     return [each for each in state.checkpoints if each not in keep]

@@ -16,8 +16,8 @@ def decide(state: State, target: int) -> Workload | None:
     """
     if state.invalid_hp == "at once":
         return None
-    if state.suspended:
-        return state.suspended
+    if step := state.suspended_until(target):
+        return step
     settings, done = state.settings, state.steps_completed
     unsaved = state.last_asked_ckpt != done
     if state.stop_requested or state.invalid_hp:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from trialog._core.settings import Settings
 from trialog_wire.events import Halt, TargetReached, TrialForked, TrialOpened
@@ -31,6 +31,8 @@ class Checkpoint:
     """The searcher metric of a validation at the same batch count."""
     digest: str = ""
     files: Mapping[str, str] = {}
+    handed_out: bool = False
+    """A caller asked for it, and so knows its path."""
 
 
 @frozen
@@ -119,9 +121,17 @@ class State(NamedTuple):
 
     @property
     def batches_begun(self) -> int:
-        """As `steps_completed`, but up to the end of a suspended step."""
-        step = self.suspended
+        """As `steps_completed`, but up to the end of a suspended step that must be finished."""
+        step = self.suspended_until(self.steps_completed)
         return step.total_batches_processed + step.num_batches if step else self.steps_completed
+
+    def suspended_until(self, batches: int) -> Workload | None:
+        """The suspended step. One that a fork cut off is the parent's plan, so it may end early."""
+        step, cut = self.suspended, self.forked.steps_completed if self.forked else 0
+        if step is None or step.total_batches_processed >= cut:
+            return step
+        wanted = max(batches, self.steps_completed) - step.total_batches_processed
+        return evolve(step, num_batches=min(step.num_batches, wanted))
 
     @property
     def seconds(self) -> float:

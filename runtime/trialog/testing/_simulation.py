@@ -40,6 +40,7 @@ Outage = Literal["kill", "power loss", "preemption", "full disk"]
 _OUTAGES: tuple[Outage, ...] = ("kill", "power loss", "power loss", "preemption", "full disk")
 _END_THE_COORDINATOR = ("kill-coordinator", "disk-full", "torn-write", "power-loss")
 _TRIALS_THAT_END_IT = 8  # Each end reopens every trial, which for a large sweep would be slow.
+_MOST_ERRORS = 200  # A scheduler that dies of a full disk so often does so by itself.
 _FOREVER = 100 * 365 * 86400.0
 _FIRST_SECOND = 1e9
 _JOURNAL = "/simulated/journal.log"
@@ -108,6 +109,7 @@ class Universe:
     outages: dict[int, Outage] = Factory(dict)
     """By the number of the change to the disk just before which each strikes."""
     changes: int = 0
+    errors: int = 0
     folders: dict[Path, None] = Factory(dict)
 
     def draw_faults(self) -> None:
@@ -174,7 +176,8 @@ class _Life(CodeScanner):
                     async with _Runtime(world, universe)._serve(_JOURNAL) as runtime:
                         results.append(await scheduler(runtime))
         except Exception as error:
-            if not self.is_over and not _is_from_storage(error):
+            universe.errors += not self.is_over
+            if not self.is_over and (not _is_from_storage(error) or universe.errors > _MOST_ERRORS):
                 raise
             results = []
         if self.is_over:
