@@ -1,15 +1,17 @@
 """Accumulation by epoch, lengths in updates, a curriculum and several validation sets."""
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader, RandomSampler
 
 from driving import Driver, same_under_faults, same_when_restored
 from support import noisy, results
 from trialog import ConfigError
 from trialog._core.lengths import Epochs
 from trialog._core.updates import Updates
-from trials.one_weight import Controlled, Tally
+from trials.one_weight import Controlled, Tally, Validated
 
 sizes = st.integers(1, 6)
 frequencies = sizes | st.lists(sizes, min_size=1, max_size=4).map(tuple)
@@ -58,6 +60,48 @@ def test_a_schedule_can_ask_for_the_total_of_updates(tmp_path, length, frequency
         "optimizations": {"aggregation_frequency": frequency},
     }
     assert Driver(Asking, tmp_path, **config).trial.total == updates
+
+
+def test_asking_for_the_total_in_training_builds_no_further_loader(tmp_path):
+    class Asking(Tally):
+        loaders = 0
+
+        def build_training_data_loader(self):
+            self.loaders += 1
+            return super().build_training_data_loader()
+
+        def train_batch(self, batch, epoch_idx, batch_idx):
+            return {"total": self.context.get_total_updates()}
+
+    driver = Driver(Asking, tmp_path, searcher={"max_length": {"epochs": 2}})
+    driver.train(2)
+    assert (driver.column("total"), driver.trial.loaders) == ([10, 10], 1)
+
+
+def test_a_validation_that_shares_a_samplers_generator_leaves_its_order_alone(tmp_path):
+    class Sharing(Validated):
+        def after_wrapping(self):
+            self.generator = torch.Generator()
+
+        def build_training_data_loader(self):
+            sampler = RandomSampler(range(99), True, 400, self.generator)  # It draws as it goes.
+            return DataLoader(range(99), sampler=sampler)
+
+        def build_validation_data_loader(self):
+            return DataLoader(torch.ones(1), generator=self.generator)
+
+        def train_batch(self, batch, epoch_idx, batch_idx):
+            return {"samples": batch}
+
+    def later_samples(validates):
+        driver = Driver(Sharing, tmp_path)
+        driver.train(1)
+        if validates:
+            driver.validate()
+        driver.train(260)
+        return driver.column("samples")
+
+    assert later_samples(True) == later_samples(False)
 
 
 def test_the_first_epochs_of_a_curriculum_are_in_order(tmp_path):

@@ -19,6 +19,10 @@ def test_a_restore_before_every_batch_changes_nothing(tmp_path, name):
     assert driver.column("stepped") == [False, True] * 3 + [False]
 
 
+def test_a_buffer_that_is_none_until_the_first_batch_comes_back(tmp_path):
+    same_when_restored(models.Carrying, tmp_path, 3)
+
+
 def test_tied_weights_are_saved_once_and_stay_tied(tmp_path):
     driver = Driver(models.Tied, tmp_path)
     driver.train(2, restoring=True)

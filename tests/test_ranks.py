@@ -63,6 +63,11 @@ def test_uneven_and_empty_validation_shards_are_merged_without_padding(telling):
     assert (metrics["few/totals"], metrics["more/totals"]) == ([1, 2, 0], [7, 5, 9])
 
 
+def test_a_callback_may_be_on_the_first_rank_alone(telling):
+    assert column(telling, "listeners", "training") == [1, 1]
+    assert column(telling, "listeners", "validation") == [1]
+
+
 def test_one_ranks_request_stops_all_after_the_step(telling):
     state = trialog.read(telling).state
     assert (state.status, state.steps_completed, state.last_ckpt) == ("stopped", 8, 8)

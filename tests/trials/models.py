@@ -78,6 +78,19 @@ class Unfreezing(Small):
         return super().train_batch(batch, epoch_idx, batch_idx)
 
 
+class Carrying(Small):
+    """A buffer that `state_dict` leaves out, and that is None at first, feeds the next batch."""
+
+    def network(self):
+        network = super().network()
+        network.register_buffer("carry", None, persistent=False)
+        return network
+
+    def update(self, loss):
+        carry, self.model.carry = self.model.carry, loss.detach()
+        return super().update(loss if carry is None else loss * carry)
+
+
 class Averaged(Small):
     def __init__(self, context):
         super().__init__(context)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import IterableDataset
 
-from trialog import pytorch
+from trialog import metrics, pytorch
 from trialog.pytorch import _ranks
 
 
@@ -30,6 +30,14 @@ class Total(pytorch.MetricReducer):
         return {"totals": per_slot_metrics}
 
 
+class Listening(pytorch.PyTorchCallback):
+    def on_training_workload_end(self, avg_metrics, batch_metrics):
+        metrics.log_scalar_sum("listeners", 1)
+
+    def on_validation_end(self, found):
+        metrics.log_scalar_sum("listeners", 1)
+
+
 class Telling(pytorch.PyTorchTrial):
     """Its samples are their own indices, and it reports what each rank sees."""
 
@@ -47,6 +55,9 @@ class Telling(pytorch.PyTorchTrial):
     def build_validation_data_loader(self):
         sizes = {"few": 3, "more": 7}
         return {name: pytorch.DataLoader(range(size), 2) for name, size in sizes.items()}
+
+    def build_callbacks(self):
+        return {} if self.ranks.rank else {"chief": Listening()}
 
     def train_batch(self, batch, epoch_idx, batch_idx):
         self.seen.update(batch.tolist())

@@ -144,7 +144,7 @@ class _Worker:
         self._built = Engine(trial_class, setup, start.replaying, stored.uuid if stored else None)
         self._trap(None)
         self._built.start(Path(stored.path) if stored else None)
-        return messages.Ready(self._built.shape, environment, bool(self._built.hooks.callbacks))
+        return messages.Ready(self._built.shape, environment, bool(self._built.hooks.on_any_rank))
 
     def _stop_for_debugger(self) -> None:
         if os.getpid() == self._pid:

@@ -75,8 +75,12 @@ class Hooks:
             raise InvalidTrial("build_callbacks must return a dict of names to PyTorchCallbacks.")
         self.callbacks: dict[str, PyTorchCallback] = dict(callbacks)
         self._seeds = seeds
+        self.on_any_rank: set[str] = set()
+        """The hooks that some rank listens to. All ranks must merge what those may have changed."""
 
     def attach(self, parts: Parts, prefixes: Sequence[str]) -> None:
+        own = [name for name in vars(PyTorchCallback) if name.startswith("on_")]
+        self.on_any_rank.update(*parts.setup.ranks.allgather(list(filter(self.listeners, own))))
         for callback in self.callbacks.values():
             callback._attach(parts, prefixes)
 

@@ -106,9 +106,7 @@ class Engine:
         _require_trial_class(trial_class, self._setup.settings.entrypoint)
         # Made in two steps, so that __init__ can ask for a length that only its loader knows.
         trial: PyTorchTrial = trial_class.__new__(trial_class)
-        context = PyTorchTrialContext(
-            self._parts, lambda: training_data(trial, self._parts, self._seeds).length
-        )
+        context = PyTorchTrialContext(self._parts, lambda: self._measure_loader(trial))
         self._seeds.stream("build")(0)
         trial_class.__init__(trial, context)
         self._parts.optimization.require_complete()
@@ -120,13 +118,18 @@ class Engine:
             )
         return trial
 
+    def _measure_loader(self, trial: PyTorchTrial) -> int:
+        if hasattr(self, "_training"):  # Another loader would draw numbers, and wait for all ranks.
+            return self._training.data.length
+        return training_data(trial, self._parts, self._seeds).length
+
     def _restore(self, saved: dict[str, Any]) -> None:
         moment = self.moment
         moment.batch_idx = moment.batches - 1 if moment.batches else None
         self.hooks.run("on_checkpoint_load_start", moment.batches, saved)
         if saved["data"]:
             self._training.data.load_state_dict(saved["data"])
-        self._state.restore(saved)
+        self._state.restore(saved, self._setup.device)
         self._training.step.load_state_dict(saved["step"])
         self._parts.reducers.load_state_dict(saved["reducers"])
         ranks = self._setup.ranks

@@ -85,7 +85,7 @@ class Evaluation:
             inputs += count
         metrics |= logged.news()
         self._require_searcher_metric(metrics)
-        if self._hooks.listeners("on_validation_end"):
+        if "on_validation_end" in self._hooks.on_any_rank:
             self._hooks.run("on_validation_end", moment.batches, metrics)
             metrics |= logged.news()
         moment.stop_requested = any(self._setup.ranks.allgather(moment.stop_requested))

@@ -57,15 +57,18 @@ class Order:
             yield from chunk
             if len(chunk) < _CHUNK:
                 return
-            self._seed(number + (chunk_number << 20))
+            self._seed_all(number + (chunk_number << 20))
 
     def reseed(self, number: int) -> None:
-        self._seed(number)
-        for generator, own_seed in self._generators.items():
-            generator.manual_seed(self._seed.private(number, own_seed))
+        self._seed_all(number)
         for layer in self._layers:
             if hasattr(layer, "set_epoch"):
                 layer.set_epoch(number)
+
+    def _seed_all(self, position: int) -> None:
+        self._seed(position)
+        for generator, own_seed in self._generators.items():
+            generator.manual_seed(self._seed.private(position, own_seed))
 
     def _own_pass(self, number: int, in_order: bool) -> Iterator[Any]:
         """Ranks take batches in turn. A last round that is short is filled from the first."""

@@ -51,7 +51,7 @@ class TrialState:
             "trial": self._trial.state_dict(),
         }
 
-    def restore(self, saved: dict[str, Any]) -> None:
+    def restore(self, saved: dict[str, Any], device: torch.device) -> None:
         parts = self._parts
         for model, state in _pairs("models", parts.models, saved["models_state_dict"]):
             model.load_state_dict(state)
@@ -68,6 +68,10 @@ class TrialState:
                 _restore_tensor(tensor, **saved["tensors"][name])
         for name, module in self._modules().items():
             module.training = saved["modes"].get(name, module.training)
+            for key in module._non_persistent_buffers_set & module._buffers.keys():
+                made = saved["tensors"].get(f"{name}.{key}", {}).get("value")
+                if module._buffers[key] is None and made is not None:
+                    module._buffers[key] = made.to(device)
         for name, callback in self._callbacks.items():
             if name in saved["callbacks"]:
                 callback.load_state_dict(saved["callbacks"][name])

@@ -148,7 +148,7 @@ class Training:
             averages["skipped_updates"] = step.overflows
         averages |= self._parts.reducers.reduce(training=True) | logged.news()
         packed = pack(step.columns)
-        if self._hooks.listeners("on_training_workload_end"):
+        if "on_training_workload_end" in self._hooks.on_any_rank:
             rows = batch_rows(packed, step.rows)
             self._hooks.run("on_training_workload_end", moment.batches, dict(averages), rows)
             averages |= logged.news()
