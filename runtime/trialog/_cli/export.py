@@ -10,7 +10,7 @@ from trialog._cli.text import one_line, show
 from trialog._errors import ConfigError
 from trialog._inspect.weights import weights_at
 from trialog._store.branch import At
-from trialog._store.disk import Disk, writing
+from trialog._store.disk import write_whole
 
 
 @click.command()
@@ -28,12 +28,5 @@ def export(folder: Path, out: Path, at: At, model: str | None) -> None:
 
     from trialog.pytorch._weights import as_safetensors
 
-    disk, draft = Disk(), out.with_name(f".{out.name}.new")
-    with writing(out):
-        disk.ensure_folder(out.parent)
-        try:
-            disk.write(draft, as_safetensors(weights))
-            disk.publish(draft, out)
-        finally:
-            disk.remove(draft)
+    write_whole(out, as_safetensors(weights))
     show(f"Wrote {len(weights)} tensors to {one_line(out)}")

@@ -10,7 +10,7 @@ from trialog._cli.text import counted, one_line, say, show
 from trialog._errors import ConfigError, TrialogError
 from trialog._inspect.history import trial_folder
 from trialog._inspect.survey import Survey
-from trialog._store.disk import Disk, writing
+from trialog._store.disk import write_whole
 
 _EXTRA = ("jinja2", "markupsafe", "matplotlib")
 
@@ -47,17 +47,6 @@ def report(paths: tuple[Path, ...], out: Path) -> None:
         except TrialogError as error:
             say(f"Error: {error}", style="red")
     if surveys:
-        _write(out, render(surveys))
+        write_whole(out, render(surveys).encode(errors="backslashreplace"))
         show(f"Wrote a report on {counted(len(surveys), 'trial')} to {one_line(out)}")
     sys.exit(0 if len(surveys) == len(wanted) else 2)
-
-
-def _write(out: Path, page: str) -> None:
-    disk, draft = Disk(), out.with_name(f".{out.name}.new")
-    with writing(out):
-        disk.ensure_folder(out.parent)
-        try:
-            disk.write(draft, page.encode(errors="backslashreplace"))
-            disk.publish(draft, out)
-        finally:
-            disk.remove(draft)

@@ -74,7 +74,11 @@ def _table(trials: Mapping[Path, tuple[TrialState, Settings]]) -> Iterator[str]:
     varied = _varied([each.hyperparameters for each in configs])[:_MOST_HYPERPARAMETERS]
     best = f"best {one_line(*metrics)}" if len(metrics) == 1 else "best"
     rows = [["trial", "status", "batches", best, "restarts", *map(one_line, varied), ""]]
-    for path, (state, settings) in sorted(trials.items(), key=lambda item: _rank(*item[1])):
+    places = {
+        path: standing(state.best.metric if state.best else None, settings)
+        for path, (state, settings) in trials.items()
+    }
+    for path, (state, settings) in sorted(trials.items(), key=lambda item: places[item[0]]):
         label = f"{one_line(settings.searcher.metric)}=" if len(metrics) > 1 else ""
         values = settings.hyperparameters
         rows.append(
@@ -93,13 +97,13 @@ def _table(trials: Mapping[Path, tuple[TrialState, Settings]]) -> Iterator[str]:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()
 
 
-def _rank(state: TrialState, settings: Settings) -> tuple[bool, str, bool, float]:
+def standing(best: float | None, settings: Settings) -> tuple[bool, str, bool, float]:
     """Only trials that follow the same metric in the same direction are compared."""
     searcher = settings.searcher
-    if state.best is None or state.best.metric is None:
+    if best is None:
         return True, "", False, 0
     sign = 1 if searcher.smaller_is_better else -1
-    return False, searcher.metric or "", searcher.smaller_is_better, sign * state.best.metric
+    return False, searcher.metric or "", searcher.smaller_is_better, sign * best
 
 
 def _varied(hyperparameters: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -152,3 +152,15 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise StorageError(storage_advice(error.filename or path, error)) from None
+
+
+def write_whole(out: Path, data: bytes) -> None:
+    """For a file that the user has named: it appears complete or not at all."""
+    disk, draft = Disk(), out.with_name(f".{out.name}.new")
+    with writing(out):
+        disk.ensure_folder(out.parent)
+        try:
+            disk.write(draft, data)
+            disk.publish(draft, out)
+        finally:
+            disk.remove(draft)

@@ -11,6 +11,7 @@ import jinja2
 from markupsafe import Markup
 
 from trialog._cli.page.charts import COLOURS, GREY, Drawing, Line, draw
+from trialog._cli.status import standing
 from trialog._cli.story import tell_in_context
 from trialog._cli.text import brief, counted, inert, local_time, number
 from trialog._core.parsing import unparse
@@ -110,12 +111,8 @@ def _label(folder: Folder, top: str) -> str:
 
 
 def _rank(survey: Survey) -> tuple[bool, str, bool, float]:
-    """Only trials that follow the same metric in the same direction are compared."""
-    best, searcher = survey.state.best, survey.state.settings.searcher
-    if best is None or best.metric is None:
-        return True, "", False, 0
-    sign = 1 if searcher.smaller_is_better else -1
-    return False, searcher.metric or "", searcher.smaller_is_better, sign * best.metric
+    best = survey.state.best
+    return standing(best.metric if best else None, survey.state.settings)
 
 
 def _rows(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
