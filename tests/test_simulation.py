@@ -72,7 +72,7 @@ def test_what_a_killed_coordinator_left_unsynced_is_synced_by_the_next():
         for _ in range(3):
             disk = universe.disk.after_crash(power_loss=universe.chance)
             folder = Folder(disk, Path("a").resolve())
-            assert TrialState.of(folder.read_state(), folder) == before
+            assert TrialState._of(folder.read_state(), folder) == before
             assert disk.exists(folder.code(folder.read_state().revision.code))
 
 

@@ -21,6 +21,7 @@ class Preemption:
         self._forward: Callable[[], None] | None = None
         for number in PREEMPTION_SIGNALS:
             signal.signal(number, self._handle)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, PREEMPTION_SIGNALS)
 
     @contextlib.contextmanager
     def forwarded_to(self, preempt: Callable[[], None]) -> Iterator[None]:

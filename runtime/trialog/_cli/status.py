@@ -44,7 +44,7 @@ def status(folders: tuple[Path, ...], as_json: bool) -> None:
         try:
             folder.require_trial()
             state = folder.read_state()
-            found[path] = TrialState.of(state, folder), state.settings
+            found[path] = TrialState._of(state, folder), state.settings
         except TrialogError as error:
             say(f"Error: {error}", style="red")
     if len(folders) > 1 and found and not as_json:

@@ -42,7 +42,7 @@ class Trial:
     @property
     def state(self) -> TrialState:
         """What the log says, as far as it is on disk."""
-        return TrialState.of(self._ledger.durable_state, self._ledger.folder)
+        return TrialState._of(self._ledger.durable_state, self._ledger.folder)
 
     async def run(self, until: Until = None) -> Outcome:
         """Follow the built-in schedule to a length, by default `max_length`.
@@ -72,7 +72,7 @@ class Trial:
 
         async def save() -> SavedCheckpoint:
             await self._direct.perform(Workload.Kind.CHECKPOINT_MODEL, 0, CALL)
-            return SavedCheckpoint.of(await self._supervisor.save(), self._ledger.folder)
+            return SavedCheckpoint._of(await self._supervisor.save(), self._ledger.folder)
 
         return await self._calls.call(save)
 

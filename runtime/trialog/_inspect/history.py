@@ -37,7 +37,7 @@ class History:
     @property
     def state(self) -> TrialState:
         """The state when this was first asked for."""
-        self._state = self._state or TrialState.of(self._folder.read_state(), self._folder)
+        self._state = self._state or TrialState._of(self._folder.read_state(), self._folder)
         return self._state
 
     def events(self) -> Iterator[Event]:

@@ -22,7 +22,7 @@ class SavedCheckpoint:
     """A hash of the models' tensors: two trials with one digest have the same bits."""
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, folder: Folder) -> Self:
+    def _of(cls, checkpoint: Checkpoint, folder: Folder) -> Self:
         uuid = checkpoint.uuid
         return cls(uuid, checkpoint.position.batches, folder.checkpoint(uuid), checkpoint.digest)
 
@@ -67,8 +67,8 @@ class TrialState:
     hyperparameters: dict[str, Any]
 
     @classmethod
-    def of(cls, state: State, folder: Folder) -> Self:
-        checkpoints = tuple(SavedCheckpoint.of(each, folder) for each in state.checkpoints)
+    def _of(cls, state: State, folder: Folder) -> Self:
+        checkpoints = tuple(SavedCheckpoint._of(each, folder) for each in state.checkpoints)
         best = None
         if state.best:
             count = state.best.steps_completed
