@@ -1,6 +1,7 @@
 """Two ways to disturb a trial: an engine in this process that is rebuilt, and real faults."""
 
 import torch
+from attrs import evolve
 
 from support import noisy, results, run
 from trialog._core.parsing import parse
@@ -28,8 +29,9 @@ class Driver:
         self.engine.start(checkpoint)
         self.trial = self.engine._trial
 
-    def restore(self):
-        """Save, and go on with a trial that is built afresh from the file."""
+    def restore(self, **changes):
+        """Save, and go on with a trial that is built afresh from the file, as a fork if changed."""
+        self._settings = evolve(self._settings, **changes)
         self.engine.snapshot().write(self._folder / _snapshot.file_name(0))
         self._start(self.engine.moment.batches, self._folder)
 

@@ -50,3 +50,23 @@ def test_real_faults_inside_a_window_change_nothing(runtime, tmp_path):
         "perform_initial_validation": True,
     }
     assert same_under_faults(runtime, tmp_path, config, (2,), (11,)).status == "completed"
+
+
+def test_a_fork_takes_the_unlisted_buffers_that_it_builds_differently(tmp_path):
+    class Weighted(models.Small):
+        def __init__(self, context):
+            super().__init__(context)
+            built = {"weights": context.get_hparam("weight"), "count": 0.0, "cache": 0.0}
+            for name, value in built.items():
+                self.model.register_buffer(name, torch.tensor(value), persistent=False)
+
+        def update(self, loss):
+            self.model.count += 1
+            self.model.cache = None
+            return super().update(loss)
+
+    driver = Driver(Weighted, tmp_path, hyperparameters={"weight": 2.0})
+    driver.train(3)
+    driver.restore(hyperparameters={"weight": 5.0})
+    model = driver.trial.model
+    assert (model.weights, model.count, model.cache) == (5, 3, None)

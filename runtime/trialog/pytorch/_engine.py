@@ -31,7 +31,9 @@ class Engine:
         self._trial = self._build(trial_class)
         self.moment = self._parts.moment
         self.hooks = Hooks(self._trial.build_callbacks(), self._seeds)
-        self._state = TrialState(self._trial, self._parts.optimization, self.hooks.callbacks)
+        self._state = TrialState(
+            self._trial, self._parts.optimization, self.hooks.callbacks, setup.settings
+        )
         self.hooks.run("on_trial_startup", 0, setup.initial_batch, uuid)
         self._seeds.stream("build training data")(0)
         self._training = Training(self._trial, self._parts, self.hooks, self._seeds)

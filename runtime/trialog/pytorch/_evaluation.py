@@ -73,8 +73,11 @@ class Evaluation:
         metrics: Metrics = {}
         for model in self._parts.optimization.models:
             model.eval()
+        self._parts.reducers.reset()
         self._hooks.run("on_validation_start", moment.batches)
-        for prefix, data in self._sets.items():
+        for index, (prefix, data) in enumerate(self._sets.items()):
+            if index:
+                self._parts.reducers.reset()
             of_set = Logged(prefix) if prefix else logged
             with of_set.listening(alone=True):
                 found, count = self._one_set(data, tick)
@@ -92,7 +95,6 @@ class Evaluation:
         return Validated(storable(metrics), inputs, moment.stop_requested, timed + logged.timed)
 
     def _one_set(self, data: ValidationData, tick: Tick) -> tuple[Metrics, int]:
-        self._parts.reducers.reset()
         found, count = self._each_batch(data, tick) if self._by_batch else self._whole(data)
         return found | self._parts.reducers.reduce(training=False), count
 

@@ -183,14 +183,19 @@ def thaw(value: Any, device: torch.device | str = "cpu") -> Any:
 
 
 def digest(snapshot: dict[str, Any]) -> str:
-    """A hash of the dtype, shape and bytes of each tensor of each model, in order."""
+    """Of the tensors of each model, in order."""
+    models = thaw(snapshot["models_state_dict"])
+    return tensor_digest(tensor for model in models for tensor in model.values())
+
+
+def tensor_digest(values: Iterable[object]) -> str:
+    """A hash of the dtype, shape and bytes of each tensor."""
     hasher = xxhash.xxh3_128()
-    for model in thaw(snapshot["models_state_dict"]):
-        for tensor in model.values():
-            if isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor):
-                hasher.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
-                dense = tensor.int_repr() if tensor.is_quantized else tensor.to_dense()
-                hasher.update(dense.contiguous().view(-1).view(torch.uint8).numpy().data)
+    for tensor in values:
+        if isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor):
+            hasher.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
+            dense = tensor.int_repr() if tensor.is_quantized else tensor.detach().to_dense()
+            hasher.update(dense.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return hasher.hexdigest()
 
 

@@ -8,24 +8,41 @@ from typing import Any
 import attrs
 import torch
 
+from trialog._core.settings import Settings
 from trialog._errors import InvalidTrial
 from trialog.pytorch._callbacks import PyTorchCallback
 from trialog.pytorch._optimization import Optimization, Window, parameters_of
 from trialog.pytorch._setup import Setup
 from trialog.pytorch._snapshot import file_name, read, thaw
 from trialog.pytorch._trial import PyTorchTrial
+from trialog.pytorch._unlisted import Unlisted
 
-_FOR_TORCH = ("models_state_dict", "tensors")
-_BY_RANK = ("tensors", "modes", "callbacks", "trial", "reducers", "meters", "data", "stopped_trial")
+_FOR_TORCH = ("models_state_dict", "tensors", "unlisted")
+_BY_RANK = (
+    "tensors",
+    "unlisted",
+    "modes",
+    "callbacks",
+    "trial",
+    "reducers",
+    "meters",
+    "data",
+    "stopped_trial",
+)
 
 
 class TrialState:
     def __init__(
-        self, trial: PyTorchTrial, optimization: Optimization, callbacks: dict[str, PyTorchCallback]
+        self,
+        trial: PyTorchTrial,
+        optimization: Optimization,
+        callbacks: dict[str, PyTorchCallback],
+        settings: Settings,
     ) -> None:
         self._trial = trial
         self._parts = optimization
         self._callbacks = callbacks
+        self._unlisted = Unlisted(self._modules(), settings)
         self._as_built = copy.deepcopy(self._options())
 
     def gather(self) -> dict[str, Any]:
@@ -46,6 +63,7 @@ class TrialState:
                 | {"grad": tensor.grad if tensor.is_leaf else None}
                 for name, (tensor, covered) in self._tensors().items()
             },
+            "unlisted": self._unlisted.gather(self._modules()),
             "modes": {name: module.training for name, module in self._modules().items()},
             "callbacks": {name: each.state_dict() for name, each in self._callbacks.items()},
             "trial": self._trial.state_dict(),
@@ -68,10 +86,7 @@ class TrialState:
                 _restore_tensor(tensor, **saved["tensors"][name])
         for name, module in self._modules().items():
             module.training = saved["modes"].get(name, module.training)
-            for key in module._non_persistent_buffers_set & module._buffers.keys():
-                made = saved["tensors"].get(f"{name}.{key}", {}).get("value")
-                if module._buffers[key] is None and made is not None:
-                    module._buffers[key] = made.to(device)
+        self._unlisted.restore(self._modules(), saved["unlisted"], device)
         for name, callback in self._callbacks.items():
             if name in saved["callbacks"]:
                 callback.load_state_dict(saved["callbacks"][name])
@@ -115,14 +130,11 @@ class TrialState:
             each.scheduler.load_state_dict(copy.deepcopy(merged))
 
     def _tensors(self) -> dict[str, tuple[torch.Tensor, bool]]:
-        """Each parameter and buffer once, and whether a model's own state holds its value."""
+        """Each parameter once, and whether a model's own state holds its value."""
         found: dict[int, tuple[str, torch.Tensor, bool]] = {}
         for prefix, module in self._modules().items():
             for name, parameter in module.named_parameters(prefix, recurse=False):
                 found.setdefault(id(parameter), (name, parameter, True))
-            for name, buffer in module.named_buffers(recurse=False):
-                if name in module._non_persistent_buffers_set:
-                    found.setdefault(id(buffer), (f"{prefix}.{name}", buffer, False))
         for i, optimizer in enumerate(self._parts.optimizers):
             for j, tensor in enumerate(parameters_of(optimizer)):
                 found.setdefault(id(tensor), (f"optimizer{i}.{j}", tensor, False))
