@@ -3,6 +3,9 @@ BIN := .venv/bin
 RUNNABLE := .venv/.runnable
 READY := .venv/.installed
 
+# Every test process would compile trialog again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-gpu lint bench
 
 demo: $(RUNNABLE)

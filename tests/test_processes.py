@@ -47,6 +47,7 @@ def test_a_coordinator_killed_while_torch_is_imported_leaves_nothing(runtime, sc
     ):
         server = wait_for(lambda: tree(coordinator.pid)[:-1])[0]
         wait_for(lambda: "libtorch" in Path(f"/proc/{server}/maps").read_text())
+        wait_for(lambda: events(scene.folder, "TrialResumed"))
         coordinator.kill()
         wait_until_gone([server])
         assert not list(Path(temp).glob("trialog*"))

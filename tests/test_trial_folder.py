@@ -18,7 +18,7 @@ from trialog._store.disk import Disk
 from trialog._store.folder import Folder
 from trialog._store.lock import Lock, is_locked
 from trialog._store.log import create_log
-from trialog_wire.events import Recorded, TrialCreated
+from trialog_wire.events import Recorded, TrialCreated, TrialOpened
 
 WRITER = """
 import os, pathlib, sys
@@ -155,12 +155,17 @@ def test_opening_sweeps_what_was_never_committed_but_not_the_users_files(runtime
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["mine"]
 
 
+LEAST = {"entrypoint": "a:B", "searcher": {"max_length": 1}}
+
+
 @pytest.mark.parametrize(
     ("events", "error", "message"),
     [
         ([], LogCorrupted, "has lost its events"),
         ([Recorded("key", 1)], ConfigError, "is not a trial's log"),
         ([TrialCreated("id", {"searcher": 1}, "code")], ConfigError, "cannot read. Upgrade"),
+        ([TrialCreated("id", LEAST, "code", seeding_scheme=2)], ConfigError, "newer trialog"),
+        ([TrialCreated("id", LEAST, "code"), TrialOpened(2, "", "")], ConfigError, "newer trialog"),
     ],
 )
 def test_a_log_that_holds_no_usable_trial_says_why(runtime, tmp_path, events, error, message):

@@ -8,6 +8,8 @@ from trialog_wire.values import Metrics
 from trialog_wire.workloads import Failure, Position, Response, Shape, Suspended, Workload
 
 FRAMED = {"framed": True}
+SCHEME = 1
+"""The version of the ways to seed and to make a digest."""
 
 
 @frozen(kw_only=True)
@@ -27,8 +29,8 @@ class TrialCreated(Stamped):
     trial_id: str
     config: dict[str, Any]
     code: str
-    seeding_scheme: int = 1
-    digest_scheme: int = 1
+    seeding_scheme: int = SCHEME
+    digest_scheme: int = SCHEME
 
 
 @frozen

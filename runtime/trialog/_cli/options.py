@@ -43,7 +43,7 @@ device_option = click.option(
     type=click.Choice(["auto", "cpu", "cuda"]),
     default="auto",
     callback=lambda _, __, device: Sole(device),
-    help="auto takes a GPU if there is one.",
+    help="auto takes a GPU if there is one, unless the trial began on the CPU.",
 )
 launcher_option = click.option(
     "--launcher",

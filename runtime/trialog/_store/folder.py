@@ -13,10 +13,12 @@ from trialog._errors import ConfigError, LogCorrupted, TrialogError
 from trialog._store.code import Code
 from trialog._store.disk import Disk, Lock, writing
 from trialog._store.log import LogReader
-from trialog_wire.events import Event, TrialCreated
+from trialog_wire.events import SCHEME, Event, TrialCreated, TrialOpened
+from trialog_wire.frames import FORMAT
 
 _OUR_NAME = re.compile(r"[0-9a-f][0-9a-f-]{15,35}")
 _BEFORE_THE_LOG = frozenset({"trial.lock", "code", "scratch", "events.log.new"})
+_VERSIONED = (TrialCreated, TrialOpened)
 
 
 @frozen
@@ -83,6 +85,8 @@ class Folder:
         """`apply`, for a log that nobody has vouched for."""
         if state is None and not isinstance(event, TrialCreated):
             raise ConfigError(f"{self.log} is not a trial's log. Choose another folder.")
+        if type(event) in _VERSIONED and _is_newer(event):
+            raise ConfigError(f"A newer trialog has written in {self.log}. Upgrade to open it.")
         try:
             return apply(state, event) if state else begin(event)  # type: ignore[arg-type]
         except ExceptionGroup:
@@ -163,3 +167,9 @@ class Folder:
         if not _OUR_NAME.fullmatch(name):
             raise LogCorrupted(f"{self.log} names {name!r:.60} in {parent}, which is not an id.")
         return self.path / parent / name
+
+
+def _is_newer(event: Event) -> bool:
+    if isinstance(event, TrialCreated):
+        return max(event.seeding_scheme, event.digest_scheme) > SCHEME
+    return isinstance(event, TrialOpened) and event.format > FORMAT
