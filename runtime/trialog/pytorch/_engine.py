@@ -72,7 +72,7 @@ class Engine:
         optimization = self._parts.optimization
         if optimization.window.updates == 0:
             return False
-        weights = {each for model in optimization.models for each in model.parameters()}
+        weights = {t for each in optimization.models for t in (*each.parameters(), *each.buffers())}
         states = [
             state
             for each in optimization.optimizers
