@@ -96,6 +96,7 @@ def test_a_reader_that_goes_away_is_no_error_to_report(finished):
         assert subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE).stderr == b""
 
 
+@pytest.mark.slow
 def test_export_rebuilds_the_weights_in_mid_step(runtime, finished, tmp_path):
     run(runtime, tmp_path / "short", noisy({"searcher.max_length": 10}))
     before = contents(finished)

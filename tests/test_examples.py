@@ -60,6 +60,7 @@ def install_apart(wheel: Path, home: Path) -> Path:
     return home / "bin" / "trialog"
 
 
+@pytest.mark.slow
 def test_the_wheel_is_whole_and_its_demo_survives_both_kills(
     tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:

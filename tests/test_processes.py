@@ -149,6 +149,7 @@ assert "torch" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_a_host_with_long_paths_and_another_thread_count_resumes_two_trials(runtime, scene):
     folders = [scene.folder / ("long" * 50) / name for name in "ab"]
     for folder in folders:

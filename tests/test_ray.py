@@ -13,7 +13,7 @@ import trialog
 from ray_scenarios import MID_STEP, RATES, placed, whereabouts
 from support import events, results, run
 
-pytestmark = pytest.mark.timeout(300)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
 
 @pytest.fixture(scope="module")

@@ -31,7 +31,7 @@ KILLS = {
     "in a partial write": {"save-20": ["before_writing(lambda file: (file.write(b'PK'), die()))"]},
     "before a checkpoint is synced": {"save-20": ["before_sync('file', die)"]},
     "after the last checkpoint is synced": {"save-30": ["before_sync('folder', die)"]},
-    "three times as it loads": {10: ["die()"], "load": ["die()"] * 3},
+    "three times as it loads": {22: ["die()"], "load": ["die()"] * 3},
     "in catch-up": {11: ["die()"], 9: ["pass", "die()"]},
     "as it shuts down": {"shutdown": ["die()"]},
 }

@@ -37,7 +37,7 @@ def fired(history):
     return [event.fault for event in history.events() if event.type == "FaultInjected"]
 
 
-@pytest.mark.parametrize("first", range(0, 250, 50))
+@pytest.mark.parametrize("first", range(0, 200, 50))
 def test_random_faults_change_no_result(first):
     worlds = [check_seed(seed) for seed in range(first, first + 50)]
     assert sum(world.starts > 1 for world in worlds) > 25

@@ -135,6 +135,7 @@ def test_asha_imports_no_torch():
     assert finish([sys.executable, "-c", check]) == "False\n"
 
 
+@pytest.mark.slow
 def test_pbt_killed_while_it_forks_ends_as_it_would_have(runtime, tmp_path, capsys):
     def evolve(folder):
         with ThreadPoolExecutor(pbt.POPULATION) as pool:
@@ -152,6 +153,7 @@ def test_pbt_killed_while_it_forks_ends_as_it_would_have(runtime, tmp_path, caps
     assert finish(command("pbt", folder)) == f"{shown}Best: {best}\n"
 
 
+@pytest.mark.slow
 def test_optuna_killed_keeps_its_suggestions_and_its_pruning(tmp_path):
     sweep = command("optuna_search", tmp_path, "--trials=6")
     kill_when((tmp_path / "trial-03" / "events.log").exists, sweep)

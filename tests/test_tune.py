@@ -11,6 +11,7 @@ import trialog
 from support import events
 
 
+@pytest.mark.slow
 def test_asha_stops_pauses_and_restores_trials_and_moves_on_from_out_of_memory(
     tmp_path, undisturbed
 ):

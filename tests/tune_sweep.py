@@ -39,7 +39,17 @@ class InOrder(tune.search.Searcher):
         pass
 
 
-def sweep(folder):
+class Listener(tune.Callback):
+    """Tune's own result files may lose lines when it restores a trial."""
+
+    def __init__(self):
+        self.reports = {}
+
+    def on_trial_result(self, iteration, trials, trial, result, **info):
+        self.reports.setdefault(trial.trial_id, []).append(dict(result))
+
+
+def sweep(folder, listener):
     scheduler = PausingASHA("steps_completed", grace_period=12, max_t=100, reduction_factor=2)
     how = tune.TuneConfig(
         metric="error",
@@ -50,20 +60,14 @@ def sweep(folder):
         reuse_actors=True,
     )
     trainable = trialog.tune.trainable(noisy({"entrypoint": "tuned:Tuned"}))
-    where = tune.RunConfig(
-        storage_path=str(folder), verbose=0, callbacks=[tune.logger.JsonLoggerCallback()]
-    )
+    where = tune.RunConfig(storage_path=str(folder), verbose=0, callbacks=[listener])
     return tune.Tuner(trainable, tune_config=how, run_config=where).fit()
 
 
-def reports(folder):
-    return [json.loads(line) for line in (folder / "result.json").read_text().splitlines()]
-
-
 if __name__ == "__main__":
-    folder = Path(sys.argv[1])
+    folder, listener = Path(sys.argv[1]), Listener()
     with loopback_ray.local(num_cpus=1):
-        grid = sweep(folder)
+        grid = sweep(folder, listener)
     told = {
         "best": grid.get_best_result().config,
         "errors": list(map(str, grid.errors)),
@@ -71,9 +75,9 @@ if __name__ == "__main__":
             {
                 "checkpoint": result.checkpoint and result.checkpoint.path,
                 "checkpoints": len(list(Path(result.path).glob("checkpoint_*"))),
-                "reports": reports(Path(result.path)),
+                "reports": listener.reports[result.metrics["trial_id"]],
             }
             for result in grid
         ],
     }
-    (folder / "told.json").write_text(json.dumps(told))
+    (folder / "told.json").write_text(json.dumps(told, default=str))

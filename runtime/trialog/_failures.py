@@ -68,7 +68,7 @@ def without_our_frames(dump: str) -> str:
             return is_ours(frame[1]) or frame[1] == "<string>"
         return line.startswith("Extension modules:")
 
-    return "\n".join(line for line in dump.split("\n") if not is_noise(line)).strip()
+    return "".join(line for line in dump.splitlines(keepends=True) if not is_noise(line))
 
 
 def _kind(error: BaseException) -> FailureKind:
