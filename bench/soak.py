@@ -145,13 +145,11 @@ class Soak:
             while status == "preempted":
                 call = pool.submit(trial.run)
                 while len(victim.faults) < most:
-                    _wait(lambda call=call: call.done() or server.children(), "a worker")
+                    _wait(lambda call=call: call.done() or _family(server)[1:], "a worker")
                     if futures.wait([call], self._delay()).done:
                         break
-                    workers, kind = (
-                        server.children(),
-                        self._chance.choice(("kill worker", "preempt")),
-                    )
+                    workers = _family(server)[1:]
+                    kind = self._chance.choice(("kill worker", "preempt"))
                     if kind == "preempt":
                         trial.preempt()
                     elif not _send(workers, signal.SIGKILL):
@@ -165,7 +163,7 @@ class Soak:
                 if error := call.exception():
                     raise Breach("error", repr(error))
                 status = call.result().status
-        _check_no_process(but=[server])
+        _check_no_process(but=[server, *_family(server)[:1]])
 
     def _commands(self, victim: Victim, most: int) -> None:
         values = victim.config.to_dict() | {"entrypoint": f"{TRIALS / 'noisy.py'}:Noisy"}
@@ -263,6 +261,11 @@ def _send(processes: Iterable[psutil.Process], number: int) -> bool:
             process.send_signal(number)
             reached |= is_alive
     return reached
+
+
+def _family(server: psutil.Process) -> list[psutil.Process]:
+    """A fork server's children, newest first. That one is its spare, and the rest are workers."""
+    return sorted(server.children(), key=lambda each: (each.create_time(), each.pid), reverse=True)
 
 
 def _check_no_process(but: Iterable[psutil.Process] = ()) -> None:
