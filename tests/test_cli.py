@@ -60,6 +60,7 @@ def test_run_tells_its_story_in_plain_lines_and_is_done_only_once(undisturbed, s
     assert len(events(folder, "WorkerStarted")) == 2
 
 
+@pytest.mark.slow
 def test_training_goes_on_when_nobody_reads_its_progress(runtime, undisturbed, scene):
     scene.create(runtime)
     scene.cue(1, "ctypes.CDLL(None).puts(b'from C')")
@@ -90,6 +91,7 @@ def test_a_failure_shows_the_users_traceback_and_a_fix_is_taken(runtime, undistu
     assert results(project / "my trial") == undisturbed
 
 
+@pytest.mark.slow
 def test_the_test_option_finds_state_that_is_not_saved_and_leaves_no_folder(project):
     forgetful = "--set", "entrypoint=varied:Forgetful"
     result = cli("run", "first.json", "--test", *forgetful, cwd=project, code=1)
@@ -140,6 +142,7 @@ class Terminal:
         os.close(self.master)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_bar_and_two_interrupts_abort(runtime, undisturbed, scene):
     scene.create(runtime)
     scene.cue(2, "print('from the trial')")

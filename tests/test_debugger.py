@@ -18,6 +18,8 @@ from trialog._coordinator.portal import Portal
 from trialog._coordinator.runtime import real_runtime
 from trialog._inspect.replay import Wishes, replay_on
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "(Pdb) "
 
 

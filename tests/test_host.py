@@ -113,6 +113,7 @@ def test_signals_logging_folder_environment_and_imports_stay_as_they_were(tmp_pa
     assert (result.stdout, result.stderr) == ("", "")
 
 
+@pytest.mark.slow
 def test_a_script_with_no_guard_that_has_used_threads_runs_its_own_class(runtime, tmp_path):
     result = execute(TRIAL + CARELESS_HOST, tmp_path)
     assert result.stdout == "completed\n"

@@ -1,10 +1,13 @@
 """The Keras example survives a kill with either optimizer. Each worker imports Keras anew."""
 
+import pytest
 from click.testing import CliRunner
 
 import trialog
 from support import CHECKOUT, TRIALS, events
 from trialog._cli.export import export
+
+pytestmark = pytest.mark.slow
 
 EXAMPLE = trialog.Config.load(CHECKOUT / "runtime/trialog/examples/keras_mlp/config.yaml")
 

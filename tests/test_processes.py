@@ -39,6 +39,7 @@ def test_a_killed_coordinator_leaves_no_process_and_no_lock(runtime, undisturbed
     assert results(scene.folder) == undisturbed
 
 
+@pytest.mark.slow
 def test_a_coordinator_killed_while_torch_is_imported_leaves_nothing(runtime, scene):
     scene.create(runtime)
     with (
@@ -118,6 +119,7 @@ def test_signals_to_every_process_suspend_a_step_inside_an_accumulation_window(
     assert results(scene.folder) == results(tmp_path / "calm")
 
 
+@pytest.mark.slow
 def test_a_worker_outlives_the_idle_threads_of_its_coordinator(runtime, tmp_path):
     with runtime.open_trial(tmp_path, noisy()) as trial:
         trial.train(1)

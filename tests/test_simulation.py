@@ -21,7 +21,7 @@ CONFIG = {
     "min_checkpoint_period": 4,
     "checkpoint_storage": {"save_trial_latest": 1, "save_trial_best": 0},
 }
-OUTAGES = {"power loss": 1, "kill": 5, "preemption": 5, "full disk": 5}
+OUTAGES = {"power loss": 2, "kill": 5, "preemption": 5, "full disk": 5}
 
 
 async def one_trial(runtime):
