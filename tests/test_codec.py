@@ -13,7 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trialog_wire import codec, events, messages
-from trialog_wire.codec import UnknownTypeError, WireError, pack, same_bits, unpack
+from trialog_wire.codec import pack, same_bits, unpack
+from trialog_wire.schema import UnknownTypeError, WireError
 from trialog_wire.values import MAX_DEPTH, MAX_ITEMS, MAX_TEXT, UnstorableError, plain
 from trialog_wire.workloads import Workload
 

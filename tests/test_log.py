@@ -12,8 +12,9 @@ from trialog import ConfigError, LogCorrupted, TrialLocked, TrialogError
 from trialog._store import disk
 from trialog._store.log import LogReader, LogWriter, create_log
 from trialog_wire import frames
-from trialog_wire.codec import WireError, pack
+from trialog_wire.codec import pack
 from trialog_wire.events import Recorded
+from trialog_wire.schema import WireError
 
 DISK = disk.Disk()
 LOG_ID = bytes(range(16))

@@ -83,24 +83,20 @@ def scan(log_id: bytes, read_at: ReadAt, start: Cursor, size: int) -> Iterator[F
     """Yield the intact frames from `start` up to `size`, or up to a torn tail."""
     salt = crc32(log_id)
     offset, expected = start
-    buffer, base = b"", offset
-    while offset + SEAL_SIZE <= size:
-        if offset + SEAL_SIZE > base + len(buffer):
+    buffer, base, buffered = b"", offset, offset
+    unpack_head, head_size = _CHECKED_HEAD.unpack_from, _HEAD.size
+    while (body_at := offset + SEAL_SIZE) <= size:
+        if body_at > buffered:
             buffer, base = read_at(offset, max(_CHUNK, SEAL_SIZE)), offset
-            if len(buffer) < SEAL_SIZE:
+            if body_at > (buffered := base + len(buffer)):
                 return
         at = offset - base
-        _, length, seq, _, time, head_sum, body_sum = _CHECKED_HEAD.unpack_from(buffer, at)
-        end = offset + SEAL_SIZE + length
-        head = buffer[at : at + _HEAD.size]
+        _, length, seq, _, time, head_sum, body_sum = unpack_head(buffer, at)
+        end, head = body_at + length, buffer[at : at + head_size]
         if crc32(head, salt) != head_sum or length > MAX_MESSAGE or end > size:
             break
-        if end <= base + len(buffer):
-            body = buffer[at + SEAL_SIZE : end - base]
-        else:
-            body = read_at(offset + SEAL_SIZE, length)
-        intact = crc32(body, (head_sum + offset) & 0xFFFFFFFF) == body_sum
-        if not intact or seq != expected:
+        body = buffer[body_at - base : end - base] if end <= buffered else read_at(body_at, length)
+        if crc32(body, (head_sum + offset) & 0xFFFFFFFF) != body_sum or seq != expected:
             break
         yield seq, time, body, end
         offset = end

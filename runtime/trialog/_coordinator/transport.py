@@ -8,8 +8,9 @@ import trio
 import zmq
 from zmq.utils import z85
 
-from trialog_wire.codec import FROM_WORKER, MAX_MESSAGE, TO_WORKER, WireError
+from trialog_wire.codec import FROM_WORKER, MAX_MESSAGE, TO_WORKER
 from trialog_wire.messages import FromWorker, Keys, ToWorker
+from trialog_wire.schema import WireError
 
 _EVENTS, _POLLIN, _DONTWAIT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT)
 _MORE = int(zmq.SNDMORE) | _DONTWAIT

@@ -21,6 +21,9 @@ from trialog_wire.workloads import (
     Workload,
 )
 
+IDLE = (events.WorkloadIssued, events.WorkloadRepeated)
+"""Half of a log is these events, and they change nothing."""
+
 _NO_FAILURES = Streak()
 
 

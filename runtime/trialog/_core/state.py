@@ -152,3 +152,15 @@ class State(NamedTuple):
         if self.checkpoints and self.checkpoints[-1].position == self.position:
             return self.checkpoints[-1]
         return None
+
+
+def _replace(state: State, **changes: object) -> State:
+    """As the stock method, in time that grows with the changes and not with the fields."""
+    values = list(state)
+    for name, value in changes.items():
+        values[_PLACES[name]] = value
+    return tuple.__new__(State, values)
+
+
+_PLACES = {name: place for place, name in enumerate(State._fields)}
+State._replace = _replace  # type: ignore[assignment, method-assign]

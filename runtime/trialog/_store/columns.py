@@ -5,8 +5,9 @@ from typing import Any
 
 from trialog._core.restore import position_after
 from trialog._errors import LogCorrupted
-from trialog_wire.codec import WireError, unpack
+from trialog_wire.codec import unpack
 from trialog_wire.events import Answer
+from trialog_wire.schema import WireError
 from trialog_wire.workloads import Suspended, Trained
 
 Columns = dict[str, list[Any]]

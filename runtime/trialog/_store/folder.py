@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from attrs import frozen
 
-from trialog._core.fold import apply, begin
+from trialog._core.fold import IDLE, apply, begin
 from trialog._core.state import State
 from trialog._errors import ConfigError, LogCorrupted, TrialogError
 from trialog._store.code import Code
@@ -77,9 +77,9 @@ class Folder:
             self.disk.ensure_folder(self.path)
             return self.disk.lock(self.path / "trial.lock", f"The trial in {self.path}")
 
-    def events(self) -> Iterator[Event]:
+    def events(self, but: Iterable[type[Event]] = ()) -> Iterator[Event]:
         self.require_trial()
-        return LogReader(self.disk, self.log).read()
+        return LogReader(self.disk, self.log).read(but)
 
     def fold(self, state: State | None, event: Event) -> State:
         """`apply`, for a log that nobody has vouched for."""
@@ -98,7 +98,7 @@ class Folder:
         """The state as an onlooker sees it, with no lock taken."""
         was_locked = self._is_locked()
         state = None
-        for event in self.events():
+        for event in self.events(but=IDLE):
             state = self.fold(state, event)
         if state is None:
             raise self.no_events()

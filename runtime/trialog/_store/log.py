@@ -9,9 +9,10 @@ from pathlib import Path
 from trialog._errors import ConfigError, LogCorrupted, StorageError, TrialLocked
 from trialog._store.disk import Disk, File, Lock, storage_advice, writing
 from trialog_wire import frames
-from trialog_wire.codec import EVENTS, UnknownTypeError, WireError
+from trialog_wire.codec import EVENTS, opening
 from trialog_wire.events import Event
 from trialog_wire.frames import Cursor
+from trialog_wire.schema import UnknownTypeError, WireError
 
 _INDEX_EVERY = 256
 
@@ -26,11 +27,14 @@ class LogReader:
         self.log_id = b""
         self.sealed = True
 
-    def read(self) -> Generator[Event, None, None]:
-        """Yield the events that are whole now and were not read before."""
+    def read(self, but: Iterable[type[Event]] = ()) -> Generator[Event, None, None]:
+        """Yield the events that are whole now and were not read before.
+
+        Those of the types in `but` may be passed over, once their checksums are found right.
+        """
         try:
             with contextlib.closing(self._disk.open(self._path)) as file:
-                yield from self._read(file)
+                yield from self._read(file, tuple(map(opening, but)))
         except OSError as error:
             raise ConfigError(f"Cannot read {self._path}: {error.strerror}.") from None
         except frames.NotALogError:
@@ -45,14 +49,17 @@ class LogReader:
         except WireError as error:
             raise self._corrupted(self.offset, str(error)) from None
 
-    def _read(self, file: File) -> Iterator[Event]:
+    def _read(self, file: File, unwanted: tuple[bytes, ...]) -> Iterator[Event]:
         self.log_id = frames.read_header(file.read_at(0, frames.HEADER_SIZE))
         start, decode = Cursor(self.offset, self.seq), EVENTS.decode
         for seq, time, body, end in frames.scan(self.log_id, file.read_at, start, file.size()):
-            event = decode(body, seq=seq, time=time) if body else None
-            self.offset, self.sealed = end, event is None
-            if event is not None:
-                self.seq = seq + 1
+            if not body:
+                self.offset, self.sealed = end, True
+            elif body.startswith(unwanted):
+                self.offset, self.seq, self.sealed = end, seq + 1, False
+            else:
+                event = decode(body, seq, time)
+                self.offset, self.seq, self.sealed = end, seq + 1, False
                 yield event
 
     def _corrupted(self, offset: int, cause: str) -> LogCorrupted:
@@ -133,7 +140,7 @@ class LogWriter:
     def append(self, event: Event, time: float) -> Event:
         """Return the event as a reader will see it."""
         body = EVENTS.encode(event)
-        stamped = EVENTS.decode(body, seq=self.count, time=time)
+        stamped = EVENTS.decode(body, self.count, time)
         self._write(body, time)
         if self.count % _INDEX_EVERY == 0:
             self._index.append(self.end)

@@ -23,7 +23,8 @@ from trialog.pytorch._ranks import Group, Ranks
 from trialog.pytorch._seeding import Seeds
 from trialog.pytorch._setup import Observer, Setup
 from trialog_wire import messages
-from trialog_wire.codec import MAX_MESSAGE, WireError
+from trialog_wire.codec import MAX_MESSAGE
+from trialog_wire.schema import WireError
 from trialog_wire.workloads import Failure, Saved, Workload
 
 _LISTEN_SECONDS = 0.005

@@ -1,0 +1,154 @@
+"""attrs classes to plain values and back, with every field checked against its annotation.
+
+A class is a map of its fields. A member of a union also carries its name, under "is".
+Replay spends most of its time here, so each class gets functions of its own, with no loop in them.
+"""
+
+import functools
+import types
+import typing
+from collections.abc import Callable
+from enum import Enum
+from typing import Any, Literal
+
+import attrs
+
+Convert = Callable[[Any], Any]
+
+TAG = "is"
+_ABSENT = object()
+
+
+class WireError(ValueError):
+    """Bytes are not what they should be, or a value is too large to become bytes."""
+
+
+class UnknownTypeError(WireError):
+    """Bytes name a type that this release does not have."""
+
+
+def writer(annotation: Any) -> Convert:
+    """For a class or a union of classes."""
+    members = _members(annotation)
+    if len(members) == 1:
+        return _class_writer(members[0], tagged=False)
+    return lambda value: _class_writer(value.__class__, True)(value)
+
+
+def reader(annotation: Any) -> Convert:
+    members = _members(annotation)
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if annotation in (Any, object):
+        return lambda value: value
+    if len(members) > 1:
+        return _union_reader(members)
+    if members != [annotation]:
+        read = reader(members[0])
+        return lambda value: None if value is None else read(value)
+    if origin is Literal:
+        return _choice_reader({choice: choice for choice in arguments})
+    if origin is dict and arguments[1] is str:
+        return lambda value: {
+            _expect(key, str): _expect(text, str) for key, text in _expect(value, dict).items()
+        }
+    if origin is None and issubclass(annotation, Enum):
+        return _choice_reader({choice.value: choice for choice in annotation})
+    if attrs.has(annotation):
+        return _class_reader(annotation)
+    return lambda value: _expect(value, origin or annotation)
+
+
+def _members(annotation: object) -> list[Any]:
+    if typing.get_origin(annotation) in (types.UnionType, typing.Union):
+        return [member for member in typing.get_args(annotation) if member is not type(None)]
+    return [annotation]
+
+
+def _expect(value: Any, expected: type) -> Any:
+    if type(value) is not expected:
+        raise WireError(f"{type(value).__name__} in place of {expected.__name__}")
+    return value
+
+
+def _choice_reader(choices: dict[str, Any]) -> Convert:
+    def read(value: Any) -> Any:
+        try:
+            return choices[value]
+        except (KeyError, TypeError):
+            raise UnknownTypeError(repr(_expect(value, str)[:80])) from None
+
+    return read
+
+
+def _union_reader(members: list[Any]) -> Convert:
+    choose = _choice_reader({member.__name__: member for member in members})
+    readers: dict[str, Convert] = {}
+
+    def read(fields: Any) -> Any:
+        try:
+            read_member = readers[fields[TAG]]
+        except (KeyError, TypeError):  # Made when first met, so that start-up pays for none.
+            member = choose(_expect(fields, dict).get(TAG))
+            read_member = readers[member.__name__] = _class_reader(member)
+        return read_member(fields)
+
+    return read
+
+
+@functools.cache
+def _class_writer(cls: Any, tagged: bool) -> Convert:
+    items, names = [f"{TAG!r}: {cls.__name__!r}"] * tagged, {}
+    for field in attrs.fields(cls):
+        name, item = field.name, f"value.{field.name}"
+        if attrs.has(_members(field.type)[0]):
+            names[f"write_{name}"] = writer(field.type)
+            item = f"None if {item} is None else write_{name}({item})"
+        if not field.metadata.get("framed"):
+            items.append(f"{name!r}: {item}")
+    return _compiled(cls, [f"return {{{', '.join(items)}}}"], names)
+
+
+@functools.cache
+def _class_reader(cls: Any) -> Convert:
+    # A frozen class takes five times as long to fill as this twin, which it then turns into.
+    thawed = {"__slots__": (), "__setattr__": object.__setattr__, "__delattr__": object.__delattr__}
+    names = {"cls": cls, "twin": type(cls.__name__, (cls,), thawed), "new": object.__new__}
+    names |= {"expect": _expect, "absent": _ABSENT}
+    lines = ["if type(value) is not dict: expect(value, dict)", "made = new(twin)"]
+    for field in attrs.fields(cls):
+        name = field.name
+        names |= {f"type_{name}": _as_it_is(field.type), f"read_{name}": _field_reader(cls, field)}
+        lines.append(f"item = value.get({name!r}, absent)")
+        lines.append(f"made.{name} = item if type(item) is type_{name} else read_{name}(item)")
+    return _compiled(cls, [*lines, "made.__class__ = cls", "return made"], names)
+
+
+def _as_it_is(annotation: Any) -> object:
+    """The type of the values that are right for an annotation with no further look."""
+    if type(None) in typing.get_args(annotation):
+        return type(None)
+    if annotation == dict[str, Any] or typing.get_origin(annotation) is list:
+        return typing.get_origin(annotation)
+    return annotation if annotation is not object else None
+
+
+def _field_reader(cls: Any, field: "attrs.Attribute[Any]") -> Convert:
+    read = reader(field.type)
+
+    def read_field(item: Any) -> Any:
+        if item is not _ABSENT:
+            return read(item)
+        if field.default is attrs.NOTHING:
+            raise WireError(f"{cls.__name__} lacks its {field.name}")
+        factory = getattr(field.default, "factory", None)
+        return factory() if factory else field.default
+
+    return read_field
+
+
+def _compiled(cls: type, lines: list[str], names: dict[str, Any]) -> Convert:
+    """The source holds only names from our own classes, and nothing that was read."""
+    source = "\n    ".join(["def convert(value):", *lines])
+    exec(compile(source, f"<schema of {cls.__name__}>", "exec"), names)
+    convert: Convert = names["convert"]
+    return convert
