@@ -16,6 +16,7 @@ import trialog
 from trialog._coordinator.runtime import Runtime, services
 from trialog._coordinator.world import World
 from trialog._store.disk import Disk
+from trialog.testing._clock import VirtualClock
 from trialog.testing._network import Network
 from trialog.testing._worker import Model
 
@@ -86,7 +87,8 @@ async def _crowd(folder: Path, workers: int, rounds: int, seconds: float) -> lis
 
     async with services() as nursery:
         disk = Disk()
-        network = Network(nursery, Model(lambda *_: 0.0, batch_seconds=0), disk, _NoDelay())
+        model = Model(lambda *_: 0.0, batch_seconds=0)
+        network = Network(nursery, model, disk, VirtualClock(), _NoDelay())
         runtime = Runtime(World(network, nursery, disk), workers)
         async with runtime._serve(None), trio.open_nursery() as trials:
             for number in range(workers):

@@ -15,20 +15,28 @@ from trialog_wire.workloads import RUNTIME, Saved
 COUNTERS = ("step_id", "steps_completed", "last_ckpt", "last_val")
 
 
-def draw_config(chance):
+def draw_config(chance, batch_seconds):
     return {
         "entrypoint": "any:Trial",
         "hyperparameters": {"lr": chance.random()},
         "searcher": {"metric": "error", "max_length": chance.randint(8, 24)},
-        "scheduling_unit": chance.choice([3, 5, 100]),
+        "scheduling_unit": chance.choice([1, 2, 3, 5, 100]),
         "min_validation_period": chance.choice([0, 4, 7]),
         "min_checkpoint_period": chance.choice([0, 5, 9]),
         "checkpoint_policy": chance.choice(["best", "all", "none"]),
         "perform_initial_validation": chance.random() < 0.2,
         "checkpoint_storage": {"save_trial_latest": 1, "save_trial_best": chance.randint(0, 1)},
-        "recovery": {"checkpoint_interval": chance.choice([0, 6.5]), "hang_timeout": 20},
+        "recovery": {
+            "checkpoint_interval": chance.choice([0, 6.5]) * batch_seconds,
+            "hang_timeout": 20,
+        },
         "max_restarts": 10,
     }
+
+
+def pace_of(seed):
+    """Seconds a batch. Quick steps come in runs, with the worker ahead of the log."""
+    return 0.01 if seed % 2 else 1.0
 
 
 def curve(hparams, steps_completed):
@@ -53,7 +61,7 @@ class Oracle:
     @classmethod
     def drawn(cls, seed):
         chance = random.Random(seed)
-        config = draw_config(chance)
+        config = draw_config(chance, pace_of(seed))
         fork_at = chance.choice([None, None, chance.randint(0, 8)])
         return cls(config, chance.choice([0, 0, 2]), chance.random() < 0.5, fork_at)
 
@@ -129,7 +137,7 @@ def check_seed(seed):
     """Return the run under faults."""
     calm = testing.simulate(Oracle.drawn(seed), seed, curve=curve)
     oracle = Oracle.drawn(seed)
-    shaken = testing.simulate(oracle, seed, curve=curve, faults="random")
+    shaken = testing.simulate(oracle, seed, curve=curve, faults="random", batch_seconds=pace_of(seed))
     try:
         oracle.check(calm, shaken)
     except (AssertionError, trialog.TrialogError) as error:

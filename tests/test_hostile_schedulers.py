@@ -163,10 +163,10 @@ def test_a_checkpoint_that_was_handed_out_outlasts_a_pause_at_the_same_batch():
 
 
 def test_running_out_of_memory_in_the_save_for_a_preemption_is_an_outcome(monkeypatch):
-    async def no_room(self, command, writers, perform=SimulatedWorker._perform):
+    async def no_room(self, command, perform=SimulatedWorker._perform):
         if type(command).__name__ == "Save":
             raise MemoryError
-        return await perform(self, command, writers)
+        return await perform(self, command)
 
     async def scheduler(runtime):
         async with runtime.open_trial("a", CONFIG, overrides={"max_restarts": 0}) as trial:

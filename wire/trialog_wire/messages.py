@@ -66,6 +66,8 @@ class Execute:
     workload: Workload
     replaying: bool = False
     suspend_at: int | None = None
+    more: int = 0
+    """Steps of the same size that come next, to which the worker may go on unasked."""
 
 
 @frozen
@@ -105,7 +107,7 @@ class Request:
 
 @frozen
 class Suspend:
-    """Stop the step of request `number` after the current batch."""
+    """Stop the steps of request `number` after the current batch."""
 
     number: int
 
@@ -148,6 +150,10 @@ Result = Ready | Damaged | Trained | Suspended | Validated | Saved | Done | Fail
 class Reply:
     number: int
     result: Result
+    index: int = 0
+    """How many steps of this request were answered before."""
+    goes_on: bool = False
+    """The worker has begun the next step."""
 
 
 @frozen

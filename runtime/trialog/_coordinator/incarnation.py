@@ -1,6 +1,7 @@
 """A trial as it lives in one worker: restored, caught up with the log, then working."""
 
 import functools
+import itertools
 import logging
 import math
 import uuid as uuids
@@ -18,6 +19,7 @@ from trialog._core.faults import FaultPlan
 from trialog._core.parsing import unparse
 from trialog._core.restore import Plan, divergence, position_after
 from trialog._core.retention import expired
+from trialog._core.runs import logged_runs, next_step
 from trialog._core.schedule import numbered
 from trialog._store.opening import warn_of_damage
 from trialog_wire import events, messages
@@ -76,9 +78,10 @@ class Incarnation:
         self.caught_up = False
         self._diverged = False
         self._saved_position = plan.start
-        self._unsaved_seconds = 0.0
+        self._unsaved_seconds = self._timed_until = 0.0
         self._writing: tuple[str, Position] | None = None
         self._reports: dict[str, messages.Written | messages.WriteFailed] = {}
+        self._latest: Workload | None = None
         self._has_callbacks = False
         self._unannounced: str | None = None
 
@@ -130,28 +133,28 @@ class Incarnation:
     async def catch_up(self, check_interrupt: Callable[[], None]) -> None:
         """Repeat what the log holds between here and the plan's end."""
         await self._rewrite_if_pending()
-        for answer in self._ledger.read(self.position.seq + 1):
-            if self.position >= self.plan.end:
-                break
-            if not isinstance(answer, events.Answer) or isinstance(answer.response, Saved):
+        logged = self._ledger.read(self.position.seq + 1)
+        planned = itertools.takewhile(lambda event: event.seq <= self.plan.end.seq, logged)
+        for answer, more in logged_runs(e for e in planned if isinstance(e, events.Answer)):
+            if isinstance(answer.response, Saved):
                 continue
             while self.position < position_after(answer):
-                check_interrupt()
-                await self._save_if_due()
-                await self._repeat(answer)
+                if not self.worker.goes_on:
+                    check_interrupt()
+                await self._between_workloads()
+                await self._repeat(answer, more)
             await self._rewrite_if_pending()
         if self._diverged:
             await self.save()
         self.caught_up = True
 
-    async def perform(self, workload: Workload) -> Response | None:
+    async def perform(self, workload: Workload, more: int) -> Response | None:
         """Run a new workload. Return None if it has yet to be finished."""
         if workload.kind is Workload.Kind.CHECKPOINT_MODEL:
             return await self._checkpoint(workload)
-        await self._save_if_due()
-        await self._announce()
+        await self._between_workloads()
         self._ledger.append(events.WorkloadIssued(workload))
-        result = await self._execute(messages.Execute(workload, self._manner.rehearsal))
+        result = await self._execute(messages.Execute(workload, self._manner.rehearsal, None, more))
         if not isinstance(result, Suspended):
             return self._complete(workload, result)
         if workload.total_batches_processed + result.batches_done > self.position.batches:
@@ -185,11 +188,14 @@ class Incarnation:
         if isinstance(news.result, Failure):
             _log.warning("A shutdown hook failed:\n%s", news.result.traceback)
 
-    async def _save_if_due(self) -> None:
+    async def _between_workloads(self) -> None:
+        if self.worker.goes_on:
+            return
         if self._seconds_to_checkpoint() <= 0:
             self._unsaved_seconds = 0.0
             if self.position != self._saved_position:
                 await self._begin_saving()
+        await self._announce()
 
     async def _begin_saving(self) -> None:
         if self.is_current:
@@ -202,11 +208,10 @@ class Incarnation:
         while self._writing:
             await self._listen(math.inf)
 
-    async def _repeat(self, answer: events.Answer) -> None:
+    async def _repeat(self, answer: events.Answer, more: int) -> None:
         goal = position_after(answer)
         suspend_at = goal.batches if isinstance(answer.response, Suspended) else None
-        await self._announce()
-        result = await self._execute(messages.Execute(answer.workload, True, suspend_at))
+        result = await self._execute(messages.Execute(answer.workload, True, suspend_at, more))
         if isinstance(result, Suspended):
             batches = answer.workload.total_batches_processed + result.batches_done
             if batches < goal.batches:
@@ -269,6 +274,8 @@ class Incarnation:
             await self._ask(messages.Announce(uuid, str(self._ledger.folder.checkpoint(uuid))))
 
     async def _execute(self, command: messages.Execute) -> Trained | Suspended | Validated:
+        before, self._latest = self._latest, command.workload
+        assert not self.worker.goes_on or (before and next_step(before) == command.workload)
         result = await self._ask(command, command.workload)
         assert isinstance(result, Trained | Suspended | Validated), result
         return result
@@ -276,7 +283,9 @@ class Incarnation:
     async def _ask(
         self, command: messages.Command, workload: Workload | None = None
     ) -> messages.Result:
-        self.worker.ask(command)
+        if not self.worker.goes_on:
+            self.worker.ask(command)
+            self._timed_until = trio.current_time()
         is_work = isinstance(command, messages.Execute)
         reply = None
         while reply is None:
@@ -284,9 +293,9 @@ class Incarnation:
             if is_work and (left <= 0 or self._preempting()):
                 self.worker.suspend()
                 left = math.inf
-            began = trio.current_time()
             reply = await self._listen(left)
-            self._unsaved_seconds += is_work * (trio.current_time() - began)
+            began, self._timed_until = self._timed_until, trio.current_time()
+            self._unsaved_seconds += is_work * (self._timed_until - began)
         if isinstance(reply, Failure):
             if self.worker.is_in_step:
                 await self._finish_writing()

@@ -118,7 +118,7 @@ class Injector(Ledger):
         if not isinstance(message, messages.Request):
             victim.tell(message)
             return
-        request = evolve(message, traps=self._traps(victim, message))
+        request = _trapped(message, self._traps(victim, message))
         self._carry(victim, lambda: victim.tell(request))
 
     def _incoming(self, victim: _Victim, message: messages.FromWorker | messages.Exited) -> None:
@@ -131,7 +131,10 @@ class Injector(Ledger):
                 if report := victim.reports[uuid]:
                     self._carry(victim, lambda: victim.deliver(report))
             case messages.Reply():
-                self._carry(victim, lambda: victim.deliver(message))
+                carry = functools.partial(self._carry, victim, lambda: victim.deliver(message))
+                if message.index:  # It counts for its request too, so runs shift no number.
+                    carry = functools.partial(self._carry, victim, carry)
+                carry()
             case _:
                 if isinstance(message, messages.Exited) and victim in self._victims:
                     self._victims.remove(victim)
@@ -144,11 +147,8 @@ class Injector(Ledger):
                 cut_short = sum(n for name, n in state.faults.items() if "@restore=" in name)
                 victim.point = "restore", state.starts and state.starts + cut_short
             case messages.Execute(Workload(Workload.Kind.RUN_STEP)):
-                return [
-                    fault.number
-                    for fault in self._armed(victim)
-                    if fault.point == "batch" and fault.number >= state.steps_completed
-                ]
+                numbers = (fault.number for fault in self._armed("batch", victim))
+                return [number for number in numbers if number >= state.steps_completed]
             case messages.Execute(workload) if workload == self._issued or self._waits(victim):
                 victim.point = "validation", state.validations + 1
             case messages.Save(uuid, path):
@@ -274,19 +274,29 @@ class Injector(Ledger):
         with contextlib.closing(self.folder.disk.open(path, write=True)) as file:
             file.truncate(size)
 
-    def _armed(self, victim: _Victim | None) -> Iterator[Fault]:
-        for fault in self._plan:
-            is_left = self.state.faults.get(fault.name, 0) < fault.times
-            if is_left and self.is_writable and (victim is None or victim.rank == fault.rank):
+    def _armed(self, point: str, victim: _Victim | None) -> Iterator[Fault]:
+        for fault in self._plan.faults:
+            is_here = fault.point == point and (victim is None or victim.rank == fault.rank)
+            if is_here and self.state.faults.get(fault.name, 0) < fault.times and self.is_writable:
                 yield fault
 
     def _due(self, point: str, number: int, victim: _Victim | None = None) -> Iterator[Fault]:
-        return (fault for fault in self._armed(victim) if fault.is_at(point, number))
+        return (fault for fault in self._armed(point, victim) if fault.is_at(point, number))
 
     async def _unless_killed(self, blocking: Callable[[], Any]) -> Any:
         if not isinstance(self._writer.error, CoordinatorKilled):
             return await self._world.in_thread(blocking)
         return None
+
+
+def _trapped(request: messages.Request, traps: list[int | None]) -> messages.Request:
+    """A run ends before a step with a trap, so that the log is complete when the fault acts."""
+    command = request.command
+    if isinstance(command, messages.Execute) and command.more:
+        first, size = command.workload.total_batches_processed, command.workload.num_batches
+        before = [(trap - first) // size - 1 for trap in traps if trap and trap >= first + size]
+        command = evolve(command, more=min([command.more, *before]))
+    return messages.Request(request.number, command, traps)
 
 
 @trio.lowlevel.enable_ki_protection

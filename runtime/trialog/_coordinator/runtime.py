@@ -187,10 +187,11 @@ class Runtime:
 
     async def _close(self) -> None:
         self._closed = True
-        for _ in range(_OPENED_AT_ONCE):
-            await self._opening.acquire()
-        for _ in range(_OPENED_AT_ONCE):
-            self._opening.release()
+        if self._opening.value < _OPENED_AT_ONCE:  # Wait for those that are being opened.
+            for _ in range(_OPENED_AT_ONCE):
+                await self._opening.acquire()
+            for _ in range(_OPENED_AT_ONCE):
+                self._opening.release()
         for trial in list(self._trials):
             trial.preempt()
         for trial in list(self._trials):

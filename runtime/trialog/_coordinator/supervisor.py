@@ -63,14 +63,19 @@ class Supervisor:
         """As `prepare`, but a worker of the revision that ran the last workload will do."""
         await self._persist(self._at_end)
 
-    async def complete(self, workload: Workload) -> Response:
+    async def complete(self, workload: Workload, more: int = 0) -> Response:
+        """`more` is a promise to ask next for so many steps of the same size, bar a stop."""
+
         async def attempt() -> Response | None:
+            nonlocal more
             live = await self._current()
-            self._check_interrupt()
+            if not live.worker.goes_on:
+                self._check_interrupt()
             if self._ledger.state.status != "running":  # The worker has outlived a pause.
                 self._ledger.append(events.TrialResumed())
             self._issued = True
-            return await live.perform(workload)
+            offered, more = more, 0  # A second try is for this workload alone.
+            return await live.perform(workload, offered)
 
         try:
             while (response := await self._persist(attempt)) is None:

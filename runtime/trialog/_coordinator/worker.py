@@ -16,7 +16,7 @@ from trialog_wire import messages
 from trialog_wire.workloads import Failure
 
 _FIRST_RESEND = 1.0
-_LONGEST_RESEND = 30.0
+_LONGEST_RESEND = 300.0
 _GRACE = 1.0
 """How long the other ranks may take to follow one that has failed."""
 _WAITING_FOR_PEERS = ("/torch/distributed/", "/pytorch/_ranks.py")
@@ -69,12 +69,14 @@ class Worker:
     def __init__(self, bell: Bell, scratch: Path, hang_timeout: float) -> None:
         self.scratch = scratch
         self.is_debugging = False
+        self.goes_on = False
+        """It is at the next step of a run, whose answer will come unasked."""
         self._bell = bell
         self._hang_timeout = hang_timeout or math.inf
         self._ranks: list[_Rank] = []
         self._asked: list[_Rank] = []
         self._inbox: deque[tuple[_Rank, messages.FromWorker]] = deque()
-        self._number = 0
+        self._number = self._index = 0
         self._silence = 0.0
         self._resend_at = _FIRST_RESEND
         self._grace_ends = math.inf
@@ -100,7 +102,9 @@ class Worker:
         return not any(rank.is_stranded for rank in self._ranks)
 
     def ask(self, command: messages.Command) -> None:
-        self._number += 1
+        if len(self._ranks) > 1 and isinstance(command, messages.Execute):
+            command = evolve(command, more=0)  # Each rank's clock would end the run elsewhere.
+        self._number, self._index, self.goes_on = self._number + 1, 0, False
         self._asked = [rank for rank in self._ranks if not rank.is_stranded]
         self._silence, self._grace_ends = 0.0, math.inf
         for rank in self._asked:
@@ -143,16 +147,21 @@ class Worker:
         # Other trials ring too. At most what we meant to wait: the whole job may have been stopped.
         self._silence += min(trio.current_time() - began, patience) if rang else patience
         if not rang:
-            gap = min(max(2 * self._silence, _FIRST_RESEND), _LONGEST_RESEND)
-            self._resend_at = self._silence + gap
+            gap = min(7 * self._silence, self._hang_timeout / 4, _LONGEST_RESEND)
+            self._resend_at = self._silence + max(gap, _FIRST_RESEND)
             for rank in self._ranks:
                 rank.send(rank.request)
 
     def _digest(self, rank: _Rank, message: messages.FromWorker) -> News | None:
         match message:
-            case messages.Reply(number, result):
-                if rank.is_busy and number == self._number and rank in self._asked:
-                    rank.result, self._silence = result, 0.0
+            case messages.Reply(number, result, index, goes_on):
+                is_next = number == self._number and index == self._index
+                if is_next and rank.is_busy and rank in self._asked:
+                    self.goes_on, self._silence = goes_on, 0.0
+                    if goes_on:
+                        self._index += 1
+                        return message
+                    rank.result = result
                     if not any(each.is_busy for each in self._asked):
                         return self._conclude()
                     if isinstance(result, Failure | messages.Damaged):

@@ -24,10 +24,7 @@ def decide(state: State, target: int) -> Workload | None:
         return numbered(state, Kind.CHECKPOINT_MODEL) if unsaved else None
 
     validates = state.shape is not None and state.shape.validates
-    to_validation = _left(
-        state, settings.min_validation_period, state.last_val if validates else None
-    )
-    to_checkpoint = _left(state, settings.min_checkpoint_period, state.last_asked_ckpt)
+    to_validation, to_checkpoint = _to_periods(state)
     first_is_due = settings.perform_initial_validation and done == 0 and state.validation is None
 
     if unsaved and _policy_saves(state):
@@ -44,6 +41,16 @@ def decide(state: State, target: int) -> Workload | None:
     if validates and state.last_val != done:
         return numbered(state, Kind.COMPUTE_VALIDATION_METRICS)
     return None
+
+
+def steps_after(state: State, workload: Workload, target: int) -> int:
+    """How many steps of its size `decide` gives right after this one, unless the trial stops."""
+    # A worker that dies takes its last answers with it. So go to a failure one step at a time.
+    if workload.kind is not Kind.RUN_STEP or state.streak.furthest >= state.steps_completed:
+        return 0
+    if state.suspended or workload.num_batches != state.settings.scheduling_unit:
+        return 0
+    return int(min(target - state.steps_completed, *_to_periods(state))) // workload.num_batches - 1
 
 
 def numbered(state: State, kind: Kind, num_batches: int = 0, origin: str = SCHEDULE) -> Workload:
@@ -63,6 +70,15 @@ def resolve(state: State, length: Length, after: int = 0) -> int | None:
 def status_at(state: State, batches: int) -> Halt:
     end = resolve(state, state.settings.searcher.max_length)
     return "completed" if end is not None and batches >= end else "paused"
+
+
+def _to_periods(state: State) -> tuple[float, float]:
+    """The batches until a validation is due, and until a checkpoint is."""
+    settings, validates = state.settings, state.shape is not None and state.shape.validates
+    return (
+        _left(state, settings.min_validation_period, state.last_val if validates else None),
+        _left(state, settings.min_checkpoint_period, state.last_asked_ckpt),
+    )
 
 
 def _left(state: State, period: Length, last: int | None) -> float:

@@ -156,7 +156,7 @@ class State(NamedTuple):
 
 def _replace(state: State, **changes: object) -> State:
     """As the stock method, in time that grows with the changes and not with the fields."""
-    values = list(state)
+    values: list[object] = list(state)
     for name, value in changes.items():
         values[_PLACES[name]] = value
     return tuple.__new__(State, values)

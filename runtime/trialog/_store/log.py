@@ -127,14 +127,7 @@ class LogWriter:
 
     def recover(self) -> None:
         """Set a torn tail aside, and make sure of the rest."""
-        with self._writing():
-            file = self._file = self._disk.open(self.path, write=True)
-            end = self.end.offset
-            if torn := file.read_at(end, file.size() - end):
-                self._disk.write(self.path.with_name(f"{self.path.name}.torn-{end}"), torn)
-                self._disk.sync_folder(self.path.parent)
-                file.truncate(end)
-            self._disk.sync_name(self.path)
+        self._change(self._cut_torn_tail)
         self.sync()
 
     def append(self, event: Event, time: float) -> Event:
@@ -149,8 +142,7 @@ class LogWriter:
     def sync(self, end: Cursor | None = None) -> None:
         """`end` is how far to call durable afterwards: by default, all that was appended."""
         end = end or self.end
-        with self._writing():
-            self._open().sync()
+        self._change(lambda: self._open().sync())
         self.durable = max(self.durable, end)
 
     def seal(self, time: float) -> None:
@@ -182,11 +174,19 @@ class LogWriter:
         self.rest(keep_lock=True)
         self._lock.release()
 
+    def _cut_torn_tail(self) -> None:
+        file = self._file = self._disk.open(self.path, write=True)
+        end = self.end.offset
+        if torn := file.read_at(end, file.size() - end):
+            self._disk.write(self.path.with_name(f"{self.path.name}.torn-{end}"), torn)
+            self._disk.sync_folder(self.path.parent)
+            file.truncate(end)
+        self._disk.sync_name(self.path)
+
     def _write(self, body: bytes, time: float) -> None:
         end = self.end
         frame = frames.frame(self._log_id, end, self.durable.offset, time, body)
-        with self._writing():
-            self._open().append(frame)
+        self._change(lambda: self._open().append(frame))
         self.end = Cursor(end.offset + len(frame), end.seq + bool(body))
 
     def _open(self) -> File:
@@ -199,12 +199,10 @@ class LogWriter:
             self._file = file
         return self._file
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _change(self, change: Callable[[], None]) -> None:
         if self.error is None:
             try:
-                yield
-                return
+                return change()
             except OSError as error:
                 self.error = StorageError(storage_advice(self.path, error))
         raise copy.copy(self.error)

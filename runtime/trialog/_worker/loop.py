@@ -10,6 +10,7 @@ from typing import NoReturn, assert_never
 import torch
 
 from trialog._core.parsing import recorded
+from trialog._core.runs import sequel
 from trialog._failures import Reported, describe, injected
 from trialog._store import checkpoints
 from trialog._store.disk import Disk, storage_advice
@@ -42,7 +43,7 @@ class _Worker:
         self._probe: Probe | None = None
         self._pid = os.getpid()
         self._number = 0
-        self._reply: messages.FromWorker = messages.Hello()
+        self._replies: list[messages.Reply] = []
         self._report: messages.Written | messages.WriteFailed | None = None
         self._writer: threading.Thread | None = None
         self._suspend = False
@@ -57,22 +58,43 @@ class _Worker:
         return self._built
 
     def serve(self) -> NoReturn:
-        self._link.send(self._reply)
+        self._link.send(messages.Hello())
         while True:
             request = self._link.receive()
             if not isinstance(request, messages.Request):
                 self._heed(request)
             elif request.number > self._number:
                 self._number, self._suspend, self._traps = request.number, False, request.traps
-                self._answer(request)
+                self._answer(request.command)
             else:  # The coordinator asks again when it has heard nothing for a while.
-                self._link.send(self._reply)
+                for reply in self._replies:
+                    self._link.send(reply)
                 if self._report:
                     self._link.send(self._report)
 
-    def _answer(self, request: messages.Request) -> None:
+    def _answer(self, command: messages.Command | None) -> None:
+        self._replies, began = [], time.monotonic()
+        while command:
+            result = self._try(command)
+            command = None if self._suspend else sequel(command, result, time.monotonic() - began)
+            try:
+                self._reply(result, goes_on=command is not None)
+            except WireError:
+                message = (
+                    f"The metrics of one workload are over {MAX_MESSAGE >> 20} MiB. "
+                    "Report less from each batch, or lower scheduling_unit."
+                )
+                self._reply(Failure("misuse", "InvalidTrial", message), goes_on=False)
+                return
+
+    def _reply(self, result: messages.Result, *, goes_on: bool) -> None:
+        reply = messages.Reply(self._number, result, len(self._replies), goes_on)
+        self._link.send(reply)
+        self._replies.append(reply)
+
+    def _try(self, command: messages.Command) -> messages.Result:
         try:
-            result = self._perform(request.command)
+            result = self._perform(command)
         except (Exception, SystemExit) as error:
             if os.getpid() != self._pid:
                 raise
@@ -81,16 +103,7 @@ class _Worker:
             result = describe(error)
         self._batch[0] = -1
         lifetime.flush_output()
-        try:
-            self._reply = messages.Reply(request.number, result)
-            self._link.send(self._reply)
-        except WireError:
-            message = (
-                f"The metrics of one workload are over {MAX_MESSAGE >> 20} MiB. "
-                "Report less from each batch, or lower scheduling_unit."
-            )
-            self._reply = messages.Reply(request.number, Failure("misuse", "InvalidTrial", message))
-            self._link.send(self._reply)
+        return result
 
     def _perform(self, command: messages.Command) -> messages.Result:
         match command:

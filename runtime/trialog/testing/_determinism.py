@@ -15,7 +15,10 @@ class _ThreadsOwn(threading.local):
     """A generator for each thread, so that the host's other loops take no draws from ours."""
 
     def __init__(self) -> None:
-        self.chance = random.Random()
+        self.use(random.Random())
+
+    def use(self, chance: random.Random) -> None:
+        self.chance, self.shuffle = chance, chance.shuffle
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.chance, name)
@@ -28,7 +31,7 @@ def seeded_task_order(chance: random.Random) -> Iterator[None]:
     with _one_at_a_time:
         before = scheduler._r, scheduler._ALLOW_DETERMINISTIC_SCHEDULING
         scheduler._r, scheduler._ALLOW_DETERMINISTIC_SCHEDULING = _ThreadsOwn(), True
-        scheduler._r.chance = chance
+        scheduler._r.use(chance)
         try:
             yield
         finally:

@@ -1,7 +1,6 @@
 """A launcher whose workers are tasks, and whose messages take virtual time."""
 
 import functools
-import heapq
 import itertools
 import math
 import random
@@ -9,14 +8,13 @@ import signal
 from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
 
 import trio
 
-from trialog._coordinator.bell import Bell
 from trialog._coordinator.switchboard import Switchboard
 from trialog._coordinator.world import Process, Seat
 from trialog._store.disk import Disk
+from trialog.testing._clock import VirtualClock
 from trialog.testing._worker import Model, SimulatedWorker
 from trialog_wire.messages import Exited, FromWorker, ToWorker
 
@@ -33,12 +31,15 @@ class _Channel:
 
     def __init__(self, network: "Network") -> None:
         self._network = network
-        self._clear_at = 0.0
+        self._clear_at = -math.inf
 
     def carry(self, arrive: Callable[[], None]) -> None:
-        due = trio.current_time() + latency(self._network.chance)
-        self._clear_at = max(self._clear_at, due)
-        self._network.at(self._clear_at, arrive)
+        clock, delay = self._network.clock, latency(self._network.chance)
+        if not delay and self._clear_at < clock.current_time():
+            arrive()
+        else:
+            self._clear_at = max(self._clear_at, clock.current_time() + delay)
+            clock.at(self._clear_at, arrive)
 
 
 class _Process:
@@ -49,7 +50,9 @@ class _Process:
         self._down, self._up, self._side = (_Channel(network) for _ in range(3))
         self._life = trio.CancelScope()
         self._said: deque[FromWorker] = deque(maxlen=_ECHOES)
-        self._worker = SimulatedWorker(network.model, network.disk, network.chance, self._report)
+        self._worker = SimulatedWorker(
+            network.model, network.disk, network.clock, network.chance, self._report
+        )
 
     async def run(self) -> None:
         with self._life:
@@ -62,11 +65,12 @@ class _Process:
     def kill(self, *, want_stack: bool = False) -> None:
         """If it was busy, its last messages come once more, long after the news of its exit."""
         self._life.cancel()
+        self._worker.is_alive = False
         network = self._network
         while self._said and self._worker.is_busy:
             late = 1 + _ECHOES * network.model.batch_seconds * network.chance.random()
             echo = functools.partial(network.switchboard.route, self._launch, self._said.pop())
-            network.at(trio.current_time() + late, echo)
+            network.clock.at(network.clock.current_time() + late, echo)
         exited = Exited(self._launch, -signal.SIGKILL, self._worker.batch_idx)
         _Channel(self._network).carry(lambda: self._network.bury(exited))
 
@@ -78,18 +82,21 @@ class _Process:
 
 class Network:
     def __init__(
-        self, nursery: trio.Nursery, model: Model, disk: Disk, chance: random.Random
+        self,
+        nursery: trio.Nursery,
+        model: Model,
+        disk: Disk,
+        clock: VirtualClock,
+        chance: random.Random,
     ) -> None:
+        self.clock = clock
         self.model = model
         self.disk = disk
         self.chance = chance
         self.switchboard = Switchboard()
         self._nursery = nursery
         self._processes: dict[str, _Process] = {}
-        self._in_flight: list[tuple[float, int, Callable[[], None]]] = []
-        self._numbers = itertools.count(1)
-        self._sent = Bell()
-        nursery.start_soon(self._deliver_forever)
+        self._pids = itertools.count(1)
 
     @property
     def cores(self) -> int:
@@ -103,25 +110,15 @@ class Network:
 
     async def launch(self, seats: Sequence[Seat], scratch: Path, output: Path) -> list[Process]:
         for launch, _, deliver in seats:
-            self._processes[launch] = _Process(self, launch, next(self._numbers))
+            self._processes[launch] = _Process(self, launch, next(self._pids))
             self.switchboard.connect(launch, deliver)
             self._nursery.start_soon(self._processes[launch].run)
         return [self._processes[seat.launch] for seat in seats]
-
-    def at(self, time: float, arrive: Callable[[], None]) -> None:
-        heapq.heappush(self._in_flight, (time, next(self._numbers), arrive))
-        self._sent.ring()
 
     def bury(self, exited: Exited) -> None:
         self._processes.pop(exited.launch, None)
         self.switchboard.disconnect(exited)
 
     def kill_all(self) -> None:
-        for process in self._processes.values():
+        for process in list(self._processes.values()):
             process.kill()
-
-    async def _deliver_forever(self) -> NoReturn:
-        while True:
-            while self._in_flight and self._in_flight[0][0] <= trio.current_time():
-                heapq.heappop(self._in_flight)[2]()
-            await self._sent.wait_until(self._in_flight[0][0] if self._in_flight else math.inf)

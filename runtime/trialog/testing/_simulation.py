@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
 import trio
-import trio.testing
 from attrs import Factory, define, evolve, frozen
 
 from trialog._coordinator.incarnation import Manner
@@ -27,6 +26,7 @@ from trialog._store.code import Code, CodeScanner
 from trialog._store.config import StrPath
 from trialog._store.folder import Folder
 from trialog._store.log import LogWriter
+from trialog.testing._clock import VirtualClock
 from trialog.testing._determinism import seeded_task_order
 from trialog.testing._disk import MemoryDisk
 from trialog.testing._network import Network, latency
@@ -122,10 +122,9 @@ class Universe:
         starts, results = 0, list[T]()
         with seeded_task_order(self.chance):
             while not results:
-                clock, life = trio.testing.MockClock(autojump_threshold=0), _Life(self)
-                clock.jump(self.elapsed)
+                life = _Life(self)
                 with _hushed(lambda life=life: life.is_over or self.plan is None):  # type: ignore[misc]
-                    results = trio.run(life.live, scheduler, clock=clock)
+                    results = trio.run(life.live, scheduler, clock=life.clock)
                 starts += 1
         folders = (Folder(self.disk, path) for path in self.folders)
         trials = {_key(each.path): History(each) for each in folders if each.holds_trial()}
@@ -154,6 +153,7 @@ class _Life(CodeScanner):
         self._scheduling = trio.CancelScope(deadline=_FOREVER)
         self._network: Network | None = None
         self._preempted = False
+        self.clock = VirtualClock(universe.elapsed)
         self.is_over = False
 
     async def live(self, scheduler: Scheduler[T]) -> list[T]:
@@ -161,7 +161,9 @@ class _Life(CodeScanner):
         universe, results = self._universe, []
         try:
             async with services() as nursery:
-                self._network = Network(nursery, universe.model, self._disk, universe.chance)
+                self._network = Network(
+                    nursery, universe.model, self._disk, self.clock, universe.chance
+                )
                 world = World(
                     self._network,
                     nursery,
@@ -192,7 +194,7 @@ class _Life(CodeScanner):
         return Code({})
 
     async def _in_thread(self, blocking: Callable[[], Any]) -> Any:
-        await trio.sleep(latency(self._universe.chance))
+        await self.clock.sleep(latency(self._universe.chance))
         return blocking()
 
     def _before_change(self) -> None:

@@ -1,5 +1,6 @@
 """A worker with no torch. Its weight is a number that shows any batch skipped or done twice."""
 
+import functools
 import math
 import random
 import zlib
@@ -15,11 +16,13 @@ from attrs import Factory, astuple, define, frozen
 from trialog._coordinator.bell import Bell
 from trialog._core.fold import searcher_metric
 from trialog._core.parsing import recorded
+from trialog._core.runs import sequel
 from trialog._core.settings import Settings
 from trialog._errors import InvalidTrial
 from trialog._failures import Reported, describe, injected
 from trialog._store import checkpoints
 from trialog._store.disk import Disk, storage_advice
+from trialog.testing._clock import VirtualClock
 from trialog_wire import messages
 from trialog_wire.codec import pack, unpack
 from trialog_wire.values import plain
@@ -50,62 +53,69 @@ class SimulatedWorker:
         self,
         model: Model,
         disk: Disk,
+        clock: VirtualClock,
         chance: random.Random,
         send: Callable[[messages.FromWorker, bool], None],
     ) -> None:
         self._model = model
         self._disk = disk
+        self._clock = clock
         self._chance = chance
         self._send = send
         self._inbox: deque[messages.ToWorker] = deque()
         self._mail = Bell()
         self._request = messages.Request(0, messages.Terminate())
-        self._reply: messages.FromWorker | None = messages.Hello()
+        self._replies: list[messages.Reply] = []
         self._report: messages.Written | messages.WriteFailed | None = None
         self._suspend = False
         self._rank = 0
         self._state = _State()
         self._built: Settings | None = None
         self.batch_idx: int | None = None
+        self.is_busy = False
+        self.is_alive = True
 
     @property
     def _settings(self) -> Settings:
         assert self._built, "the first request is Start"
         return self._built
 
-    @property
-    def is_busy(self) -> bool:
-        return self._reply is None
-
     def would_heed(self, message: messages.ToWorker) -> bool:
         """A busy worker ignores its request when that comes again, so it need not be carried."""
-        return not self.is_busy or message != self._request
+        is_again = isinstance(message, messages.Request) and message.number == self._request.number
+        return not (self.is_busy and is_again)
 
     def receive(self, message: messages.ToWorker) -> None:
         self._inbox.append(message)
         self._mail.ring()
 
     async def serve(self) -> NoReturn:
-        async with trio.open_nursery() as background:
-            while True:
-                message = await self._next()
-                if not isinstance(message, messages.Request):
-                    await self._heed(message)
-                    continue
-                if message.number > self._request.number:
-                    self._request, self._reply, self._suspend = message, None, False
-                    try:
-                        result = await self._perform(message.command, background)
-                    except Exception as error:
-                        result = describe(error)
-                    self._reply, self.batch_idx = messages.Reply(message.number, result), None
-                elif self._report:
-                    self._send(self._report, False)
-                if self._reply:
-                    self._send(self._reply, False)
-        raise AssertionError("a worker ends only by a kill")
+        while True:
+            message = await self._next()
+            if not isinstance(message, messages.Request):
+                await self._heed(message)
+            elif message.number > self._request.number:
+                self._request, self._replies, self._suspend = message, [], False
+                await self._answer(message.command)
+            else:
+                for said in (*self._replies, *filter(None, [self._report])):
+                    self._send(said, False)
 
-    async def _perform(self, command: messages.Command, writers: trio.Nursery) -> messages.Result:
+    async def _answer(self, command: messages.Command | None) -> None:
+        self.is_busy, began = True, self._clock.current_time()
+        while command:
+            try:
+                result = await self._perform(command)
+            except Exception as error:
+                result = describe(error)
+            seconds = self._clock.current_time() - began
+            command = None if self._suspend else sequel(command, result, seconds)
+            self.is_busy, self.batch_idx = command is not None, None
+            reply = messages.Reply(self._request.number, result, len(self._replies), self.is_busy)
+            self._replies.append(reply)
+            self._send(reply, False)
+
+    async def _perform(self, command: messages.Command) -> messages.Result:
         match command:
             case messages.Start():
                 return await self._start(command)
@@ -121,7 +131,9 @@ class SimulatedWorker:
                 return await self._validate()
             case messages.Save(uuid):
                 digest = xxhash.xxh3_128_hexdigest(str(self._state.weight).encode())
-                writers.start_soon(self._write, command, pack(astuple(self._state)), digest)
+                write = functools.partial(self._write, command, pack(astuple(self._state)), digest)
+                seconds = self._model.batch_seconds * 3 * self._chance.random()
+                self._clock.at(self._clock.current_time() + seconds, write)
                 return Saved(uuid)
             case messages.Announce() | messages.Terminate():
                 return messages.Done()
@@ -129,7 +141,7 @@ class SimulatedWorker:
                 assert_never(command)
 
     async def _start(self, start: messages.Start) -> messages.Ready | messages.Damaged:
-        await trio.sleep(_START_SECONDS * self._chance.random())
+        await self._clock.sleep(_START_SECONDS * self._chance.random())
         self._rank = start.rank
         if stored := start.checkpoint:
             if damage := checkpoints.damage(self._disk, Path(stored.path), stored.files):
@@ -161,11 +173,18 @@ class SimulatedWorker:
         return Trained({"loss": sum(losses) / len(losses)}, pack({"loss": losses}), len(losses))
 
     async def _batches_until_mail(self, most: int) -> int:
-        began, pace = trio.current_time(), self._model.batch_seconds
-        if not self._inbox and not await self._mail.wait(most * pace):
+        clock, pace = self._clock, self._model.batch_seconds
+        began = clock.current_time()
+        if (end := began + most * pace) == began:
+            await clock.sleep(0)
             return most
-        count = min(most, int((trio.current_time() - began) / (pace or math.inf)) + 1)
-        await trio.sleep_until(began + count * pace)
+        clock.at(end, self._mail.ring)
+        while not self._inbox and clock.current_time() < end:
+            await self._mail.wait()
+        if clock.current_time() >= end:
+            return most
+        count = min(most, int((clock.current_time() - began) / pace) + 1)
+        await clock.sleep(began + count * pace - clock.current_time())
         return count
 
     def _learn(self, count: int) -> None:
@@ -177,7 +196,7 @@ class SimulatedWorker:
 
     async def _validate(self) -> Validated:
         await self._trap(None)
-        await trio.sleep(self._model.batch_seconds)
+        await self._clock.sleep(self._model.batch_seconds)
         searcher = self._settings.searcher
         name = searcher.metric or "loss"
         value = self._model.curve(dict(self._settings.hyperparameters), self._state.batches)
@@ -186,9 +205,10 @@ class SimulatedWorker:
             raise InvalidTrial(f"The curve returned {value!r:.60}. Make it return a number.")
         return Validated(metrics, 1)
 
-    async def _write(self, save: messages.Save, data: bytes, digest: str) -> None:
+    def _write(self, save: messages.Save, data: bytes, digest: str) -> None:
+        if not self.is_alive:
+            return
         folder = Path(save.path)
-        await trio.sleep(self._model.batch_seconds * 3 * self._chance.random())
         try:
             self._disk.make_folder(folder)
             self._disk.write(folder / str(self._rank), data)
