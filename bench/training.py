@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from _figures import Effort, Figure, by_side, ratios
-from _sides import BARE, PERIOD, TRIALOG, TUNE, Job, finished, milliseconds_a_batch, sides
+from _sides import BARE, PERIOD, TRIALOG, TUNE, TUNED, Job, finished, milliseconds_a_batch, sides
 
 _WIDE_WARM_UP = 10
 
@@ -16,12 +16,12 @@ def measure(effort: Effort, scratch: Path) -> Iterator[Figure]:
         run = finished(scratch, TUNE, Job(batches=1, step=1))
         launch[TUNE].append(run.stamps()[0].time - run.launched)
 
-    def paces(job: Job, warm_up: int) -> dict[str, list[float]]:
-        pace: dict[str, list[float]] = {side: [] for side in everyone}
-        for side in effort.turns(everyone):
+    def paces(job: Job, warm_up: int, *others: str) -> dict[str, list[float]]:
+        pace: dict[str, list[float]] = {side: [] for side in (*others, *everyone)}
+        for side in effort.turns(list(pace)):
             run = finished(scratch, side, job)
             pace[side].append(milliseconds_a_batch(run.stamps(), warm_up))
-            if side != TUNE:
+            if side not in (TUNE, TUNED):
                 launch[side].append(run.stamps()[0].time - run.launched)
         return pace
 
@@ -33,9 +33,10 @@ def measure(effort: Effort, scratch: Path) -> Iterator[Figure]:
 
     batches = 2 * _WIDE_WARM_UP if effort.quick else 3 * PERIOD
     wide = Job(net="wide", batches=batches, step=min(batches, PERIOD), stamp_every=_WIDE_WARM_UP)
-    pace = paces(wide, _WIDE_WARM_UP)
+    pace = paces(wide, _WIDE_WARM_UP, TUNED)
     yield from by_side("wide MLP batch", pace, "ms")
     yield Figure("wide MLP, speed against the bare loop", _speed(pace, BARE), at_least=0.99)
+    yield Figure("wide MLP, speed against the tuned loop", _speed(pace, TUNED))
 
     yield from by_side("launch to first batch", launch, "s")
     yield Figure(

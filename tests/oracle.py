@@ -137,7 +137,9 @@ def check_seed(seed):
     """Return the run under faults."""
     calm = testing.simulate(Oracle.drawn(seed), seed, curve=curve)
     oracle = Oracle.drawn(seed)
-    shaken = testing.simulate(oracle, seed, curve=curve, faults="random", batch_seconds=pace_of(seed))
+    shaken = testing.simulate(
+        oracle, seed, curve=curve, faults="random", batch_seconds=pace_of(seed)
+    )
     try:
         oracle.check(calm, shaken)
     except (AssertionError, trialog.TrialogError) as error:

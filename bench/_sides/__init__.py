@@ -6,6 +6,7 @@ The other modules of this folder run in the processes that are timed.
 import contextlib
 import itertools
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -17,15 +18,18 @@ from typing import NamedTuple
 from attrs import asdict, frozen
 
 from _sides import tune_client
+from trialog._coordinator.spawning import KEEP_FREED_MEMORY
 
 BARE, TRIALOG, LIGHTNING, TUNE = "bare loop", "trialog", "Lightning", "Ray Tune"
+TUNED = "bare loop, tuned"
+"""With the settings that trialog gives glibc's allocator."""
 CALLS = "trialog, called"
 """A trio program that makes one call for each step."""
 PERIOD = 100
 ENDLESS = 10**9
 
 _HERE = Path(__file__).resolve().parent
-_SCRIPTS = {BARE: "work.py", LIGHTNING: "on_lightning.py", CALLS: "on_calls.py"}
+_SCRIPTS = {BARE: "work.py", TUNED: "work.py", LIGHTNING: "on_lightning.py", CALLS: "on_calls.py"}
 _PATIENCE = 300
 _numbers = itertools.count()
 
@@ -128,11 +132,12 @@ def running(scratch: Path, side: str, job: Job, again: Run | None = None) -> Ite
         arguments = ["-m", "trialog", "run", "config.json", "--device", job.device]
     else:
         arguments = [str(_HERE / _SCRIPTS[side])]
+    environment = os.environ | (KEEP_FREED_MEMORY if side == TUNED else {})
     launched = time.monotonic()
     with (
         (folder / "output").open("wb") as output,
         subprocess.Popen(
-            [sys.executable, *arguments], cwd=folder, stdout=output, stderr=output
+            [sys.executable, *arguments], cwd=folder, env=environment, stdout=output, stderr=output
         ) as process,
     ):
         try:

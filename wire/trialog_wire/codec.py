@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def pack(value: object) -> bytes:
-    data: bytes = msgpack.packb(value, unicode_errors="surrogatepass")
+    data: bytes = msgpack.Packer(unicode_errors="surrogatepass").pack(value)
     return data
 
 

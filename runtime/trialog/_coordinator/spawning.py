@@ -18,6 +18,12 @@ sys.path[:] = path
 from trialog._worker.server import main
 main(*arguments)
 """
+KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
+"""Or else glibc gives each batch's tensors back to the kernel, and the next faults them in anew."""
+_DEFAULTS = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", **KEEP_FREED_MEMORY}
 
 
 class Spawned:
@@ -37,7 +43,7 @@ class Spawned:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), *inherited],
-                env={"CUBLAS_WORKSPACE_CONFIG": ":4096:8", **environment, "PYTHONHASHSEED": "0"},
+                env={**_DEFAULTS, **environment, "PYTHONHASHSEED": "0"},
                 start_new_session=True,  # So that it survives a kill of our group, to clean up.
             )
         finally:

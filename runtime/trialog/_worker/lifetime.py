@@ -1,7 +1,6 @@
 """Workers and their children leave preemption to the coordinator, and never outlive it."""
 
 import atexit
-import contextlib
 import ctypes
 import gc
 import io
@@ -9,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 from trialog._core.signals import PREEMPTION_SIGNALS
@@ -56,8 +56,7 @@ def shield_from_signals() -> None:
 
 
 def flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        _flush(stream)
+    _flush((sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__))
     _LIBC.fflush(None)
 
 
@@ -67,14 +66,15 @@ def wind_down() -> None:
     for stop in reversed(getattr(threading, "_threading_atexits", [])):
         stop()
     atexit._run_exitfuncs()
-    for each in gc.get_objects():
-        if type(each) in _BUFFERED:
-            _flush(each)
+    _flush(each for each in gc.get_objects() if type(each) in _BUFFERED)
 
 
-def _flush(stream: Any) -> None:
-    with contextlib.suppress(Exception):
-        stream.flush()
+def _flush(streams: Iterable[Any]) -> None:
+    for stream in streams:
+        try:
+            stream.flush()
+        except Exception:
+            continue
 
 
 def _obey_only(parent: int) -> None:

@@ -13,6 +13,8 @@ TorchData = dict[str, torch.Tensor] | Sequence[torch.Tensor] | torch.Tensor
 
 def data_length(data: Any) -> int:
     """The length of a tensor or array, or of the first member of a container."""
+    if type(data) in (list, tuple) and data and type(data[0]) is torch.Tensor and data[0].ndim:
+        return data[0].shape[0]  # As most loaders give it. This is asked of every batch.
     first = data
     if dataclasses.is_dataclass(data):
         data = [getattr(data, field.name) for field in dataclasses.fields(data)]
@@ -33,6 +35,8 @@ def data_length(data: Any) -> int:
 
 def to_device(data: Any, device: torch.device | str) -> Any:
     """Move the tensors in `data`, keeping its containers' types. Numeric arrays become tensors."""
+    if type(data) is list:
+        return [to_device(item, device) for item in data]
     if isinstance(data, np.ndarray) and data.dtype.kind in "biufc":
         data = torch.from_numpy(np.require(data, requirements=["C", "W"]))
     if isinstance(data, torch.Tensor):

@@ -120,7 +120,7 @@ class Optimization:
             stepped = self.precision.step(optimizer, scaler or self.precision.automatic)
         self.overflows += not stepped
         if zero:
-            optimizer.zero_grad()
+            _zero_grad(optimizer)
         return stepped
 
     def end_batch(self, batch_idx: int) -> None:
@@ -148,6 +148,15 @@ class Optimization:
     def _require_wrapped(self, optimizer: object, what: str) -> None:
         if id(optimizer) not in self._averaged:
             raise InvalidTrial(f"{what} is not wrapped. Pass it to context.wrap_optimizer first.")
+
+
+def _zero_grad(optimizer: torch.optim.Optimizer) -> None:
+    """torch's own method takes ten times as long, nearly all of it in its profiler's hooks."""
+    if getattr(optimizer.zero_grad, "__func__", None) is not torch.optim.Optimizer.zero_grad:
+        optimizer.zero_grad()
+        return
+    for parameter in parameters_of(optimizer):
+        parameter.grad = None
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

@@ -123,6 +123,8 @@ class Training:
         with optimization.precision.casting():
             metrics = self._train_batch(batch=batch, epoch_idx=epoch, batch_idx=batch_idx)
         optimization.end_batch(batch_idx)
+        if type(metrics) is dict:
+            return metrics
         is_loss = isinstance(metrics, torch.Tensor)
         return {"loss": metrics} if is_loss else named(metrics, "train_batch")
 
