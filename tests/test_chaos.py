@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,7 @@ from click.testing import CliRunner
 
 import trialog
 from disturbances import in_background
-from support import NOISY, TRIALS, noisy
+from support import NOISY, TRIALS, noisy, wait_for
 from test_cli import Terminal
 from trialog import sync, testing
 from trialog._cli import chaos as command
@@ -69,6 +70,15 @@ def test_a_sound_trial_passes_with_a_bar_and_leaves_nothing(project, tmp_path_fa
         terminal.wait_to_show(r"in peace ━.* \d+/16")
         terminal.wait_to_show(r"run 2/2: the same under preempt@batch=\d+ \S+@")
     assert set(project.iterdir()) == before
+    assert not list(temp.glob("trialog*"))
+
+
+def test_a_terminated_command_dies_of_the_signal_and_leaves_nothing(project, tmp_path_factory):
+    temp = tmp_path_factory.mktemp("temp")
+    with in_background("chaos", "my trial.json", env=os.environ | {"TMPDIR": str(temp)}) as process:
+        wait_for(lambda: list(temp.glob("trialog-chaos-*/calm/events.log")))
+        process.terminate()
+        assert (*process.communicate(), process.returncode) == ("", "", -signal.SIGTERM)
     assert not list(temp.glob("trialog*"))
 
 

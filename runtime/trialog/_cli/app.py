@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from trialog._cli import head_start
+from trialog._cli import head_start, termination
 from trialog._cli.text import say
 from trialog._errors import ConfigError, LogCorrupted, TrialFailed, TrialLocked, TrialogError
 
@@ -51,7 +51,8 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with termination.in_good_order():
+                return super().invoke(ctx)
         except TrialogError as error:
             say(f"Error: {error}", style="red")
             ctx.exit(exit_code(error))
