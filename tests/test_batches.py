@@ -32,13 +32,16 @@ class Record:
         (Record(torch.zeros(6)), 6),
         ([{"x": 0, "y": 0}], 2),
         (["hello"], 5),
+        ([torch.zeros(7, 2), torch.zeros(1)], 7),
     ],
 )
 def test_the_length_of_a_batch_is_that_of_its_first_member(batch, length):
     assert data_length(batch) == length
 
 
-@pytest.mark.parametrize("batch", [{}, [], (), torch.tensor(1), np.array(1), "text", 3, [3], None])
+@pytest.mark.parametrize(
+    "batch", [{}, [], (), torch.tensor(1), [torch.tensor(1)], np.array(1), "text", 3, [3], None]
+)
 def test_a_batch_with_no_length_asks_for_get_batch_length(batch):
     is_empty = isinstance(batch, dict | list | tuple) and not batch
     with pytest.raises(ValueError if is_empty else TypeError, match="Define get_batch_length"):

@@ -81,6 +81,24 @@ def test_every_message_reads_back_unchanged(wire, union, data):
         assert repr(decoded) == repr(value)  # As text, in which NaN is itself and 1 is not True.
 
 
+@settings(max_examples=2)
+@given(data=st.data())
+def test_an_event_is_known_by_how_it_opens(data):
+    members = typing.get_args(events.Event)
+    for member in members:
+        encoded = codec.EVENTS.encode(data.draw(instances(member)))
+        assert [each for each in members if encoded.startswith(codec.opening(each))] == [member]
+
+
+def test_what_is_read_is_frozen_and_shares_no_default():
+    done = {"is": "Reply", "number": 1, "result": {"is": "Validated"}}
+    done["result"] |= {"validation_metrics": {}, "num_inputs": 0}
+    first, second = (codec.FROM_WORKER.decode(pack(done)).result for _ in range(2))
+    assert first.timed == [] and first.timed is not second.timed
+    with pytest.raises(attrs.exceptions.FrozenInstanceError):
+        first.num_inputs = 1
+
+
 @each_codec
 @settings(max_examples=20)
 @given(data=st.data(), random=st.randoms(use_true_random=True))

@@ -185,3 +185,11 @@ def test_a_fork_keeps_the_counters_and_forgets_how_its_parent_ended():
     assert trial.counters == counters
     assert (state.status, state.failure, state.restarts) == ("paused", None, 0)
     assert (state.revision.trial_id, state.checkpoints, state.stop_requested) == ("b", (), False)
+
+
+def test_the_events_that_an_onlooker_passes_over_change_nothing():
+    trial = PaperTrial().do("T3 V C")
+    step = trial.next("T1")
+    idle = events.WorkloadIssued(step), events.WorkloadRepeated(step, identical=False)
+    assert tuple(map(type, idle)) == fold.IDLE
+    assert all(fold.apply(trial.state, event) is trial.state for event in idle)

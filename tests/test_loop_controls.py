@@ -149,3 +149,14 @@ def test_the_controls_work_together_and_under_faults(runtime, tmp_path):
     first = got["validation"][0]["metrics"]
     assert (first["rising/error"], first["falling/error"]) == (21, -21)
     assert (state.status, state.best.steps_completed) == ("completed", 15)
+
+
+def test_an_optimizer_with_its_own_way_to_zero_gradients_keeps_it(tmp_path):
+    driver = Driver(Tally, tmp_path)
+    (optimizer,) = driver.engine._parts.optimization.optimizers
+    (weight,) = optimizer.param_groups[0]["params"]
+    driver.train(1)
+    assert weight.grad is None
+    optimizer.zero_grad = lambda: weight.grad.fill_(7)
+    driver.train(1)
+    assert weight.grad.item() == 7

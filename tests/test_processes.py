@@ -1,6 +1,7 @@
 """Signals to the coordinator, the fork server and the whole tree of a `trialog` command."""
 
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -165,3 +166,14 @@ def test_a_host_with_long_paths_and_another_thread_count_resumes_two_trials(runt
     assert (folders[0] / "logs" / "worker.log").read_text().split() == [str(recorded)] * 2
     assert results(folders[0]) == results(folders[1])
     assert results(folders[0])["batch"][-1]["steps_completed"] == 30
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
+def test_memory_that_one_batch_frees_is_there_for_the_next(runtime, scene):
+    faults = "resource.getrusage(resource.RUSAGE_THREAD).ru_minflt"
+    for batch_idx in range(4):
+        fill = "len([bytearray(4 << 20) for _ in range(10)])"
+        scene.cue(batch_idx, f"before = {faults}; {fill}; print({faults} - before)")
+    run(runtime, scene.folder, scene.config(), until=4)
+    first, *_, last = map(int, (scene.folder / "logs" / "worker.log").read_text().split())
+    assert last < first / 4

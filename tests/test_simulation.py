@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import trio
+import trio.testing
 
 import trialog
 from oracle import Oracle, check_seed, curve
@@ -127,6 +128,17 @@ def test_a_recorded_decision_outlasts_the_coordinator():
 
     world = testing.simulate(scheduler, faults={"a": ["power-loss@checkpoint=1,times=2"]})
     assert (world.result, world.starts) == (0, 3)
+
+
+def test_time_stands_still_for_a_scheduler_that_waits_until_all_is_blocked():
+    async def scheduler(runtime):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(trio.sleep, 5)
+            began = trio.current_time()
+            await trio.testing.wait_all_tasks_blocked()
+            return trio.current_time() - began
+
+    assert testing.simulate(scheduler).result == 0
 
 
 def test_a_deadlock_is_an_error():

@@ -15,11 +15,11 @@ from attrs import Factory, evolve, frozen
 from trialog._coordinator.ledger import Ledger
 from trialog._coordinator.worker import Worker, WorkerLost
 from trialog._coordinator.world import World
+from trialog._core.bursts import logged_bursts, next_step
 from trialog._core.faults import FaultPlan
 from trialog._core.parsing import unparse
 from trialog._core.restore import Plan, divergence, position_after
 from trialog._core.retention import expired
-from trialog._core.runs import logged_runs, next_step
 from trialog._core.schedule import numbered
 from trialog._store.opening import warn_of_damage
 from trialog_wire import events, messages
@@ -135,7 +135,7 @@ class Incarnation:
         await self._rewrite_if_pending()
         logged = self._ledger.read(self.position.seq + 1)
         planned = itertools.takewhile(lambda event: event.seq <= self.plan.end.seq, logged)
-        for answer, more in logged_runs(e for e in planned if isinstance(e, events.Answer)):
+        for answer, more in logged_bursts(e for e in planned if isinstance(e, events.Answer)):
             if isinstance(answer.response, Saved):
                 continue
             while self.position < position_after(answer):

@@ -132,7 +132,7 @@ class Injector(Ledger):
                     self._carry(victim, lambda: victim.deliver(report))
             case messages.Reply():
                 carry = functools.partial(self._carry, victim, lambda: victim.deliver(message))
-                if message.index:  # It counts for its request too, so runs shift no number.
+                if message.index:  # It counts for its request too, so bursts shift no number.
                     carry = functools.partial(self._carry, victim, carry)
                 carry()
             case _:
@@ -290,7 +290,7 @@ class Injector(Ledger):
 
 
 def _trapped(request: messages.Request, traps: list[int | None]) -> messages.Request:
-    """A run ends before a step with a trap, so that the log is complete when the fault acts."""
+    """A burst ends before a step with a trap, so that the log is complete when the fault acts."""
     command = request.command
     if isinstance(command, messages.Execute) and command.more:
         first, size = command.workload.total_batches_processed, command.workload.num_batches

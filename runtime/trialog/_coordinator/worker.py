@@ -70,7 +70,7 @@ class Worker:
         self.scratch = scratch
         self.is_debugging = False
         self.goes_on = False
-        """It is at the next step of a run, whose answer will come unasked."""
+        """It is at the next step of a burst, whose answer will come unasked."""
         self._bell = bell
         self._hang_timeout = hang_timeout or math.inf
         self._ranks: list[_Rank] = []
@@ -103,7 +103,7 @@ class Worker:
 
     def ask(self, command: messages.Command) -> None:
         if len(self._ranks) > 1 and isinstance(command, messages.Execute):
-            command = evolve(command, more=0)  # Each rank's clock would end the run elsewhere.
+            command = evolve(command, more=0)  # Each rank's clock would end the burst elsewhere.
         self._number, self._index, self.goes_on = self._number + 1, 0, False
         self._asked = [rank for rank in self._ranks if not rank.is_stranded]
         self._silence, self._grace_ends = 0.0, math.inf

@@ -17,8 +17,8 @@ from trialog._coordinator.incarnation import Manner
 from trialog._coordinator.runtime import Runtime, real_runtime
 from trialog._coordinator.trial import Trial
 from trialog._core import restarts
+from trialog._core.bursts import next_step
 from trialog._core.placement import Sole
-from trialog._core.runs import next_step
 from trialog._core.schedule import numbered
 from trialog._core.state import Checkpoint, State
 from trialog._errors import ConfigError, InvalidHP, TrialFailed
@@ -172,7 +172,7 @@ async def _abortably(trial: Trial, work: Callable[[], Awaitable[None]]) -> None:
 async def _repeat(trial: Trial, quarry: _Quarry, expected: Checkpoint | None) -> None:
     supervisor, workload = trial._supervisor, quarry.workload
     await (supervisor.complete(workload) if workload else supervisor.catch_up())
-    # A worker that dies in a run of steps may be further than the log says.
+    # A worker that dies in a burst may be further than the log says.
     failed_at = quarry.failure.batch_idx if quarry.failure else None
     while (
         workload

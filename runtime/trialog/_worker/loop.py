@@ -9,8 +9,8 @@ from typing import NoReturn, assert_never
 
 import torch
 
+from trialog._core.bursts import sequel
 from trialog._core.parsing import recorded
-from trialog._core.runs import sequel
 from trialog._failures import Reported, describe, injected
 from trialog._store import checkpoints
 from trialog._store.disk import Disk, storage_advice

@@ -14,9 +14,9 @@ import xxhash
 from attrs import Factory, astuple, define, frozen
 
 from trialog._coordinator.bell import Bell
+from trialog._core.bursts import sequel
 from trialog._core.fold import searcher_metric
 from trialog._core.parsing import recorded
-from trialog._core.runs import sequel
 from trialog._core.settings import Settings
 from trialog._errors import InvalidTrial
 from trialog._failures import Reported, describe, injected

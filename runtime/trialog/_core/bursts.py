@@ -1,4 +1,4 @@
-"""Runs: quick steps that follow each other in the worker, with one request for them all.
+"""Bursts: quick steps that follow each other in the worker, with one request for them all.
 
 A round trip to the coordinator takes longer than a small batch. So a request names how many steps
 of the same size come next, and the worker goes on to them as it answers each. The log gets the
@@ -30,15 +30,15 @@ def sequel(command: Command, result: Result, seconds: float) -> Execute | None:
     return Execute(next_step(command.workload), command.replaying, more=command.more - 1)
 
 
-def logged_runs(answers: Iterable[Answer]) -> Iterator[tuple[Answer, int]]:
-    """Each answer, with how many steps of its run follow it."""
-    run: list[Answer] = []
+def logged_bursts(answers: Iterable[Answer]) -> Iterator[tuple[Answer, int]]:
+    """Each answer, with how many steps of its burst follow it."""
+    burst: list[Answer] = []
     for answer in answers:
-        if run and not (len(run) < _MOST_READ_AHEAD and _follows(answer, run[-1])):
-            yield from zip(run, reversed(range(len(run))), strict=True)
-            run = []
-        run.append(answer)
-    yield from zip(run, reversed(range(len(run))), strict=True)
+        if burst and not (len(burst) < _MOST_READ_AHEAD and _follows(answer, burst[-1])):
+            yield from zip(burst, reversed(range(len(burst))), strict=True)
+            burst = []
+        burst.append(answer)
+    yield from zip(burst, reversed(range(len(burst))), strict=True)
 
 
 def _follows(answer: Answer, earlier: Answer) -> bool:
