@@ -9,7 +9,7 @@ try:
     from ray.tune.result import SHOULD_CHECKPOINT
 except ImportError as error:
     raise ImportError(
-        f"trialog.tune needs Ray Tune ({error}). Install it with: pip install 'ray[tune]'"
+        f"trialog.tune needs Ray Tune ({error}). Install it with: pip install 'trialog[ray]'"
     ) from error
 
 from trialog import sync

@@ -296,7 +296,7 @@ async def real_runtime(
 
 def _on_ray(nursery: trio.Nursery) -> contextlib.AbstractAsyncContextManager["RayLauncher"]:
     if importlib.util.find_spec("ray") is None:
-        raise ConfigError("The Ray launcher needs Ray. Install it: pip install ray.")
+        raise ConfigError("The Ray launcher needs Ray. Install it: pip install 'trialog[ray]'.")
     from trialog._coordinator.ray.launcher import open_launcher
 
     return open_launcher(nursery)
