@@ -14,7 +14,7 @@ def fail(runtime, project, doom, overrides=None):
     config, folder = project / "config.json", project / "my trial"
     config.write_text(json.dumps(doomed(project, doom, overrides).to_dict()))
     with pytest.raises(trialog.TrialFailed) as failed:
-        command(runtime, f"trialog run {config} --dir '{folder}'")
+        command(runtime, f"trialog run {config} --dir '{folder}' --device cpu")
     lines = [line for line in str(failed.value).splitlines() if line.startswith("  trialog ")]
     return folder, {line.rpartition("# ")[2]: line for line in lines}
 
@@ -25,6 +25,7 @@ def test_the_advice_leads_through_a_fix(runtime, tmp_path, capsys):
     assert command(runtime, advice["reproduce it"]) == 0
     assert command(runtime, advice["try a fix first"]) == 1
     assert "not reproduced: nothing fails at batch 13" in capsys.readouterr().out
+    assert " --device cpu " in advice["go on with the fix"]
     assert command(runtime, advice["go on with the fix"]) == 0
     assert trialog.read(folder).state.steps_completed == 16
     edit(tmp_path, "FIXED = True", "FIXED = False")

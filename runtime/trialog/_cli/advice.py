@@ -7,7 +7,8 @@ from pathlib import Path
 from trialog._core.state import State
 
 
-def next_steps(state: State, folder: Path) -> Iterator[str]:
+def next_steps(state: State, folder: Path, placement: str) -> Iterator[str]:
+    """`placement` has the options that said where the run's workers went."""
     failure, path = state.failure, shlex.quote(str(folder))
     yield "After a fix to the code or the config, run the same command again."
     if failure is None or failure.type in ("ConfigError", "StorageError"):
@@ -17,13 +18,15 @@ def next_steps(state: State, folder: Path) -> Iterator[str]:
         "reproduce it": f"replay {path}{hunt}",
         "open a debugger there": f"replay {path}{hunt} --debug",
         "try a fix first": f"replay {path} --current-code",
-        "go on with the fix": f"resume {path}",
+        "go on with the fix": f"resume {path}{placement}",
     }
     # A loader process may die of a later batch than the one in training. Replay tells which.
     culprit = None if "DataLoader worker" in failure.message else failure.batch_idx
     if culprit is not None and culprit >= state.steps_completed:
         skipped = sorted({*state.settings.skip_batches, culprit})
-        commands["or leave that batch out"] = f"resume {path} --set 'skip_batches={skipped}'"
+        commands["or leave that batch out"] = (
+            f"resume {path}{placement} --set 'skip_batches={skipped}'"
+        )
     width = max(map(len, commands.values()))
     for purpose, command in commands.items():
         yield f"  trialog {command:<{width}}  # {purpose}"

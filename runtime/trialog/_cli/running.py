@@ -27,7 +27,7 @@ from trialog._cli.rehearsal import rehearse
 from trialog._cli.status import summary
 from trialog._cli.text import outlive_stderr, say, show
 from trialog._coordinator.runtime import real_runtime
-from trialog._core.placement import SlotSpec
+from trialog._core.placement import Sole
 from trialog._errors import TrialFailed
 from trialog._inspect.history import read
 from trialog._store.config import Config
@@ -55,7 +55,7 @@ def run(
     folder: Path | None,
     test: bool,
     overrides: dict[str, Any],
-    slots: SlotSpec,
+    slots: Sole,
     **opening: Any,
 ) -> None:
     """Start a trial, or resume it if its folder holds one."""
@@ -73,17 +73,24 @@ def run(
 @click.command()
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @_shared_options
-def resume(folder: Path, slots: SlotSpec, **opening: Any) -> None:
+def resume(folder: Path, slots: Sole, **opening: Any) -> None:
     """Resume a trial with its recorded config."""
     _train(folder, slots, Preemption(), **opening)
 
 
-def _train(folder: Path, slots: SlotSpec, preemption: Preemption, **opening: Any) -> None:
+def _train(folder: Path, slots: Sole, preemption: Preemption, **opening: Any) -> None:
+    def advice() -> str:
+        chosen = {"--device": (slots.device, "auto"), "--launcher": (opening["launcher"], "local")}
+        placement = "".join(
+            f" {flag} {value}" for flag, (value, usual) in chosen.items() if value != usual
+        )
+        return "\n".join(next_steps(read(folder)._folder.read_state(), folder, placement))
+
     outlive_stderr()
     try:
         state = trio.run(functools.partial(_run_to_end, folder, slots, preemption, **opening))
     except TrialFailed as error:
-        raise TrialFailed(f"{error}\n{_advice(folder)}", error.failure) from None
+        raise TrialFailed(f"{error}\n{advice()}", error.failure) from None
     finally:
         preemption.finish()
     for line in summary(state, folder):
@@ -91,16 +98,12 @@ def _train(folder: Path, slots: SlotSpec, preemption: Preemption, **opening: Any
     if state.status == "preempted":
         say("The work is saved. Run the same command to go on.")
     elif state.status == "out_of_memory":
-        say(_advice(folder))
+        say(advice())
     sys.exit(_EXIT_CODES.get(state.status, 0))
 
 
-def _advice(folder: Path) -> str:
-    return "\n".join(next_steps(read(folder)._folder.read_state(), folder))
-
-
 async def _run_to_end(
-    folder: Path, slots: SlotSpec, preemption: Preemption, launcher: str, **opening: Any
+    folder: Path, slots: Sole, preemption: Preemption, launcher: str, **opening: Any
 ) -> TrialState:
     def crash(power_lost: bool) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
