@@ -17,8 +17,6 @@ from embedding import asked, for_asyncio, slow, under_trio
 from support import noisy, results, run, wait_for
 from trialog import workload
 
-pytestmark = pytest.mark.slow
-
 PACKAGE = str(Path(trialog.__file__).parent)
 
 

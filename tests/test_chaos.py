@@ -55,7 +55,6 @@ def repeat_line(report):
     return re.search(r"^Repeat it with: trialog chaos (.+)$", report, re.MULTILINE)[1]
 
 
-@pytest.mark.slow
 def test_a_sound_trial_passes_with_a_bar_and_leaves_nothing(project, tmp_path_factory):
     temp, before = tmp_path_factory.mktemp("temp"), set(project.iterdir())
     environment = {"PATH": os.environ["PATH"], "PYTHONPATH": os.environ.get("PYTHONPATH", "")}

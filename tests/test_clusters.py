@@ -17,8 +17,6 @@ from disturbances import Scene, signal_all, tree, wait_until_gone
 from support import CHECKOUT, TRIALS, events, results, run, wait_for
 from trialog._store.config import parse_value
 
-pytestmark = pytest.mark.slow
-
 PAGE = (CHECKOUT / "docs" / "clusters.md").read_text()
 FILES = dict(re.findall(r'title="(.+)"\n((?:.*\n)*?)```', PAGE))
 WARNING = signal.Signals["SIG" + re.search(r"--signal=(\w+)@", FILES["train.sbatch"])[1]]
