@@ -12,7 +12,7 @@ from disturbances import Scene
 from oracle import Oracle, curve
 from paper import PaperTrial, failure
 from replays import replay
-from support import events, results, run
+from support import events, noisy, results, run
 from trialog import testing
 from trialog._coordinator.worker import Worker
 from trialog._core import schedule
@@ -184,3 +184,37 @@ def test_replay_reaches_a_crash_that_is_steps_beyond_the_log(runtime, scene, mon
     assert trialog.read(scene.folder).state.steps_completed == 0
     outcome = replay(runtime, scene.folder)
     assert (outcome.result, outcome.batch_idx) == ("reproduced", 11)
+
+
+def test_an_epoch_that_has_shrunk_ends_the_burst_sooner(runtime, tmp_path):
+    (size := tmp_path / "size").write_text("40")
+    overrides = {"entrypoint": "noisy:Resized", "data.size_file": size}
+    config = noisy(SINGLE | overrides | {"min_checkpoint_period": {"epochs": 1}})
+    run(runtime, tmp_path / "trial", config, until=10)
+    size.write_text("20")
+    assert run(runtime, tmp_path / "trial", config).status == "completed"
+    commits = events(tmp_path / "trial", "CheckpointCommitted")
+    assert {each.position.batches for each in commits} == {10, 15, 20, 25, 30}
+
+
+def test_a_worker_that_an_error_leaves_ahead_of_the_log_is_not_saved(monkeypatch):
+    decide = schedule.decide
+
+    def failing(state, target):
+        return 1 / 0 if state.steps_completed == 6 else decide(state, target)
+
+    async def scheduler(runtime):
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(schedule, "decide", failing)
+            await one_trial(runtime)
+        await one_trial(runtime)
+
+    calm, shaken = (testing.simulate(each, batch_seconds=QUICK) for each in (one_trial, scheduler))
+    assert shaken.trials["a"].state.digest == calm.trials["a"].state.digest
+
+
+def test_steps_whose_answers_were_lost_earn_no_further_restart():
+    trial = PaperTrial({"scheduling_unit": 1, "max_restarts": 1})
+    for steps in ("T1", "T1 T1"):
+        trial.do(steps).fail(trial.next("T1"), failure("exit", batch_idx=3))
+    assert (trial.state.streak.count, trial.state.restarts) == (2, 1)

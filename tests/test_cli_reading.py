@@ -4,14 +4,17 @@ import json
 import os
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
 import torch
+from click.testing import CliRunner
 
 import trialog
 from disturbances import Scene
 from support import NOISY, TRIALOG, TRIALS, cli, noisy, run
+from trialog._cli import main
 
 
 @pytest.fixture(scope="module")
@@ -129,3 +132,8 @@ def test_a_mistake_is_named_and_nothing_is_changed(finished, tmp_path, command):
     assert MISTAKES[command] in result.stderr
     assert "Traceback" not in result.stderr
     assert contents(tmp_path) == before
+
+
+def test_a_command_can_be_called_off_the_main_thread():
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(CliRunner().invoke, main, ["status", "--help"]).result().exit_code == 0

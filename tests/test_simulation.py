@@ -141,6 +141,16 @@ def test_time_stands_still_for_a_scheduler_that_waits_until_all_is_blocked():
     assert testing.simulate(scheduler).result == 0
 
 
+def test_what_trio_has_queued_runs_before_time_passes():
+    async def scheduler(runtime):
+        began, done = trio.current_time(), trio.Event()
+        trio.lowlevel.current_trio_token().run_sync_soon(done.set)
+        await done.wait()
+        return trio.current_time() - began
+
+    assert testing.simulate(scheduler).result == 0
+
+
 def test_a_deadlock_is_an_error():
     with pytest.raises(trialog.TrialogError, match="can never happen"):
         testing.simulate(lambda runtime: trio.sleep_forever())

@@ -75,3 +75,9 @@ class Noisy(pytorch.PyTorchTrial):
             held.with_suffix(".new").rename(held)
         while hold.exists():
             time.sleep(0.002)
+
+
+class Resized(Noisy):
+    def __init__(self, context):
+        super().__init__(context)
+        self.data = self.data | {"size": int(Path(self.data["size_file"]).read_text())}

@@ -97,7 +97,7 @@ def _union_reader(members: list[Any]) -> Convert:
 
 @functools.cache
 def _class_writer(cls: Any, tagged: bool) -> Convert:
-    items, names = [f"{TAG!r}: {cls.__name__!r}"] * tagged, {}
+    items, names = [f"{TAG!r}: {cls.__name__!r}"] if tagged else [], {}
     for field in attrs.fields(cls):
         name, item = field.name, f"value.{field.name}"
         if attrs.has(_members(field.type)[0]):
@@ -116,6 +116,7 @@ def _class_reader(cls: Any) -> Convert:
     names |= {"expect": _expect, "absent": _ABSENT}
     lines = ["if type(value) is not dict: expect(value, dict)", "made = new(twin)"]
     for field in attrs.fields(cls):
+        assert not (field.validator or field.converter), "__init__ is not called"
         name = field.name
         names |= {f"type_{name}": _as_it_is(field.type), f"read_{name}": _field_reader(cls, field)}
         lines.append(f"item = value.get({name!r}, absent)")

@@ -1,20 +1,26 @@
 """SIGTERM ends a command as Ctrl-C does, so that it removes its temporary folders first."""
 
 import contextlib
+import os
 import signal
+import threading
 from collections.abc import Iterator
 from types import FrameType
+
+_GRACE_SECONDS = 10
 
 
 @contextlib.contextmanager
 def in_good_order() -> Iterator[None]:
-    """The process still dies of the signal, and of a second one at once."""
-    received = False
+    """The process still dies of the signal: afterwards, on a second one, or when time is up."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    deadline = threading.Timer(_GRACE_SECONDS, os.kill, (os.getpid(), signal.SIGTERM))
 
     def interrupt(_: int, frame: FrameType | None) -> None:
-        nonlocal received
-        received = True
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        deadline.start()
         on_ctrl_c = signal.getsignal(signal.SIGINT)  # trio's picks a safe moment.
         (on_ctrl_c if callable(on_ctrl_c) else signal.default_int_handler)(signal.SIGINT, frame)
 
@@ -22,7 +28,7 @@ def in_good_order() -> Iterator[None]:
     try:
         yield
     finally:
-        if received:
+        if deadline.is_alive():
             signal.raise_signal(signal.SIGTERM)
         if signal.getsignal(signal.SIGTERM) is interrupt:
             signal.signal(signal.SIGTERM, before)

@@ -146,6 +146,8 @@ class Calls:
             await self._supervisor.release(gently=False)
             raise
         finally:
+            if (live := self._supervisor.live) and live.worker.goes_on:
+                await self._supervisor.release(gently=False)  # Its weights must never be saved.
             if self._supervisor.live:
                 await self._sync()
             else:

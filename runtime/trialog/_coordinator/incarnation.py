@@ -35,6 +35,8 @@ from trialog_wire.workloads import (
     Workload,
 )
 
+Worked = Trained | Suspended | Validated
+
 _log = logging.getLogger("trialog")
 
 
@@ -141,7 +143,7 @@ class Incarnation:
             while self.position < position_after(answer):
                 if not self.worker.goes_on:
                     check_interrupt()
-                await self._between_workloads()
+                    await self._between_workloads()
                 await self._repeat(answer, more)
             await self._rewrite_if_pending()
         if self._diverged:
@@ -149,18 +151,18 @@ class Incarnation:
         self.caught_up = True
 
     async def perform(self, workload: Workload, more: int) -> Response | None:
-        """Run a new workload. Return None if it has yet to be finished."""
+        """Run a new workload, and offer `more` like it. Return None if it is not yet finished."""
         if workload.kind is Workload.Kind.CHECKPOINT_MODEL:
             return await self._checkpoint(workload)
         await self._between_workloads()
         self._ledger.append(events.WorkloadIssued(workload))
-        result = await self._execute(messages.Execute(workload, self._manner.rehearsal, None, more))
-        if not isinstance(result, Suspended):
-            return self._complete(workload, result)
-        if workload.total_batches_processed + result.batches_done > self.position.batches:
-            self._ledger.append(events.WorkloadSuspended(workload, result))
-            self.position = self._ledger.state.position
-        return None
+        command = messages.Execute(workload, self._manner.rehearsal, more=more)
+        return self._note(workload, await self._execute(command))
+
+    async def follow(self, step: Workload) -> Response | None:
+        """As `perform`, for the step that the worker has gone on to by itself."""
+        self._ledger.append(events.WorkloadIssued(step))
+        return self._note(step, await self._next_of_burst(step))
 
     async def save(self, *, even_if_fresh: bool = False) -> None:
         """Return once a checkpoint of where the worker is has been committed."""
@@ -189,8 +191,6 @@ class Incarnation:
             _log.warning("A shutdown hook failed:\n%s", news.result.traceback)
 
     async def _between_workloads(self) -> None:
-        if self.worker.goes_on:
-            return
         if self._seconds_to_checkpoint() <= 0:
             self._unsaved_seconds = 0.0
             if self.position != self._saved_position:
@@ -211,7 +211,10 @@ class Incarnation:
     async def _repeat(self, answer: events.Answer, more: int) -> None:
         goal = position_after(answer)
         suspend_at = goal.batches if isinstance(answer.response, Suspended) else None
-        result = await self._execute(messages.Execute(answer.workload, True, suspend_at, more))
+        if self.worker.goes_on:
+            result = await self._next_of_burst(answer.workload)
+        else:
+            result = await self._execute(messages.Execute(answer.workload, True, suspend_at, more))
         if isinstance(result, Suspended):
             batches = answer.workload.total_batches_processed + result.batches_done
             if batches < goal.batches:
@@ -260,6 +263,14 @@ class Incarnation:
         self._saved_position, self._unsaved_seconds = self.position, 0.0
         return saved
 
+    def _note(self, workload: Workload, result: Worked) -> Response | None:
+        if not isinstance(result, Suspended):
+            return self._complete(workload, result)
+        if workload.total_batches_processed + result.batches_done > self.position.batches:
+            self._ledger.append(events.WorkloadSuspended(workload, result))
+            self.position = self._ledger.state.position
+        return None
+
     def _complete(self, workload: Workload, response: Response) -> Response:
         had_nan = self._ledger.state.first_nan is not None
         self._ledger.append(events.WorkloadCompleted(workload, response))
@@ -273,20 +284,28 @@ class Incarnation:
         if uuid and self._has_callbacks:
             await self._ask(messages.Announce(uuid, str(self._ledger.folder.checkpoint(uuid))))
 
-    async def _execute(self, command: messages.Execute) -> Trained | Suspended | Validated:
-        before, self._latest = self._latest, command.workload
-        assert not self.worker.goes_on or (before and next_step(before) == command.workload)
+    async def _execute(self, command: messages.Execute) -> Worked:
+        self._latest = command.workload
         result = await self._ask(command, command.workload)
-        assert isinstance(result, Trained | Suspended | Validated), result
+        assert isinstance(result, Worked), result
+        return result
+
+    async def _next_of_burst(self, step: Workload) -> Worked:
+        assert self._latest and step == next_step(self._latest), "the worker is at another step"
+        self._latest = step
+        result = await self._answer(step, is_work=True)
+        assert isinstance(result, Worked), result
         return result
 
     async def _ask(
         self, command: messages.Command, workload: Workload | None = None
     ) -> messages.Result:
-        if not self.worker.goes_on:
-            self.worker.ask(command)
-            self._timed_until = trio.current_time()
-        is_work = isinstance(command, messages.Execute)
+        assert not self.worker.goes_on, "the worker is ahead of the log"
+        self.worker.ask(command)
+        self._timed_until = trio.current_time()
+        return await self._answer(workload, is_work=isinstance(command, messages.Execute))
+
+    async def _answer(self, workload: Workload | None, *, is_work: bool) -> messages.Result:
         reply = None
         while reply is None:
             left = self._seconds_to_checkpoint() if is_work else math.inf

@@ -131,10 +131,8 @@ class Injector(Ledger):
                 if report := victim.reports[uuid]:
                     self._carry(victim, lambda: victim.deliver(report))
             case messages.Reply():
-                carry = functools.partial(self._carry, victim, lambda: victim.deliver(message))
-                if message.index:  # It counts for its request too, so bursts shift no number.
-                    carry = functools.partial(self._carry, victim, carry)
-                carry()
+                # In a burst it stands for its request too, so that no later number shifts.
+                self._carry(victim, lambda: victim.deliver(message), 2 if message.index else 1)
             case _:
                 if isinstance(message, messages.Exited) and victim in self._victims:
                     self._victims.remove(victim)
@@ -186,8 +184,8 @@ class Injector(Ledger):
                 return None
         return written
 
-    def _carry(self, victim: _Victim, arrive: Callable[[], None]) -> None:
-        self._messages += 1
+    def _carry(self, victim: _Victim, arrive: Callable[[], None], counts_as: int = 1) -> None:
+        self._messages += counts_as
         fault = next(self._due("message", self._messages, victim), None)
         if fault:
             self._fire(fault, victim)
@@ -294,8 +292,8 @@ def _trapped(request: messages.Request, traps: list[int | None]) -> messages.Req
     command = request.command
     if isinstance(command, messages.Execute) and command.more:
         first, size = command.workload.total_batches_processed, command.workload.num_batches
-        before = [(trap - first) // size - 1 for trap in traps if trap and trap >= first + size]
-        command = evolve(command, more=min([command.more, *before]))
+        steps_away = [(trap - first) // size for trap in traps if trap is not None]
+        command = evolve(command, more=min([command.more, *(n - 1 for n in steps_away if n > 0)]))
     return messages.Request(request.number, command, traps)
 
 

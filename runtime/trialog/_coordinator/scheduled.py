@@ -60,8 +60,7 @@ class Scheduled:
         if self._state.shape is None:
             await self._supervisor.prepare()
         while workload := schedule.decide(self._state, target):
-            more = schedule.steps_after(self._state, workload, target)
-            await self._supervisor.complete(workload, more)
+            await self._supervisor.complete(workload, toward=target)
         return await self._arrive(target)
 
     async def _target(self, length: Length) -> int | None:

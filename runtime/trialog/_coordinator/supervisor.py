@@ -16,6 +16,7 @@ from trialog._coordinator.worker import Worker
 from trialog._coordinator.world import World
 from trialog._core import restarts
 from trialog._core.restore import restore_plan
+from trialog._core.schedule import steps_after
 from trialog._core.state import Checkpoint
 from trialog._errors import TrialogError
 from trialog_wire import events
@@ -63,19 +64,20 @@ class Supervisor:
         """As `prepare`, but a worker of the revision that ran the last workload will do."""
         await self._persist(self._at_end)
 
-    async def complete(self, workload: Workload, more: int = 0) -> Response:
-        """`more` is a promise to ask next for so many steps of the same size, bar a stop."""
+    async def complete(self, workload: Workload, toward: int = 0) -> Response:
+        """`toward` is a promise to go on with the schedule to that target, which allows a burst."""
 
         async def attempt() -> Response | None:
-            nonlocal more
             live = await self._current()
-            if not live.worker.goes_on:
-                self._check_interrupt()
+            if live.worker.goes_on:
+                self._issued = True
+                return await live.follow(workload)
+            self._check_interrupt()
             if self._ledger.state.status != "running":  # The worker has outlived a pause.
                 self._ledger.append(events.TrialResumed())
             self._issued = True
-            offered, more = more, 0  # A second try is for this workload alone.
-            return await live.perform(workload, offered)
+            # Only now, since a new worker may have found another length for an epoch.
+            return await live.perform(workload, steps_after(self._ledger.state, workload, toward))
 
         try:
             while (response := await self._persist(attempt)) is None:

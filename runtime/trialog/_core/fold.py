@@ -100,7 +100,9 @@ def searcher_metric(metrics: dict[str, object], searcher: Searcher) -> float | N
 def _completed(state: State, event: events.WorkloadCompleted) -> State:
     workload, response = event.workload, event.response
     if workload.origin != RUNTIME:
-        if state.streak.count:
+        # Steps whose answers died with their worker are done again, and that is no progress.
+        end = workload.total_batches_processed + workload.num_batches
+        if state.streak.count and not (workload.num_batches and end <= state.streak.furthest):
             state = state._replace(streak=evolve(state.streak, count=0))
         if response.stop_requested:
             state = state._replace(stop_requested=True)

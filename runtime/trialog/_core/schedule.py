@@ -45,12 +45,12 @@ def decide(state: State, target: int) -> Workload | None:
 
 def steps_after(state: State, workload: Workload, target: int) -> int:
     """How many steps of its size `decide` gives right after this one, unless the trial stops."""
-    # A worker that dies takes its last answers with it. So go to a failure one step at a time.
-    if workload.kind is not Kind.RUN_STEP or state.streak.furthest >= state.steps_completed:
+    done = state.steps_completed
+    is_whole_step = workload.num_batches == state.settings.scheduling_unit and not state.suspended
+    # A worker that dies takes its last answers with it, so go back to a failure step by step.
+    if not is_whole_step or done <= state.streak.furthest:
         return 0
-    if state.suspended or workload.num_batches != state.settings.scheduling_unit:
-        return 0
-    return int(min(target - state.steps_completed, *_to_periods(state))) // workload.num_batches - 1
+    return max(int(min(target - done, *_to_periods(state))) // workload.num_batches - 1, 0)
 
 
 def numbered(state: State, kind: Kind, num_batches: int = 0, origin: str = SCHEDULE) -> Workload:

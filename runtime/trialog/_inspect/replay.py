@@ -172,14 +172,11 @@ async def _abortably(trial: Trial, work: Callable[[], Awaitable[None]]) -> None:
 async def _repeat(trial: Trial, quarry: _Quarry, expected: Checkpoint | None) -> None:
     supervisor, workload = trial._supervisor, quarry.workload
     await (supervisor.complete(workload) if workload else supervisor.catch_up())
-    # A worker that dies in a burst may be further than the log says.
     failed_at = quarry.failure.batch_idx if quarry.failure else None
-    while (
-        workload
-        and workload.num_batches
-        and trial._ledger.state.steps_completed <= (failed_at or 0)
-    ):
-        await supervisor.complete(workload := next_step(workload))
+    if workload and workload.num_batches and failed_at is not None:
+        while trial._ledger.state.steps_completed <= failed_at:  # The log may trail a burst.
+            workload = next_step(workload)
+            await supervisor.complete(workload)
     if quarry.in_loader and quarry.failure and quarry.failure.kind != "hang":
         # A loader child dies at a batch that it prefetches, which may be of a later step.
         kind = Workload.Kind.RUN_STEP

@@ -20,16 +20,17 @@ class VirtualClock(trio.abc.Clock):
         self._numbers = itertools.count()
 
     def start_clock(self) -> None:
-        context: Any = trio._core._run.GLOBAL_RUN_CONTEXT
-        self._waiting_for_idle = context.runner.waiting_for_idle
+        self._runner: Any = trio._core._run.GLOBAL_RUN_CONTEXT.runner
 
     def current_time(self) -> float:
         return self._now
 
     def deadline_to_sleep_time(self, deadline: float) -> float:
         """trio asks this once every task is blocked."""
+        if self._runner.entry_queue.size():  # Such as the closing of a dropped async generator.
+            return 0.0
         due = max(self._now, min(deadline, self._alarms[0][0] if self._alarms else math.inf))
-        if due == math.inf or (due > self._now and self._waiting_for_idle):
+        if due == math.inf or (due > self._now and self._runner.waiting_for_idle):
             return math.inf  # `wait_all_tasks_blocked` comes before time passes.
         self._now = due
         while self._alarms and self._alarms[0][0] <= due:
