@@ -19,8 +19,11 @@ class Effort:
 
     def turns(self, sides: Sequence[T]) -> Iterator[T]:
         """Each side once a round. The order flips, so that drift favours none."""
-        for number in range(self.rounds):
-            yield from reversed(sides) if number % 2 else sides
+        for order in self.orders(sides):
+            yield from order
+
+    def orders(self, sides: Sequence[T]) -> Iterator[Sequence[T]]:
+        return (sides[::-1] if number % 2 else sides for number in range(self.rounds))
 
 
 @frozen

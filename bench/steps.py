@@ -6,23 +6,22 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from _figures import Effort, Figure, by_side, ratios
-from _sides import CALLS, PERIOD, TRIALOG, TUNE, Job, finished, milliseconds_a_batch, sides
+from _sides import CALLS, TRIALOG, TUNE, Job, in_turns, milliseconds_a_batch, sides
 
 _APPEND = "append with fdatasync"
+_TURN = 250
 _RECORD = bytes(200)
 _sync_data = getattr(os, "fdatasync", os.fsync)
 
 
 def measure(effort: Effort, scratch: Path) -> Iterator[Figure]:
-    pace: dict[str, list[float]] = {side: [] for side in (_APPEND, CALLS, *sides(effort.peers))}
-    for side in effort.turns(list(pace)):
-        count = 100 if effort.quick else 500 if side == TUNE else 2000
-        if side == _APPEND:
-            pace[side].append(_milliseconds_an_append(scratch / "appended", count))
-            continue
-        job = Job(net="trivial", batches=PERIOD + count, step=1, save_batches=0)
-        pace[side].append(milliseconds_a_batch(finished(scratch, side, job).stamps()))
-    appends = pace.pop(_APPEND)
+    pace: dict[str, list[float]] = {side: [] for side in (CALLS, *sides(effort.peers))}
+    count, appends = _TURN if effort.quick else 8 * _TURN, []
+    job = Job(net="trivial", batches=_TURN + count, step=1, stamp_every=_TURN, save_batches=0)
+    for order in effort.orders(list(pace)):
+        for side, run in in_turns(scratch, order, job).items():
+            pace[side].append(milliseconds_a_batch(run.stamps(), _TURN))
+        appends.append(_milliseconds_an_append(scratch / "appended", count))
     yield Figure(f"an {_APPEND}", appends, "ms")
     yield from by_side("step of one batch", pace, "ms")
     yield Figure("train(1), over an append", ratios(pace[CALLS], appends), at_most=3)

@@ -4,7 +4,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from _figures import Effort, Figure, by_side, ratios
-from _sides import BARE, PERIOD, TRIALOG, TUNE, TUNED, Job, finished, milliseconds_a_batch, sides
+from _sides import (
+    BARE,
+    PERIOD,
+    TRIALOG,
+    TUNE,
+    TUNED,
+    Job,
+    finished,
+    in_turns,
+    milliseconds_a_batch,
+    sides,
+)
 
 _WIDE_WARM_UP = 10
 
@@ -18,11 +29,11 @@ def measure(effort: Effort, scratch: Path) -> Iterator[Figure]:
 
     def paces(job: Job, warm_up: int, *others: str) -> dict[str, list[float]]:
         pace: dict[str, list[float]] = {side: [] for side in (*others, *everyone)}
-        for side in effort.turns(list(pace)):
-            run = finished(scratch, side, job)
-            pace[side].append(milliseconds_a_batch(run.stamps(), warm_up))
-            if side not in (TUNE, TUNED):
-                launch[side].append(run.stamps()[0].time - run.launched)
+        for order in effort.orders(list(pace)):
+            for side, run in in_turns(scratch, order, job).items():
+                pace[side].append(milliseconds_a_batch(run.stamps(), warm_up))
+                if side not in (TUNE, TUNED):
+                    launch[side].append(run.stamps()[0].time - run.launched)
         return pace
 
     pace = paces(Job(batches=PERIOD + (100 if effort.quick else 2000)), PERIOD)

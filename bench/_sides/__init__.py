@@ -11,11 +11,11 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from attrs import asdict, frozen
+from attrs import asdict, evolve, frozen
 
 from _sides import tune_client
 from trialog._coordinator.spawning import KEEP_FREED_MEMORY
@@ -41,6 +41,8 @@ class Job:
     step: int = PERIOD
     """Batches for each report of the loss."""
     stamp_every: int = PERIOD
+    takes_turns: bool = False
+    """After each stamp it waits for the baton, and then stamps again."""
     save_batches: int = PERIOD
     """Batches between checkpoints; 0 is off. The bare loop ignores it."""
     save_seconds: float = 0
@@ -84,6 +86,9 @@ class Run:
         self._wait(lambda: any(map(wanted, self.stamps())))
         return next(filter(wanted, self._stamps))
 
+    def reach(self, batches: int) -> None:
+        self.first(lambda stamp: stamp.batches >= batches)
+
     def stamps(self) -> list[Stamp]:
         with (self.folder / "stamps").open("rb") as file:
             file.seek(self._offset)
@@ -110,8 +115,10 @@ def sides(peers: bool) -> list[str]:
 
 
 def milliseconds_a_batch(stamps: list[Stamp], warm_up: int = PERIOD) -> float:
-    first, *_, last = (stamp for stamp in stamps if stamp.batches >= warm_up)
-    return 1000 * (last.time - first.time) / (last.batches - first.batches)
+    """It leaves out the waits for a turn, which lie between two stamps of one count."""
+    timed = [stamp for stamp in stamps if stamp.batches >= warm_up]
+    seconds = sum(b.time - a.time for a, b in itertools.pairwise(timed) if a.batches != b.batches)
+    return 1000 * seconds / (timed[-1].batches - timed[0].batches)
 
 
 def finished(scratch: Path, side: str, job: Job) -> Run:
@@ -120,10 +127,38 @@ def finished(scratch: Path, side: str, job: Job) -> Run:
     return run
 
 
-@contextlib.contextmanager
-def running(scratch: Path, side: str, job: Job, again: Run | None = None) -> Iterator[Run]:
+def in_turns(scratch: Path, names: Iterable[str], job: Job) -> dict[str, Run]:
+    """Each side trains from one stamp to the next while the others wait.
+
+    A shared machine changes its speed from second to second, which whole runs would not share.
+    """
+    job, runs, batons = evolve(job, takes_turns=True), {}, {}
+    with contextlib.ExitStack() as stack:
+        for side in names:
+            os.mkfifo((folder := _prepare(scratch, job)) / "baton")
+            batons[side] = stack.enter_context((folder / "baton").open("r+b", buffering=0))
+            runs[side] = stack.enter_context(_launched(folder, side, job))
+            stack.callback(batons[side].close)  # That sets it free, which an error must do first.
+            runs[side].reach(1)
+        for turn, batches in enumerate(range(job.stamp_every, job.batches + 1, job.stamp_every)):
+            for side in reversed(runs) if turn % 2 else runs:
+                batons[side].write(b".")
+                runs[side].reach(batches)
+        for side, run in runs.items():
+            batons[side].close()
+            run.finish()
+    return runs
+
+
+def running(
+    scratch: Path, side: str, job: Job, again: Run | None = None
+) -> contextlib.AbstractContextManager[Run]:
     """`again` is an earlier run, from whose checkpoint this one goes on."""
-    folder = again.folder if again else _prepare(scratch, job)
+    return _launched(again.folder if again else _prepare(scratch, job), side, job)
+
+
+@contextlib.contextmanager
+def _launched(folder: Path, side: str, job: Job) -> Iterator[Run]:
     if side == TUNE:
         with tune_client.submitted(folder) as (launched, poll):
             yield Run(folder, launched, poll)

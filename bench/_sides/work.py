@@ -18,11 +18,20 @@ def read_job():
 
 def stamper(job):
     descriptor = os.open(Path(job.folder, "stamps"), os.O_WRONLY | os.O_APPEND)
+    if job.takes_turns:
+        baton = os.open(Path(job.folder, "baton"), os.O_RDONLY | os.O_NONBLOCK)
+        os.set_blocking(baton, True)
+
+    def note(batches):
+        os.write(descriptor, f"{os.getpid()} {batches} {time.monotonic()}\n".encode())
 
     def stamp(batches):
         if batches % job.stamp_every == 0 or batches == 1:
             wait_for_device(job)
-            os.write(descriptor, f"{os.getpid()} {batches} {time.monotonic()}\n".encode())
+            note(batches)
+            if job.takes_turns:
+                os.read(baton, 1)
+                note(batches)
 
     return stamp
 
