@@ -28,8 +28,8 @@ from trialog_wire.codec import MAX_MESSAGE
 from trialog_wire.schema import WireError
 from trialog_wire.workloads import Failure, Saved, Workload
 
-_LISTEN_SECONDS = 0.005
-_PROGRESS_SECONDS = 0.05
+_LISTEN_SECONDS = 0.02
+_PROGRESS_SECONDS = 0.1
 _SECONDS_TO_CLEAR_SCREEN = 0.3
 
 
@@ -91,6 +91,8 @@ class _Worker:
         reply = messages.Reply(self._number, result, len(self._replies), goes_on)
         self._link.send(reply)
         self._replies.append(reply)
+        if self._writer and isinstance(result, Saved):
+            self._writer.start()  # Only now, so that its hold on the GIL overlaps the round trip.
 
     def _try(self, command: messages.Command) -> messages.Result:
         try:
@@ -206,7 +208,6 @@ class _Worker:
         self._engine.moment.replaying = save.replaying
         snapshot = self._engine.snapshot()
         self._writer = threading.Thread(target=self._write, args=(save, snapshot), daemon=True)
-        self._writer.start()
         return Saved(save.uuid, self._engine.moment.stop_requested)
 
     def _write(self, save: messages.Save, snapshot: _snapshot.Snapshot) -> None:
