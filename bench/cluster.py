@@ -5,7 +5,7 @@ import random
 import resource
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import trio
@@ -30,6 +30,13 @@ class _NoDelay(random.Random):
 
     def random(self) -> float:
         return 0.0
+
+
+class _NoWait(VirtualClock):
+    """trio runs on the real clock here, so nothing else would set these alarms off."""
+
+    def at(self, time: float, alarm: Callable[[], None]) -> None:
+        trio.lowlevel.current_trio_token().run_sync_soon(alarm)
 
 
 def measure(effort: Effort, scratch: Path) -> Iterator[Figure]:
@@ -88,7 +95,7 @@ async def _crowd(folder: Path, workers: int, rounds: int, seconds: float) -> lis
     async with services() as nursery:
         disk = Disk()
         model = Model(lambda *_: 0.0, batch_seconds=0)
-        network = Network(nursery, model, disk, VirtualClock(), _NoDelay())
+        network = Network(nursery, model, disk, _NoWait(), _NoDelay())
         runtime = Runtime(World(network, nursery, disk), workers)
         async with runtime._serve(None), trio.open_nursery() as trials:
             for number in range(workers):
