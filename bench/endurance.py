@@ -19,20 +19,24 @@ _RELAUNCHED = (BARE, LIGHTNING)
 
 
 def measure(effort: Effort, scratch: Path) -> Iterator[Figure]:
-    """One round, whatever the effort, since a side takes half a minute."""
+    """The others get one round, whatever the effort, since a side takes half a minute."""
     kills, gap = (1, 5.0) if effort.quick else (2, 15.0)
 
     sample = finished(scratch, TRIALOG, evolve(_JOB, batches=100 if effort.quick else 1000))
     batches = 1.1 * kills * gap * _rate(sample)
     job = evolve(_JOB, batches=PERIOD * max(1, round(batches / PERIOD)))
-    calm = finished(scratch, TRIALOG, job)
-    with _under_fire(scratch, TRIALOG, job, kills, gap) as struck:
-        struck.finish()
-    share = 100 * _rate(struck) / _rate(calm)
-    yield Figure(f"useful work: {TRIALOG}", [share], "%", at_least=90)
-    survived = len({stamp.pid for stamp in struck.stamps()}) - 1
-    yield Figure("kills that it survived", [survived], at_least=kills)
-    yield Figure("digests that differ", [int(_digest(struck) != _digest(calm))], at_most=0)
+    calm, struck = list[Run](), list[Run]()
+    for runs, blows in effort.turns([(calm, 0), (struck, kills)]):
+        with _under_fire(scratch, TRIALOG, job, blows, gap) as run:
+            run.finish()
+        runs.append(run)
+    shares = [100 * _rate(b) / _rate(a) for a, b in zip(calm, struck, strict=True)]
+    yield Figure("useful work, against an undisturbed run", shares, "%", at_least=90)
+    survived = [len({stamp.pid for stamp in run.stamps()}) - 1 for run in struck]
+    yield Figure("kills that it survived", survived, at_least=kills)
+    yield Figure("digests that differ", [len(set(map(_digest, calm + struck))) - 1], at_most=0)
+    shares = [100 * _rate(run) / _rate_between_kills(run) for run in struck]
+    yield Figure(f"useful work: {TRIALOG}", shares, "%")
 
     for side in sides(effort.peers) if effort.peers else []:
         if side != TRIALOG:
