@@ -2,6 +2,7 @@ import pytest
 from hypothesis import settings
 
 import trialog
+from disturbances import Scene
 from support import noisy, results, run
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -21,3 +22,8 @@ def undisturbed(runtime, tmp_path_factory):
     folder = tmp_path_factory.mktemp("undisturbed")
     run(runtime, folder, noisy())
     return results(folder)
+
+
+@pytest.fixture
+def scene(tmp_path):
+    return Scene(tmp_path)

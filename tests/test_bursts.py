@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import trialog
-from disturbances import Scene
 from oracle import Oracle, curve
 from paper import PaperTrial, failure
 from replays import replay
@@ -41,11 +40,6 @@ def requests(monkeypatch):
 
     monkeypatch.setattr(Worker, "ask", noting)
     return asked
-
-
-@pytest.fixture
-def scene(tmp_path):
-    return Scene(tmp_path)
 
 
 async def one_trial(runtime):

@@ -13,13 +13,8 @@ import threading
 import pytest
 
 import trialog
-from disturbances import Scene, in_background, tree, wait_until_gone
+from disturbances import in_background, tree, wait_until_gone
 from support import NOISY, TRIALS, cli, events, results, run, wait_for
-
-
-@pytest.fixture
-def scene(tmp_path):
-    return Scene(tmp_path)
 
 
 @pytest.fixture

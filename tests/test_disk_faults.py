@@ -7,14 +7,7 @@ import resource
 import pytest
 
 import trialog
-from disturbances import Scene
 from support import cli, events, results, run
-
-
-@pytest.fixture
-def scene(tmp_path):
-    return Scene(tmp_path)
-
 
 CHECKPOINT_FAULTS = {
     "EFBIG": "limit_file_size(1000)",

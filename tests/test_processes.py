@@ -12,13 +12,8 @@ from pathlib import Path
 import pytest
 
 import trialog
-from disturbances import Scene, in_background, signal_all, tree, wait_until_gone
+from disturbances import in_background, signal_all, tree, wait_until_gone
 from support import cli, events, noisy, results, run, wait_for
-
-
-@pytest.fixture
-def scene(tmp_path):
-    return Scene(tmp_path)
 
 
 def test_a_killed_coordinator_leaves_no_process_and_no_lock(runtime, undisturbed, scene):

@@ -5,13 +5,7 @@ import shutil
 import pytest
 
 import trialog
-from disturbances import Scene
 from support import TRIALS, events, noisy, results, run
-
-
-@pytest.fixture
-def scene(tmp_path):
-    return Scene(tmp_path)
 
 
 def test_a_kill_at_every_batch_of_two_epochs_changes_nothing(runtime, undisturbed, scene):

@@ -3,13 +3,7 @@
 import pytest
 
 import trialog
-from disturbances import Scene
 from support import events, results, run
-
-
-@pytest.fixture
-def scene(tmp_path):
-    return Scene(tmp_path)
 
 
 def test_the_same_exception_twice_ends_the_trial_until_it_is_retried(runtime, undisturbed, scene):

@@ -4,13 +4,7 @@ import pytest
 import torch
 
 import trialog
-from disturbances import Scene
 from support import events, results, run
-
-
-@pytest.fixture
-def scene(tmp_path):
-    return Scene(tmp_path)
 
 
 def varied(name, **data):

@@ -1,14 +1,7 @@
 """A worker that is no longer needed ends as a Python program would."""
 
-import pytest
-
-from disturbances import Scene, wait_until_gone
+from disturbances import wait_until_gone
 from support import run
-
-
-@pytest.fixture
-def scene(tmp_path):
-    return Scene(tmp_path)
 
 
 def test_files_that_the_trial_left_open_are_flushed(runtime, scene):
