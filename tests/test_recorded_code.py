@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from paper import settings
 from trialog import ConfigError
 from trialog._store import code
 from trialog._store.code import CLASS_FILE, ENTRYPOINT_FILE, Code, CodeScanner, read_recorded
@@ -21,7 +22,7 @@ def sparse(path, size):
 
 
 def scan(root, entrypoint="model:Trial", pickled=None):
-    return CodeScanner().scan(root, entrypoint, pickled)
+    return CodeScanner().scan(root, settings({"entrypoint": entrypoint}), pickled, None)
 
 
 def test_source_is_recorded_but_not_data_environments_trials_or_hidden_folders(tmp_path):

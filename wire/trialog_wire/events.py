@@ -10,6 +10,8 @@ from trialog_wire.workloads import Failure, Position, Response, Shape, Suspended
 FRAMED = {"framed": True}
 SCHEME = 1
 """The version of the ways to seed and to make a digest."""
+ENGINE_SCHEME = 2
+"""The version of the engine's rules that bear on results. A trial keeps the one it began with."""
 
 
 @frozen(kw_only=True)
@@ -31,6 +33,8 @@ class TrialCreated(Stamped):
     code: str
     seeding_scheme: int = SCHEME
     digest_scheme: int = SCHEME
+    engine_scheme: int = 1
+    """Format 1 has no such field, so its trials read as 1."""
 
 
 @frozen

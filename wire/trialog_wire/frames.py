@@ -11,7 +11,7 @@ from zlib import crc32
 
 from trialog_wire.codec import MAX_MESSAGE
 
-FORMAT = 1
+FORMAT = 2
 MAGIC = b"\x89trialog"
 MARKER = b"\xc1tl\xfe"
 

@@ -57,6 +57,7 @@ class Start:
     """A file at which the ranks find each other."""
     probe: Probe | None = None
     rank: int = 0
+    engine_scheme: int = 1
 
 
 @frozen
@@ -167,6 +168,13 @@ class Debugging:
 
 
 @frozen
+class Notice:
+    """A warning for the user, which the coordinator gives once however many workers send it."""
+
+    text: str
+
+
+@frozen
 class Progress:
     """A batch of training or validation ended. `batches` counts those of training."""
 
@@ -187,7 +195,7 @@ class WriteFailed:
 
 
 ToWorker = Request | Suspend | Act
-FromWorker = Hello | Reply | Progress | Trapped | Debugging | Written | WriteFailed
+FromWorker = Hello | Reply | Progress | Trapped | Debugging | Notice | Written | WriteFailed
 
 
 @frozen

@@ -113,6 +113,7 @@ class Incarnation:
             replaying=self._manner.rehearsal or not self.is_current,
             rendezvous=str(self.worker.scratch / "rendezvous"),
             probe=self._manner.probe,
+            engine_scheme=state.engine_scheme,
         )
         ready = await self._ask(start)
         if stored and isinstance(ready, messages.Damaged):
@@ -335,6 +336,8 @@ class Incarnation:
                 return result
             case messages.Progress(batches):
                 self.batches_seen = batches
+            case messages.Notice(text):
+                self._ledger.warn_once(text)
             case messages.Written() | messages.WriteFailed():
                 self._reports[news.uuid] = news  # It may overtake the answer to its Save.
         self._ledger.sync_soon()

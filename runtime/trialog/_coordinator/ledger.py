@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import logging
 from collections import deque
 from collections.abc import Iterator
 from typing import Self
@@ -144,6 +145,13 @@ class Ledger(AsyncLog):
         self.folder = folder
         self.state = state
         self.durable_state = state
+        self._warned: set[str] = set()
+
+    def warn_once(self, text: str) -> None:
+        """Tell the user something about this trial, unless it was told since the trial opened."""
+        if text not in self._warned:
+            self._warned.add(text)
+            logging.getLogger("trialog").warning("%s", text)
 
     def append(self, event: Event) -> Event:
         logged = super().append(event)

@@ -12,6 +12,7 @@ from pathlib import Path
 import trio
 
 from trialog._coordinator.bell import Bell
+from trialog._coordinator.cores import default_threads, visible_cores
 from trialog._coordinator.forks import Forks
 from trialog._coordinator.spawning import Spawned
 from trialog._coordinator.switchboard import Switchboard
@@ -48,12 +49,10 @@ class LocalLauncher:
 
     @property
     def cores(self) -> int:
-        if hasattr(os, "sched_getaffinity"):
-            return len(os.sched_getaffinity(0))
-        return os.cpu_count() or 1
+        return visible_cores()
 
     def threads_for(self, slots: int) -> int:
-        return max(1, self.cores // slots)
+        return default_threads(slots)
 
     def close(self) -> None:
         """Call this once the nursery has ended."""

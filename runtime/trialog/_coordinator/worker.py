@@ -22,7 +22,9 @@ _GRACE = 1.0
 _WAITING_FOR_PEERS = ("/torch/distributed/", "/pytorch/_ranks.py")
 _WRITING = " in _write\n"
 
-News = messages.Reply | messages.Progress | messages.Written | messages.WriteFailed
+News = (
+    messages.Reply | messages.Progress | messages.Notice | messages.Written | messages.WriteFailed
+)
 
 
 class WorkerLost(Exception):
@@ -177,6 +179,8 @@ class Worker:
                     return evolve(parts[0], files=files)
             case messages.WriteFailed(uuid, failure):
                 return messages.WriteFailed(uuid, evolve(failure, rank=rank.index))
+            case messages.Notice():
+                return message
             case messages.Hello():
                 rank.send(rank.request)
             case messages.Debugging():

@@ -12,6 +12,7 @@ from trialog_wire.codec import same_bits
 
 _ANY_TIME = (
     "name",
+    "code",
     "searcher.max_length",
     "scheduling_unit",
     "min_validation_period",

@@ -28,8 +28,8 @@ _NO_FAILURES = Streak()
 
 
 def begin(event: events.TrialCreated) -> State:
-    start = Position(event.seq, 0)
-    return State((Revision(recorded(event.config), event.code, event.trial_id, start),), event.seq)
+    first = Revision(recorded(event.config), event.code, event.trial_id, Position(event.seq, 0))
+    return State((first,), event.seq, event.engine_scheme)
 
 
 def apply(state: State, event: events.Event) -> State:

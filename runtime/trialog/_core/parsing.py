@@ -14,6 +14,7 @@ from trialog._core.settings import (
     Batches,
     Count,
     Frequency,
+    Globs,
     Length,
     Positive,
     Seconds,
@@ -240,7 +241,12 @@ def _frequency(value: Any, _: object) -> Frequency:
     return tuple(_whole(1)(each, int) for each in value)
 
 
-def _listed(value: Frequency) -> int | list[int]:
+def _globs(value: Any, _: object) -> tuple[str, ...]:
+    check = _checked("a list of globs", lambda each: isinstance(each, str) and each != "")
+    return tuple(check(each, str) for each in (value if isinstance(value, list) else [value]))
+
+
+def _listed(value: object) -> object:
     return list(value) if isinstance(value, tuple) else value
 
 
@@ -266,6 +272,7 @@ def _make_converter() -> cattrs.Converter:
         Length: _length,
         Batches: _batches,
         Frequency: _frequency,
+        Globs: _globs,
     }
     for annotation, hook in hooks.items():
         converter.register_structure_hook(annotation, hook)
@@ -275,8 +282,8 @@ def _make_converter() -> cattrs.Converter:
         _checked("a mapping of names to values", lambda value: isinstance(value, dict)),
     )
     converter.register_unstructure_hook(Length, lambda length: {length.unit: length.count})
-    converter.register_unstructure_hook(Batches, _listed)
-    converter.register_unstructure_hook(Frequency, _listed)
+    for annotation in (Batches, Frequency, Globs):
+        converter.register_unstructure_hook(annotation, _listed)
     return converter
 
 

@@ -8,6 +8,7 @@ Count = NewType("Count", int)
 Positive = NewType("Positive", int)
 Batches = NewType("Batches", tuple[int, ...])
 Frequency = int | tuple[int, ...]
+Globs = NewType("Globs", tuple[str, ...])
 Seconds = NewType("Seconds", float)
 
 Unit = Literal["batches", "records", "epochs", "updates"]
@@ -27,6 +28,12 @@ class Searcher:
     max_length: Length
     metric: str | None = None
     smaller_is_better: bool = True
+
+
+@frozen
+class CodeSettings:
+    root: str | None = None
+    include: Globs = Globs(())
 
 
 @frozen
@@ -67,6 +74,7 @@ class Recovery:
 class Settings:
     name: str = "trial"
     entrypoint: str
+    code: CodeSettings = CodeSettings()
     hyperparameters: dict[str, Any] = Factory(dict)
     data: dict[str, Any] = Factory(dict)
     searcher: Searcher

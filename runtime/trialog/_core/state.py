@@ -70,6 +70,7 @@ class State(NamedTuple):
     revisions: tuple[Revision, ...]
     answered: int
     """The seq of the latest answer to a step or validation, or of the fresh start."""
+    engine_scheme: int = 1
     status: Status = "paused"
     step_id: int = 0
     steps_completed: int = 0

@@ -72,7 +72,7 @@ def write_branch(opener: Opener, source: Folder, target: Folder, how: Branching)
             target.record(read_recorded(source.disk, source.code(digest)))
         code = state.revision.code
         if how.current_code or settings.entrypoint != state.settings.entrypoint:
-            code = target.record(opener.current_code(source, state, root, settings.entrypoint))
+            code = target.record(opener.current_code(source, state, root, settings))
         parent, now = os.path.relpath(source.path, target.path), opener.now()
         overrides = simplify(how.overrides)
         yield events.TrialForked(
@@ -90,7 +90,7 @@ def write_copy(opener: Opener, source: Folder, target: Folder, how: Copying) -> 
     whole = source.read_state()
     root, code = source.find_root(whole), None
     if how.current_code:
-        code = target.record(opener.current_code(source, whole, root, whole.settings.entrypoint))
+        code = target.record(opener.current_code(source, whole, root, whole.settings))
 
     def history() -> Iterator[events.Event]:
         state = None

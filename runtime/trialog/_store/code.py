@@ -8,6 +8,8 @@ from pathlib import Path
 import xxhash
 from attrs import frozen
 
+from trialog._core.settings import Settings
+from trialog._core.state import State
 from trialog._errors import ConfigError
 from trialog._store.disk import Disk
 
@@ -34,6 +36,14 @@ class Code:
         return hasher.hexdigest()
 
 
+@frozen
+class Earlier:
+    """A trial that has code already: the folder of its latest recording, and its state."""
+
+    recorded: Path
+    state: State
+
+
 def read_recorded(disk: Disk, folder: Path) -> Code:
     names = [name for name in disk.files(folder) if name.endswith(".py") or name == CLASS_FILE]
     return Code({name: disk.read(folder / name) for name in names})
@@ -45,7 +55,9 @@ class CodeScanner:
     def __init__(self) -> None:
         self._not_source: set[str] = set()
 
-    def scan(self, root: Path, entrypoint: str, pickled_class: bytes | None) -> Code:
+    def scan(
+        self, root: Path, settings: Settings, pickled_class: bytes | None, earlier: Earlier | None
+    ) -> Code:
         files = {} if pickled_class is None else {CLASS_FILE: pickled_class}
         room = MAX_BYTES - len(pickled_class or b"")
         for path in self._sources(str(root), top=True):
@@ -55,7 +67,7 @@ class CodeScanner:
                 if path.is_file():
                     content = files[path.relative_to(root).as_posix()] = _read(path, room)
                     room -= len(content)
-        location = entrypoint.rpartition(":")[0]
+        location = settings.entrypoint.rpartition(":")[0]
         if (
             pickled_class is None
             and location.endswith(".py")

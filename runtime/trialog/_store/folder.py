@@ -13,7 +13,7 @@ from trialog._errors import ConfigError, LogCorrupted, TrialogError
 from trialog._store.code import Code
 from trialog._store.disk import Disk, Lock, writing
 from trialog._store.log import LogReader
-from trialog_wire.events import SCHEME, Event, TrialCreated, TrialOpened
+from trialog_wire.events import ENGINE_SCHEME, SCHEME, Event, TrialCreated, TrialOpened
 from trialog_wire.frames import FORMAT
 
 _OUR_NAME = re.compile(r"[0-9a-f][0-9a-f-]{15,35}")
@@ -171,5 +171,6 @@ class Folder:
 
 def _is_newer(event: Event) -> bool:
     if isinstance(event, TrialCreated):
-        return max(event.seeding_scheme, event.digest_scheme) > SCHEME
+        newest = max(event.seeding_scheme, event.digest_scheme)
+        return newest > SCHEME or event.engine_scheme > ENGINE_SCHEME
     return isinstance(event, TrialOpened) and event.format > FORMAT

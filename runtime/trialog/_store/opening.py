@@ -16,7 +16,7 @@ from trialog._core.settings import Settings
 from trialog._core.state import State
 from trialog._errors import ConfigError
 from trialog._store.checkpoints import missing
-from trialog._store.code import CLASS_FILE, Code, CodeScanner
+from trialog._store.code import CLASS_FILE, Code, CodeScanner, Earlier
 from trialog._store.config import Config
 from trialog._store.disk import Lock, writing
 from trialog._store.folder import Folder
@@ -53,7 +53,7 @@ class Opener:
         config = opening.config
         settings = overridden(config, opening.overrides)
         self.check(settings)
-        code = self.scanner.scan(config.root, settings.entrypoint, config._pickled_class)
+        code = self.scanner.scan(config.root, settings, config._pickled_class, None)
         return self.create(folder, lambda: self._begin(folder, settings, code), opening)
 
     def create(
@@ -80,15 +80,15 @@ class Opener:
             on_error.pop_all()
         return writer, state
 
-    def current_code(self, folder: Folder, state: State, root: Path, entrypoint: str) -> Code:
+    def current_code(self, folder: Folder, state: State, root: Path, settings: Settings) -> Code:
         """The code beside the config now, with the class that was recorded if there is one."""
         if not folder.disk.exists(root):
             raise ConfigError(f"The config's folder {root} is gone. Give the config anew.")
-        pickled = folder.code(state.revision.code) / CLASS_FILE
-        keeps_class = entrypoint == state.settings.entrypoint and folder.disk.exists(pickled)
-        return self.scanner.scan(
-            root, entrypoint, folder.disk.read(pickled) if keeps_class else None
-        )
+        recorded = folder.code(state.revision.code)
+        is_same_class = settings.entrypoint == state.settings.entrypoint
+        keeps_class = is_same_class and folder.disk.exists(recorded / CLASS_FILE)
+        pickled = folder.disk.read(recorded / CLASS_FILE) if keeps_class else None
+        return self.scanner.scan(root, settings, pickled, Earlier(recorded, state))
 
     def _begin(self, folder: Folder, settings: Settings, code: Code) -> bool:
         if folder.holds_trial():  # Another process got there first.
@@ -97,7 +97,9 @@ class Opener:
             folder.disk.sync_folder(folder.path)  # The lock file marks what follows as ours.
             folder.disk.remove(folder.scratch)
         trial_id, digest = self.new_id(), folder.record(code)
-        created = events.TrialCreated(trial_id, unparse(settings), digest, time=self.now())
+        created = events.TrialCreated(
+            trial_id, unparse(settings), digest, engine_scheme=events.ENGINE_SCHEME, time=self.now()
+        )
         create_log(folder.disk, folder.log, bytes.fromhex(trial_id), [created])
         return True
 
@@ -111,10 +113,11 @@ class Opener:
         failed = state.status in ("failed", "out_of_memory") and opening.retry
         takes_code = opening.current_code or failed or state.steps_completed == 0
         if takes_code and opening.config:
+            earlier = Earlier(folder.code(state.revision.code), state)
             pickled = opening.config._pickled_class
-            return settings, self.scanner.scan(root, settings.entrypoint, pickled)
+            return settings, self.scanner.scan(root, settings, pickled, earlier)
         try:
-            code = self.current_code(folder, state, root, settings.entrypoint)
+            code = self.current_code(folder, state, root, settings)
         except ConfigError:
             if opening.current_code or settings.entrypoint != state.settings.entrypoint:
                 raise

@@ -1,6 +1,7 @@
 """A worker's connection to its coordinator."""
 
 import contextlib
+import logging
 import os
 import signal
 import threading
@@ -9,7 +10,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from trialog_wire.codec import FROM_WORKER, MAX_MESSAGE, TO_WORKER
-from trialog_wire.messages import Fork, FromWorker, ToWorker
+from trialog_wire.messages import Fork, FromWorker, Notice, ToWorker
 
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 _GREETED = int(zmq.EVENT_HANDSHAKE_SUCCEEDED)
@@ -53,6 +54,21 @@ class Link:
             threading.Thread(target=_end_when_cut_off, args=(monitor,), daemon=True).start()
         socket.connect(self._request.address)
         return socket
+
+
+class Notices(logging.Handler):
+    """Sends the worker's warnings to the coordinator, whose user may never read its output."""
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(logging.WARNING)
+        self._link = link
+        self._owner = os.getpid(), threading.get_ident()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (os.getpid(), threading.get_ident()) == self._owner:
+            self._link.send(Notice(record.getMessage()))
+        else:  # A socket belongs to one thread of one process.
+            print(record.getMessage())
 
 
 def _end_when_cut_off(monitor: zmq.Socket[bytes]) -> None:

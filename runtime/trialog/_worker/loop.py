@@ -1,5 +1,6 @@
 """A worker: it takes numbered requests, one at a time, until it is killed."""
 
+import logging
 import os
 import sys
 import threading
@@ -16,7 +17,7 @@ from trialog._store import checkpoints
 from trialog._store.disk import Disk, storage_advice
 from trialog._worker import lifetime
 from trialog._worker.imports import load_entrypoint
-from trialog._worker.link import Link
+from trialog._worker.link import Link, Notices
 from trialog._worker.probe import Probe, ignore_breakpoint
 from trialog.pytorch import _environment, _snapshot
 from trialog.pytorch._engine import Engine
@@ -154,6 +155,7 @@ class _Worker:
             stored.batches if stored else 0,
             self._ranks,
             self._probe or Observer(),
+            start.engine_scheme,
         )
         Seeds(reproducibility.experiment_seed, self._device).stream("import")(0)
         trial_class = load_entrypoint(settings.entrypoint, Path(start.root), Path(start.code))
@@ -252,4 +254,7 @@ def _claim(device: str) -> torch.device:
 
 def serve(request: messages.Fork, batch: memoryview) -> NoReturn:
     _redirect_output(request.output)
-    _Worker(Link(request), _claim(request.device), batch).serve()
+    link = Link(request)
+    logging.getLogger("trialog").addHandler(Notices(link))
+    logging.getLogger("trialog").propagate = False
+    _Worker(link, _claim(request.device), batch).serve()

@@ -3,13 +3,14 @@
 import datetime
 import os
 import socket
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from trialog.pytorch._interfaces import choose_interface
 
 T = TypeVar("T")
 
@@ -88,9 +89,7 @@ class Group(Ranks):
         self.local_rank, self.local_size = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
         self.cross_rank = list(dict.fromkeys(hosts)).index(hosts[rank])
         self.cross_size = len(set(hosts))
-        if self.cross_size == 1:  # gloo and NCCL trust whoever connects.
-            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-                os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
+        choose_interface(self.cross_size)
         apart = device.type == "cuda" and len(set(places)) == size
         backend = "cpu:gloo,cuda:nccl" if apart else "gloo"
         dist.init_process_group(

@@ -10,6 +10,7 @@ from attrs import Factory, define, frozen
 from trialog._core.settings import Settings
 from trialog._core.updates import Calendar
 from trialog.pytorch._ranks import Ranks
+from trialog_wire.events import ENGINE_SCHEME
 
 
 class Observer:
@@ -36,6 +37,7 @@ class Setup:
     initial_batch: int
     ranks: Ranks = Factory(Ranks)
     observer: Observer = Factory(Observer)
+    engine_scheme: int = ENGINE_SCHEME
 
 
 @define

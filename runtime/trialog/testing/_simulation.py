@@ -189,7 +189,7 @@ class _Life(CodeScanner):
         universe.elapsed = trio.current_time()
         return results
 
-    def scan(self, root: Path, entrypoint: str, pickled_class: bytes | None) -> Code:
+    def scan(self, root: Path, *_: object, **__: object) -> Code:
         self._disk.ensure_folder(root)
         return Code({})
 
