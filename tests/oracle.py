@@ -27,7 +27,7 @@ def draw_config(chance, batch_seconds):
         "perform_initial_validation": chance.random() < 0.2,
         "checkpoint_storage": {"save_trial_latest": 1, "save_trial_best": chance.randint(0, 1)},
         "recovery": {
-            "checkpoint_interval": chance.choice([0, 6.5]) * batch_seconds,
+            "checkpoint_interval": chance.choice([0, 6.5 * batch_seconds, "auto", "auto"]),
             "hang_timeout": 20,
         },
         "max_restarts": 10,

@@ -78,15 +78,16 @@ def test_whatever_a_stream_raises_reaches_its_caller():
     assert testing.simulate(scheduler).result.status == "completed"
 
 
-def test_a_stream_does_not_revive_a_trial_that_failed_to_save():
+def test_a_stream_is_not_told_of_a_checkpoint_until_it_is_saved():
     async def scheduler(runtime):
         async with runtime.open_trial("a", CONFIG | {"max_restarts": 0}) as trial:
             for _ in range(2):
-                with pytest.raises(trialog.TrialFailed, match="No space"):
+                with pytest.raises(trialog.StorageError, match="No space"):
                     await trial.drive(sending(workload.checkpoint_workload()))
+            return await trial.drive(sending(workload.checkpoint_workload()))
 
-    world = testing.simulate(scheduler, faults=["disk-full@checkpoint=1"])
-    assert world.trials["a"].state.status == "failed"
+    world = testing.simulate(scheduler, faults=["disk-full@checkpoint=1,times=4"])
+    assert [each.uuid for each in world.trials["a"].state.checkpoints] == [world.result["uuid"]]
 
 
 def test_hyperparameters_refused_at_build_time_are_a_response_every_time(monkeypatch):
@@ -122,11 +123,12 @@ def test_a_checkpoint_whose_rename_was_not_synced_can_be_saved_again():
         async with runtime.open_trial("a", CONFIG) as trial:
             await trial.train(2)
             disk.publish = publish_in_vain
-            with pytest.raises(trialog.TrialogError, match="Input/output error"):
-                await trial.checkpoint()
             return await trial.checkpoint()
 
-    assert testing.simulate(scheduler).result.steps_completed == 2
+    world = testing.simulate(scheduler)
+    (failed,) = (each for each in world.trials["a"].events() if each.type == "CheckpointFailed")
+    assert "Input/output error" in failed.failure.message
+    assert (world.result.uuid, world.result.steps_completed) == (failed.uuid, 2)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ CONFIG = {
     "checkpoint_storage": {"save_trial_latest": 1, "save_trial_best": 0},
 }
 OUTAGES = {"power loss": 2, "kill": 5, "preemption": 5, "full disk": 5}
+OUTAGES |= {"failed stat": 2, "lost lock": 1, "replaced log": 2}
 
 
 async def one_trial(runtime):

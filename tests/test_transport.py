@@ -148,15 +148,16 @@ def test_a_client_without_a_current_key_gets_nothing_in_or_out(keys_from):
     with_coordinator(scenario)
 
 
-def test_a_launch_cannot_speak_for_another_and_its_noise_is_dropped():
+def test_a_launch_cannot_speak_for_another_and_its_noise_is_reported():
     async def scenario(coordinator):
         coordinator.transport.admit("a")
         with coordinator.client("a", coordinator.transport.admit("b")) as client:
             client.connect(coordinator.address)
             for body in (b"", b"\xc1 no message", FROM_WORKER.encode(Hello())):
                 client.send(body)
-            await coordinator.hear(1)
-        assert coordinator.heard == [("b", Hello())]
+            await coordinator.hear(3)
+        heard = [(launch, type(message).__name__) for launch, message in coordinator.heard]
+        assert heard == [("b", "Undecodable"), ("b", "Undecodable"), ("b", "Hello")]
 
     with_coordinator(scenario)
 

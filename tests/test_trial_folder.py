@@ -92,11 +92,11 @@ def test_a_loosened_lock_keeps_out_this_process_and_notices_another(tmp_path):
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK], ids=errno.errorcode.get)
 def test_a_file_system_without_locks_is_refused(runtime, tmp_path, monkeypatch, code):
-    def lockf(*_):
+    def refuse(*_):
         raise OSError(code, os.strerror(code))
 
     with monkeypatch.context() as patch:
-        patch.setattr(fcntl, "lockf", lockf)
+        patch.setattr(fcntl, "fcntl", refuse)
         with pytest.raises(ConfigError, match=f"{os.strerror(code)}.*POSIX locks"):
             touch(runtime, tmp_path, noisy())
     assert not (tmp_path / "events.log").exists()
@@ -165,7 +165,8 @@ LEAST = {"entrypoint": "a:B", "searcher": {"max_length": 1}}
         ([Recorded("key", 1)], ConfigError, "is not a trial's log"),
         ([TrialCreated("id", {"searcher": 1}, "code")], ConfigError, "cannot read. Upgrade"),
         ([TrialCreated("id", LEAST, "code", seeding_scheme=2)], ConfigError, "newer trialog"),
-        ([TrialCreated("id", LEAST, "code"), TrialOpened(2, "", "")], ConfigError, "newer trialog"),
+        ([TrialCreated("id", LEAST, "code", engine_scheme=3)], ConfigError, "newer trialog"),
+        ([TrialCreated("id", LEAST, "code"), TrialOpened(3, "", "")], ConfigError, "newer trialog"),
     ],
 )
 def test_a_log_that_holds_no_usable_trial_says_why(runtime, tmp_path, events, error, message):

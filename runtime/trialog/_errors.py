@@ -20,15 +20,19 @@ class LogCorrupted(TrialogError):
 
 
 class StorageError(TrialogError):
-    """The disk refused a write. What was written before it is intact."""
+    """The disk refused a read or a write, or the log was taken away from its writer."""
 
 
 class CoordinatorKilled(StorageError):
     """An injected fault abandoned the trial, as a kill of its coordinator would."""
 
 
+class ProtocolError(TrialogError):
+    """A fork server is of another version, or sent what cannot be read."""
+
+
 class Preempted(TrialogError):
-    """The call gave way to `trial.preempt()`, with its work saved."""
+    """The call gave way to `trial.preempt()`. The message says whether its work is saved."""
 
 
 class InvalidHP(TrialogError):
@@ -49,3 +53,10 @@ class TrialFailed(TrialogError):
     def __init__(self, message: str, failure: Failure | None = None) -> None:
         super().__init__(message)
         self.failure = failure
+
+
+class CheckpointUnwritable(StorageError, TrialFailed):
+    """A call needed a checkpoint, and the disk kept refusing it. The trial can go on later.
+
+    It is a `TrialFailed` as well, since the first release raised that here.
+    """

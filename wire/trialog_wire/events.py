@@ -156,12 +156,20 @@ class CheckpointCommitted(Stamped):
     digest: str
     files: dict[str, str]
     """The hash of each file, by name."""
+    sizes: dict[str, int] = field(factory=dict)
+    """The length of each file, which tells a copy that is under way from a damaged one."""
+    seconds: float = 0.0
+    """How long the worker took to copy and write it, or 0 if that is not known."""
+    automatic: bool = False
+    """It was taken only to limit the work that a failure would cost."""
 
 
 @frozen
 class CheckpointFailed(Stamped):
     uuid: str
     failure: Failure
+    fatal: bool = True
+    """The worker is replaced. Otherwise it trains on, and the write is tried again."""
 
 
 @frozen
@@ -169,6 +177,11 @@ class CheckpointDropped(Stamped):
     uuid: str
     damage: str | None = None
     """What was wrong with it, or None if retention let it go."""
+
+    @property
+    def may_turn_up(self) -> bool:
+        """Whether its files are only absent, as in a folder that is still being copied."""
+        return self.damage is not None and self.damage.endswith(" is missing")
 
 
 @frozen

@@ -69,15 +69,24 @@ class Execute:
     suspend_at: int | None = None
     more: int = 0
     """Steps of the same size that come next, to which the worker may go on unasked."""
+    pause_from: int | None = None
+    """Suspend the step as soon as it can be, once the trial has trained so many batches."""
 
 
 @frozen
 class Save:
-    """Take a snapshot and answer. Then write it to `path` in the background, and report."""
+    """Take a snapshot and answer. Then write it to `path` in the background, and report.
+
+    A write that is still under way is given up.
+    """
 
     uuid: str
     path: str
     replaying: bool = False
+    attempt: int = 0
+    """Numbers the writes of one launch, so that a late report is not taken for a later one's."""
+    again: bool = False
+    """Write the last snapshot, and take no new one."""
 
 
 @frozen
@@ -186,16 +195,28 @@ class Written:
     uuid: str
     digest: str
     files: dict[str, str]
+    attempt: int = 0
+    seconds: float = 0.0
 
 
 @frozen
 class WriteFailed:
     uuid: str
     failure: Failure
+    attempt: int = 0
+
+
+@frozen
+class Undecodable:
+    """A message between this worker and its coordinator could not be read."""
+
+    reason: str
 
 
 ToWorker = Request | Suspend | Act
-FromWorker = Hello | Reply | Progress | Trapped | Debugging | Notice | Written | WriteFailed
+FromWorker = (
+    Hello | Reply | Progress | Trapped | Debugging | Notice | Written | WriteFailed | Undecodable
+)
 
 
 @frozen
@@ -233,6 +254,8 @@ class Sweep:
 @frozen
 class Serving:
     gpus: int
+    version: str = "0.1.0"
+    """That of `version.py`. The first release sent none."""
 
 
 @frozen
@@ -242,11 +265,23 @@ class Forked:
 
 
 @frozen
+class Activity:
+    """What a worker was doing when it ended, from the memory that it shares with its server."""
+
+    writing: bool = False
+    waiting: bool = False
+    """It was in one of trialog's own exchanges with the other ranks."""
+    collectives: int = 0
+    """How many collective calls it had begun."""
+
+
+@frozen
 class Exited:
     launch: str
     returncode: int
     batch_idx: int | None = None
     stack: str = ""
+    activity: Activity = Activity()
 
 
 ToServer = Fork | Kill | Sweep

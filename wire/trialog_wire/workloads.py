@@ -66,6 +66,8 @@ class Suspended:
 
     batches_done: int
     batch_metrics: bytes
+    first_row: int = 0
+    """The columns leave out so many of the step's batches, which an earlier suspension logged."""
 
 
 FailureKind = Literal[

@@ -70,6 +70,8 @@ def tell_in_context(event: events.Event, before: State | None, after: State) -> 
             return f"opened again after {done}; the last coordinator had died"
         case events.TrialOpened() if before.starts:
             return f"opened again after {done}"
+        case events.CheckpointCommitted(uuid) if len(after.missing) < len(before.missing):
+            return f"checkpoint {one_line(uuid):.8} has turned up"
         case events.TrialAmended():
             return f"amended: {_amendments(before, after)}"
         case events.TrialForked():

@@ -1,5 +1,6 @@
 """Runs the calls on one trial in order, in a task that no caller can cancel."""
 
+import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -10,14 +11,25 @@ from attrs import Factory, define
 from trialog._coordinator.ledger import Ledger
 from trialog._coordinator.slots import Slots
 from trialog._coordinator.supervisor import Ended, Interrupted, Supervisor
+from trialog._core.restore import what_is_saved
 from trialog._core.schedule import resolve
 from trialog._core.state import State
-from trialog._errors import InvalidHP, Preempted, StorageError, TrialFailed, TrialogError
+from trialog._errors import (
+    CheckpointUnwritable,
+    InvalidHP,
+    Preempted,
+    StorageError,
+    TrialFailed,
+    TrialLocked,
+    TrialogError,
+)
 from trialog_wire import events
 
 T = TypeVar("T")
 
 _IDLE_SECONDS = 1.0
+
+_log = logging.getLogger("trialog")
 
 
 @define(eq=False)
@@ -75,7 +87,7 @@ class Calls:
         self._last = self._last or self._enqueue(self._leave)
         await self._last.done.wait()
         error, self._last.error = self._last.error, None
-        if error and not (isinstance(error, StorageError) and self._told_of_storage):
+        if error and not (isinstance(error, StorageError | TrialLocked) and self._told_of_storage):
             raise error
 
     @trio.lowlevel.enable_ki_protection  # Ctrl-C goes to the host's task, which closes us in order.
@@ -87,10 +99,20 @@ class Calls:
                 else:
                     await self._idle()
         finally:
-            with trio.CancelScope(shield=True):
-                await self._ledger.close()
-            if self._last:
-                self._last.done.set()
+            try:
+                with trio.CancelScope(shield=True):
+                    await self._ledger.close()
+            finally:
+                self._refuse_the_rest()
+
+    def _refuse_the_rest(self) -> None:
+        """Nobody may be left waiting for this task, even if the runtime has crashed around it."""
+        self._last = self._last or _Call(self._leave)
+        for call in (self._active, *self._queue):
+            if call and call is not self._last:
+                call.error = TrialogError("The runtime ended before this call did.")
+                call.done.set()
+        self._last.done.set()
 
     async def pause(self, status: events.Halt | None = None) -> None:
         state = self._ledger.state
@@ -142,7 +164,9 @@ class Calls:
         """Whatever happens, the caller hears of it only once the log has it on disk."""
         try:
             return await self._translated(action)
-        except StorageError:
+        except CheckpointUnwritable:
+            raise  # The worker is sound, and holds work that the next call may yet save.
+        except (StorageError, TrialLocked):
             await self._supervisor.release(gently=False)
             raise
         finally:
@@ -158,7 +182,7 @@ class Calls:
     async def _sync(self) -> None:
         try:
             await self._ledger.sync()
-        except StorageError:
+        except TrialogError:
             await self._supervisor.release(gently=False)
             raise
 
@@ -169,9 +193,8 @@ class Calls:
             except Interrupted:
                 if self._supervisor.preempting:
                     await self.give_way()
-                raise Preempted(
-                    "The trial was preempted, and its work is saved. Call again to go on."
-                ) from None
+                saved = what_is_saved(self._ledger.state)
+                raise Preempted(f"The trial was preempted. {saved} Call again to go on.") from None
         except Ended:
             state = self._ledger.state
             if state.invalid_hp:
@@ -189,6 +212,9 @@ class Calls:
             await self.vacate()
         except Interrupted:
             await self.give_way(_status_at_rest(self._ledger.state))
+        except CheckpointUnwritable:
+            await self.halt(_status_at_rest(self._ledger.state))
+            raise
         finally:
             await self._supervisor.release(gently=False)
 
@@ -209,8 +235,9 @@ class Calls:
     async def _in_background(self, action: Callable[[], Awaitable[None]]) -> None:
         try:
             await self._guarded(action)
-        except TrialogError as error:
-            self._unreported = error
+        except Exception as error:  # It must reach neither the runtime nor the trial that waits.
+            _log.warning("%s failed while it was idle. %s", self._ledger.folder.path, error)
+            self._unreported = self._unreported or error
 
 
 def _status_at_rest(state: State) -> events.Halt:

@@ -1,6 +1,7 @@
 """Workloads that a caller asks for, one at a time or from a stream."""
 
 import contextlib
+import itertools
 from collections.abc import AsyncGenerator, Iterable
 from typing import Any
 
@@ -9,8 +10,10 @@ import trio
 from trialog._coordinator.calls import Calls, ending_error
 from trialog._coordinator.ledger import Ledger
 from trialog._coordinator.supervisor import Ended, Supervisor
+from trialog._coordinator.world import World
 from trialog._core import streams
 from trialog._core.schedule import numbered
+from trialog._core.streams import StreamIndex
 from trialog._errors import ConfigError, InvalidHP, TrialogError
 from trialog_wire import events
 from trialog_wire.workloads import CALL, Response, Saved, Workload
@@ -20,7 +23,9 @@ _Logged = tuple[Workload | None, Response | InvalidHP | None]
 
 
 class Direct:
-    def __init__(self, ledger: Ledger, supervisor: Supervisor, calls: Calls) -> None:
+    def __init__(self, world: World, ledger: Ledger, supervisor: Supervisor, calls: Calls) -> None:
+        self._world = world
+        self._index = StreamIndex()
         self._ledger = ledger
         self._supervisor = supervisor
         self._calls = calls
@@ -78,9 +83,12 @@ class Direct:
 
     async def _logged(self, name: str) -> AsyncGenerator[_Logged, None]:
         """What the stream asked for so far, with the responses. The last may have none yet."""
-        suspended = self._ledger.state.suspended
-        for event in self._ledger.read():
-            if event.seq % 1024 == 0:
+        ledger, index = self._ledger, self._index
+        suspended = ledger.state.suspended
+        await self._world.offload(lambda: index.extend(ledger.read(index.count)))
+        stretches = (ledger.read(first, last + 1) for first, last in index.stretches(name))
+        for count, event in enumerate(itertools.chain.from_iterable(stretches), 1):
+            if count % 256 == 0:
                 await trio.lowlevel.checkpoint()
             match event:
                 case events.WorkloadCompleted(workload, response) if workload.origin == name:

@@ -9,8 +9,15 @@ from attrs import define
 from trialog._coordinator.switchboard import Switchboard
 from trialog._coordinator.transport import Transport
 from trialog._coordinator.world import Deliver
+from trialog._errors import ProtocolError
 from trialog_wire import messages
 from trialog_wire.codec import FROM_SERVER, TO_SERVER, pack
+from trialog_wire.version import VERSION
+
+_ADVICE = (
+    "Install the same version on every machine, and start the coordinator again if trialog was "
+    "upgraded while it ran."
+)
 
 
 @define
@@ -49,9 +56,15 @@ class Forks:
         self._write(pack(TO_SERVER.encode(request)))
 
     def hear(self, data: bytes) -> None:
+        """Raises `ProtocolError`, after which the server is of no more use."""
         self._reports.feed(data)
-        for report in map(FROM_SERVER.decode, self._reports):
+        for report in self._decoded():
             match report:
+                case messages.Serving(_, version) if version != VERSION:
+                    raise ProtocolError(
+                        f"The workers have trialog {version:.40}, and their coordinator has "
+                        f"{VERSION}. {_ADVICE}"
+                    )
                 case messages.Serving(gpus):
                     self.gpus = gpus
                 case messages.Forked(launch, pid):
@@ -63,6 +76,14 @@ class Forks:
     def lose_all(self, why: str) -> None:
         for launch in list(self.alive):
             self._bury(messages.Exited(launch, -signal.SIGKILL, stack=why))
+
+    def _decoded(self) -> list[messages.FromServer]:
+        try:
+            return list(map(FROM_SERVER.decode, self._reports))
+        except (ValueError, TypeError) as error:
+            raise ProtocolError(
+                f"Cannot decode a message of the process that forks workers ({error}). {_ADVICE}"
+            ) from None
 
     def _bury(self, exited: messages.Exited) -> None:
         del self.alive[exited.launch]

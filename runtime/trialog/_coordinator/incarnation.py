@@ -1,5 +1,6 @@
 """A trial as it lives in one worker: restored, caught up with the log, then working."""
 
+import contextlib
 import functools
 import itertools
 import logging
@@ -15,18 +16,21 @@ from attrs import Factory, evolve, frozen
 from trialog._coordinator.ledger import Ledger
 from trialog._coordinator.worker import Worker, WorkerLost
 from trialog._coordinator.world import World
+from trialog._coordinator.writes import Write, Writes
+from trialog._core import intervals, restarts
 from trialog._core.bursts import logged_bursts, next_step
 from trialog._core.faults import FaultPlan
 from trialog._core.parsing import unparse
-from trialog._core.restore import Plan, divergence, position_after
+from trialog._core.restore import Plan, divergence, position_after, rows_between
 from trialog._core.retention import expired
 from trialog._core.schedule import numbered
-from trialog._store.opening import warn_of_damage
+from trialog._core.state import Checkpoint
+from trialog._errors import CheckpointUnwritable, StorageError
+from trialog._store import checkpoints
 from trialog_wire import events, messages
 from trialog_wire.workloads import (
     RUNTIME,
     Failure,
-    Position,
     Response,
     Saved,
     Suspended,
@@ -36,6 +40,9 @@ from trialog_wire.workloads import (
 )
 
 Worked = Trained | Suspended | Validated
+
+_QUICK_TRIES = 2
+_STALLED = Failure("transient", checkpoints.REFUSED, "The write of a checkpoint has stalled.")
 
 _log = logging.getLogger("trialog")
 
@@ -68,21 +75,23 @@ class Incarnation:
         plan: Plan,
         manner: Manner,
         preempting: Callable[[], bool],
+        is_hurried: Callable[[], bool],
     ) -> None:
+        """`is_hurried` says that the slot is wanted, so there is no time to wait for the disk."""
         self._world = world
         self._ledger = ledger
         self._manner = manner
         self._preempting = preempting
+        self._is_hurried = is_hurried
         self.worker = worker
         self.plan = plan
         self.position = plan.start
         self.batches_seen = plan.start.batches
         self.caught_up = False
         self._diverged = False
-        self._saved_position = plan.start
-        self._unsaved_seconds = self._timed_until = 0.0
-        self._writing: tuple[str, Position] | None = None
-        self._reports: dict[str, messages.Written | messages.WriteFailed] = {}
+        self._writes = Writes(plan.start)
+        self._timed_until = 0.0
+        self._reports: dict[int, messages.Written | messages.WriteFailed] = {}
         self._latest: Workload | None = None
         self._has_callbacks = False
         self._unannounced: str | None = None
@@ -116,9 +125,8 @@ class Incarnation:
             engine_scheme=state.engine_scheme,
         )
         ready = await self._ask(start)
-        if stored and isinstance(ready, messages.Damaged):
-            warn_of_damage(Path(stored.path), ready.reason)
-            await self._drop([events.CheckpointDropped(stored.uuid, ready.reason)])
+        if checkpoint and isinstance(ready, messages.Damaged):
+            await self._pass_over(checkpoint, ready.reason)
             raise Setback
         assert isinstance(ready, messages.Ready), ready
         _warn_if_changed(dict(state.environment or ready.environment), ready.environment)
@@ -148,7 +156,8 @@ class Incarnation:
                 await self._repeat(answer, more)
             await self._rewrite_if_pending()
         if self._diverged:
-            await self.save()
+            await self._save_if_moved(automatic=False)
+            await self._see_write_out()
         self.caught_up = True
 
     async def perform(self, workload: Workload, more: int) -> Response | None:
@@ -167,18 +176,28 @@ class Incarnation:
 
     async def save(self, *, even_if_fresh: bool = False) -> None:
         """Return once a checkpoint of where the worker is has been committed."""
-        if self.position != self._saved_position or even_if_fresh:
-            await self._begin_saving()
+        if even_if_fresh:
+            await self._begin_saving(automatic=False)
+        await self._save_if_moved(automatic=False)
         await self.settle()
 
     async def settle(self) -> None:
-        """Wait for the checkpoint that is being written, and run the hooks that follow it."""
+        """Wait for the last checkpoint to be committed, and run the hooks that follow it."""
         await self._finish_writing()
+        while write := self._writes.current:
+            await self._write_again(write)
+            await self._finish_writing()
+            if write.failure and not await self._wait_to_try_again():
+                raise CheckpointUnwritable(
+                    f"{write.failure.message} What was logged is safe, and whatever no checkpoint "
+                    "holds is done again when the trial goes on.",
+                    write.failure,
+                )
         await self._announce()
 
     async def terminate(self) -> None:
         """Let the shutdown hooks run. Whatever becomes of them, the trial's results stand."""
-        self._writing = None
+        self._writes.current = None
         self.worker.suspend()  # A checkpoint may have failed in mid-step.
         self.worker.ask(messages.Terminate())
         try:
@@ -192,22 +211,59 @@ class Incarnation:
             _log.warning("A shutdown hook failed:\n%s", news.result.traceback)
 
     async def _between_workloads(self) -> None:
-        if self._seconds_to_checkpoint() <= 0:
-            self._unsaved_seconds = 0.0
-            if self.position != self._saved_position:
-                await self._begin_saving()
+        writes, urgent = self._writes, self._urgent_save()
+        if urgent is not None and self.position.batches >= urgent and self.position != writes.saved:
+            await self._begin_saving(automatic=True)
+            await self._finish_writing(may_stall=False)  # Another batch could cost it its life.
+        elif self._seconds_to_attention() <= 0:
+            write = writes.current
+            if writes.is_overdue(self._ledger.state) and self.position != writes.saved:
+                await self._begin_saving(automatic=True)
+            elif write and write.failure:
+                await self._write_again(write)
+            else:
+                writes.unsaved_seconds = 0.0
         await self._announce()
 
-    async def _begin_saving(self) -> None:
-        if self.is_current:
-            kind = Workload.Kind.CHECKPOINT_MODEL
-            await self._checkpoint(numbered(self._ledger.state, kind, origin=RUNTIME))
-        else:  # Behind the end of the log there is no place for a workload.
-            await self._snapshot(self._new_uuid(), replaying=True)
+    async def _save_if_moved(self, *, automatic: bool) -> None:
+        if self.position != self._writes.saved:
+            await self._begin_saving(automatic=automatic)
 
-    async def _finish_writing(self) -> None:
-        while self._writing:
-            await self._listen(math.inf)
+    async def _begin_saving(self, *, automatic: bool) -> None:
+        if self.is_current:
+            workload = numbered(self._ledger.state, Workload.Kind.CHECKPOINT_MODEL, origin=RUNTIME)
+            await self._checkpoint(workload, automatic)
+        else:  # Behind the end of the log there is no place for a workload.
+            await self._snapshot(Write(self._new_uuid(), self.position, automatic), replaying=True)
+
+    async def _see_write_out(self) -> None:
+        """As `settle`, for when the trial can go on without the checkpoint."""
+        await self._finish_writing()
+        await self._announce()
+
+    async def _finish_writing(self, *, may_stall: bool = True) -> None:
+        """Return once the write is committed, or has failed and been tried again."""
+        while write := self._writes.current:
+            if write.failure and write.tries >= _QUICK_TRIES:
+                return
+            if write.failure:
+                await self._write_again(write)
+            patience = self._writes.seconds_to_stall(self._ledger.state) if may_stall else math.inf
+            deadline = trio.current_time() + patience
+            while self._writes.current and not write.failure:
+                if (left := round(deadline - trio.current_time(), 6)) > 0:
+                    await self._listen(left)
+                else:
+                    self._note_refusal(write, _STALLED)
+
+    async def _wait_to_try_again(self) -> bool:
+        """Return False if it is time to give up."""
+        if (failures := self._writes.failures) > self._ledger.state.settings.max_restarts:
+            return False
+        deadline = trio.current_time() + restarts.backoff(failures)
+        while not self._is_hurried() and await self.worker.bell.wait_until(deadline):
+            pass
+        return not self._is_hurried()
 
     async def _repeat(self, answer: events.Answer, more: int) -> None:
         goal = position_after(answer)
@@ -244,31 +300,48 @@ class Incarnation:
     async def _rewrite_if_pending(self) -> None:
         pending = self._ledger.state.pending
         if pending and pending.position == self.position:
-            await self._snapshot(pending.uuid, replaying=True)
-            await self.settle()
+            write = Write(pending.uuid, self.position, pending.automatic)
+            await self._snapshot(write, replaying=True)
+            await self._see_write_out()
 
-    async def _checkpoint(self, workload: Workload) -> Response:
-        await self.settle()
+    async def _checkpoint(self, workload: Workload, automatic: bool = False) -> Response:
+        await self._see_write_out()
         self._ledger.append(events.WorkloadIssued(workload))
-        saved = await self._snapshot(self._new_uuid(), self._manner.rehearsal, workload)
+        write = Write(self._new_uuid(), self.position, automatic)
+        saved = await self._snapshot(write, self._manner.rehearsal, workload)
         return self._complete(workload, saved)
 
     async def _snapshot(
-        self, uuid: str, replaying: bool, workload: Workload | None = None
+        self, write: Write, replaying: bool, workload: Workload | None = None
     ) -> Saved:
-        await self.settle()
-        save = messages.Save(uuid, str(self.worker.scratch / uuid), replaying)
-        saved = await self._ask(save, workload)
+        if workload is None:
+            await self._see_write_out()
+        self._writes.current = None  # Even a snapshot that fails overwrites the last one.
+        saved = await self._ask(self._next_try(write, replaying), workload)
         assert isinstance(saved, Saved), saved
-        self._writing = uuid, self.position
-        self._saved_position, self._unsaved_seconds = self.position, 0.0
+        self._writes.begin(write)
         return saved
+
+    async def _write_again(self, write: Write) -> None:
+        with contextlib.suppress(StorageError):  # If it cannot be made anew, the write says why.
+            self._ledger.folder.prepare_launch(self.worker.scratch.name)
+        await self._ask(evolve(self._next_try(write, replaying=True), again=True))
+        self._writes.begin(write)
+
+    def _next_try(self, write: Write, replaying: bool) -> messages.Save:
+        self._writes.attempt += 1
+        return messages.Save(write.uuid, str(self._draft()), replaying, self._writes.attempt)
+
+    def _draft(self) -> Path:
+        return self.worker.scratch / str(self._writes.attempt)
 
     def _note(self, workload: Workload, result: Worked) -> Response | None:
         if not isinstance(result, Suspended):
             return self._complete(workload, result)
-        if workload.total_batches_processed + result.batches_done > self.position.batches:
-            self._ledger.append(events.WorkloadSuspended(workload, result))
+        logged = self.position.batches - workload.total_batches_processed
+        if result.batches_done > logged:
+            news = rows_between(result, logged, result.batches_done) if logged else result
+            self._ledger.append(events.WorkloadSuspended(workload, news))
             self.position = self._ledger.state.position
         return None
 
@@ -287,6 +360,9 @@ class Incarnation:
 
     async def _execute(self, command: messages.Execute) -> Worked:
         self._latest = command.workload
+        if (urgent := self._urgent_save()) is not None:
+            pause_from = max(urgent, self.position.batches + 1)
+            command = evolve(command, more=0, pause_from=pause_from)
         result = await self._ask(command, command.workload)
         assert isinstance(result, Worked), result
         return result
@@ -309,13 +385,13 @@ class Incarnation:
     async def _answer(self, workload: Workload | None, *, is_work: bool) -> messages.Result:
         reply = None
         while reply is None:
-            left = self._seconds_to_checkpoint() if is_work else math.inf
+            left = self._seconds_to_attention() if is_work else math.inf
             if is_work and (left <= 0 or self._preempting()):
                 self.worker.suspend()
                 left = math.inf
             reply = await self._listen(left)
             began, self._timed_until = self._timed_until, trio.current_time()
-            self._unsaved_seconds += is_work * (self._timed_until - began)
+            self._writes.unsaved_seconds += is_work * (self._timed_until - began)
         if isinstance(reply, Failure):
             if self.worker.is_in_step:
                 await self._finish_writing()
@@ -323,8 +399,9 @@ class Incarnation:
         return reply
 
     async def _listen(self, seconds: float) -> messages.Result | None:
-        if self._writing and (report := self._reports.get(self._writing[0])):
-            await self._commit(report, self._writing[1])
+        write = self._writes.current
+        if write and not write.failure and (report := self._reports.get(self._writes.attempt)):
+            await self._commit(write, report)
             return None
         try:
             news = await self.worker.listen(seconds)
@@ -339,44 +416,87 @@ class Incarnation:
             case messages.Notice(text):
                 self._ledger.warn_once(text)
             case messages.Written() | messages.WriteFailed():
-                self._reports[news.uuid] = news  # It may overtake the answer to its Save.
+                self._reports[news.attempt] = news  # It may overtake the answer to its Save.
         self._ledger.sync_soon()
         return None
 
-    async def _commit(
-        self, written: messages.Written | messages.WriteFailed, position: Position
-    ) -> None:
-        uuid, folder = written.uuid, self._ledger.folder
+    async def _commit(self, write: Write, report: messages.Written | messages.WriteFailed) -> None:
         self._reports.clear()
-        if isinstance(written, messages.WriteFailed):
-            self._ledger.append(events.CheckpointFailed(uuid, written.failure))
-            raise Setback(written.failure)
-        await self._world.offload(lambda: folder.commit(self.worker.scratch / uuid, uuid))
+        outcome: dict[str, int] | Failure
+        if isinstance(report, messages.WriteFailed):
+            outcome = report.failure
+        else:
+            outcome = await self._world.offload(lambda: self._move_into_place(write.uuid)) or {}
+        if isinstance(outcome, Failure):
+            if outcome.type != checkpoints.REFUSED:
+                self._ledger.append(events.CheckpointFailed(write.uuid, outcome))
+                raise Setback(outcome)
+            with contextlib.suppress(StorageError):  # The log may need the room.
+                await self._world.offload(lambda: self._world.disk.remove(self._draft()))
+            self._note_refusal(write, outcome)
+            return
+        assert isinstance(report, messages.Written), report
         self._ledger.append(
-            events.CheckpointCommitted(uuid, position, written.digest, written.files)
+            events.CheckpointCommitted(
+                write.uuid,
+                write.position,
+                report.digest,
+                report.files,
+                outcome,
+                report.seconds,
+                write.automatic,
+            )
         )
-        self._writing, self._unannounced = None, uuid
+        self._writes.succeed()
+        self._unannounced = write.uuid
         await self._drop(
             [events.CheckpointDropped(each.uuid) for each in expired(self._ledger.state)]
         )
+
+    def _move_into_place(self, uuid: str) -> dict[str, int] | Failure:
+        self._ledger.check()  # Another writer may have committed a checkpoint of this name.
+        try:
+            return self._ledger.folder.commit(self._draft(), uuid)
+        except OSError as error:
+            return checkpoints.write_failure(self._ledger.folder.checkpoint(uuid), error)
+
+    def _note_refusal(self, write: Write, failure: Failure) -> None:
+        self._ledger.append(events.CheckpointFailed(write.uuid, failure, fatal=False))
+        self._writes.fail(write, failure)
+        if self._writes.failures == 1:
+            _log.warning("%s The checkpoint will be tried again.", failure.message)
+
+    async def _pass_over(self, checkpoint: Checkpoint, damage: str) -> None:
+        path = self._ledger.folder.checkpoint(checkpoint.uuid)
+        lack = await self._world.offload(
+            lambda: checkpoints.missing(self._world.disk, path, checkpoint.files, checkpoint.sizes)
+        )
+        drop = events.CheckpointDropped(checkpoint.uuid, lack or damage)
+        checkpoints.warn_of_damage(path, drop)
+        await self._drop([drop])
 
     async def _drop(self, drops: list[events.CheckpointDropped]) -> None:
         for drop in drops:
             self._ledger.append(drop)
         await self._ledger.seal()
         for drop in drops:
-            path = self._ledger.folder.checkpoint(drop.uuid)
-            await self._world.offload(functools.partial(self._world.disk.remove, path))
+            if not drop.may_turn_up:
+                path = self._ledger.folder.checkpoint(drop.uuid)
+                await self._world.offload(functools.partial(self._world.disk.remove, path))
 
     def _fail(self, workload: Workload | None, failure: Failure) -> NoReturn:
         self._ledger.append(events.WorkloadFailed(workload, failure))
         raise Setback(failure)
 
-    def _seconds_to_checkpoint(self) -> float:
-        interval = self._ledger.state.settings.recovery.checkpoint_interval
-        if not interval or self._writing:
+    def _seconds_to_attention(self) -> float:
+        if self._manner.one_try and not self._writes.current:  # No successor could gain by it.
             return math.inf
-        return round(interval - self._unsaved_seconds, 6)  # A shorter wait may not move a clock.
+        return self._writes.seconds_to_attention(self._ledger.state)
+
+    def _urgent_save(self) -> int | None:
+        if self._manner.one_try:
+            return None
+        return intervals.urgent_save(self._ledger.state, self.plan.start, self._writes.saved)
 
     def _new_uuid(self) -> str:
         return str(uuids.UUID(self._world.new_id(), version=4))

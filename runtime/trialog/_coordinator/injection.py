@@ -16,12 +16,13 @@ from trialog._coordinator.ledger import Ledger
 from trialog._coordinator.world import Deliver, Process, Seat, World
 from trialog._core.faults import Fault, FaultPlan
 from trialog._core.state import State
-from trialog._errors import CoordinatorKilled, StorageError
+from trialog._errors import CoordinatorKilled, StorageError, TrialLocked
+from trialog._store.checkpoints import write_failure
 from trialog._store.disk import storage_advice
 from trialog._store.folder import Folder
 from trialog._store.log import LogWriter
 from trialog_wire import events, messages
-from trialog_wire.workloads import Failure, Workload
+from trialog_wire.workloads import Workload
 
 _DELAY_SECONDS = 1.5  # Longer than the first wait for an answer, so the message comes twice.
 _LEAVE_IT_WORKING = ("preempt", "corrupt-checkpoint")
@@ -41,8 +42,8 @@ class _Victim:
     number: int = 0
     point: tuple[str, int] = ("batch", 0)
     """Where the request in hand is, if it is trapped as it begins."""
-    saving: dict[str, Path] = Factory(dict)
-    reports: dict[str, messages.Written | messages.WriteFailed | None] = Factory(dict)
+    saving: dict[int, Path] = Factory(dict)
+    reports: dict[int, messages.Written | messages.WriteFailed | None] = Factory(dict)
 
     @property
     def pid(self) -> int:
@@ -125,10 +126,10 @@ class Injector(Ledger):
         match message:
             case messages.Trapped(batch_idx):
                 self._spring(victim, *(victim.point if batch_idx is None else ("batch", batch_idx)))
-            case messages.Written(uuid):
-                if uuid not in victim.reports:
-                    victim.reports[uuid] = self._spoil(victim, message)
-                if report := victim.reports[uuid]:
+            case messages.Written(attempt=attempt):
+                if attempt not in victim.reports:
+                    victim.reports[attempt] = self._spoil(victim, message)
+                if report := victim.reports[attempt]:
                     self._carry(victim, lambda: victim.deliver(report))
             case messages.Reply():
                 # In a burst it stands for its request too, so that no later number shifts.
@@ -149,8 +150,8 @@ class Injector(Ledger):
                 return [number for number in numbers if number >= state.steps_completed]
             case messages.Execute(workload) if workload == self._issued or self._waits(victim):
                 victim.point = "validation", state.validations + 1
-            case messages.Save(uuid, path):
-                victim.saving[uuid] = Path(path)
+            case messages.Save(path=path, attempt=attempt):
+                victim.saving[attempt] = Path(path)
                 return []
             case _:
                 return []
@@ -172,14 +173,14 @@ class Injector(Ledger):
         self, victim: _Victim, written: messages.Written
     ) -> messages.Written | messages.WriteFailed | None:
         """Return what the coordinator hears of a checkpoint that is about to be committed."""
-        path = victim.saving[written.uuid] / min(written.files)
+        path = victim.saving[written.attempt] / min(written.files)
         for fault in self._due("checkpoint", self.state.commits + 1, victim):
             self._fire(fault, victim, lambda: self._cut_in_half(path))
             if fault.action == "corrupt-checkpoint":
                 self._flip_a_bit(path)
             elif fault.action == "disk-full":
-                failure = Failure("transient", "StorageError", storage_advice(path, _NO_SPACE))
-                return messages.WriteFailed(written.uuid, failure)
+                failure = write_failure(path, _NO_SPACE)
+                return messages.WriteFailed(written.uuid, failure, written.attempt)
             elif fault.action != "preempt":
                 return None
         return written
@@ -208,7 +209,7 @@ class Injector(Ledger):
                 self.sync_now()
             if fault.action in ("disk-full", "torn-write"):
                 tear()
-        except StorageError:
+        except (StorageError, TrialLocked):
             self._kill_workers()  # One may wait in a trap. Whoever next appends gets the error.
             return
         in_log = fault.point == "event"
@@ -238,6 +239,7 @@ class Injector(Ledger):
             victim.kill()
 
     def _lose_unsynced(self, record: events.FaultInjected) -> None:
+        self.check()
         self._writer.error = StorageError("The power is off.")
         self._truncate(self.folder.log, self._writer.durable.offset)
         survivor = self._writer.reopened()

@@ -14,7 +14,7 @@ from trialog._coordinator.bell import Bell
 from trialog._coordinator.world import World
 from trialog._core.fold import apply
 from trialog._core.state import State
-from trialog._errors import ConfigError, TrialogError
+from trialog._errors import ConfigError, StorageError, TrialogError
 from trialog._store.folder import Folder
 from trialog._store.log import LogWriter
 from trialog_wire.events import Event
@@ -38,6 +38,10 @@ class AsyncLog:
     @property
     def is_writable(self) -> bool:
         return self._writer.error is None
+
+    def check(self) -> None:
+        """Raise unless the log is still this writer's. This blocks on the disk."""
+        self._writer.check()
 
     def append(self, event: Event) -> Event:
         return self._writer.append(event, self._world.now())
@@ -78,14 +82,25 @@ class AsyncLog:
         self._writer.close()
         self._advanced.ring()
 
-    def read(self, since: int = 0, *, durable: bool = False) -> Iterator[Event]:
-        """The events from `since` that were appended before this call. No file stays open."""
-        reader, end = self._writer.reader(since), self._writer.synced if durable else self.count
+    def read(
+        self, since: int = 0, end: int | None = None, *, durable: bool = False
+    ) -> Iterator[Event]:
+        """The events from `since`, and before `end` or else this call. No file stays open."""
+        reader = self._writer.reader(since)
+        if end is None:
+            end = self._writer.synced if durable else self.count
         while max(reader.seq, since) < end:
-            with contextlib.closing(reader.read()) as unread:
-                events = list(itertools.islice(unread, min(_READ_AT_ONCE, end - reader.seq)))
-            if not events:
-                raise TrialogError(f"{self._writer.path} was cut while it was open. Open it again.")
+            try:
+                with contextlib.closing(reader.read()) as unread:
+                    events = list(itertools.islice(unread, min(_READ_AT_ONCE, end - reader.seq)))
+                if not events:
+                    raise StorageError(
+                        f"{self._writer.path} was cut while it was open. Open it again."
+                    )
+            except TrialogError:
+                if not self._closed:
+                    self.check()  # The cause may be that the log is no longer ours.
+                raise
             yield from (event for event in events if event.seq >= since)
 
     async def next_events(self, since: int) -> list[Event]:
@@ -157,6 +172,21 @@ class Ledger(AsyncLog):
         logged = super().append(event)
         self.state = apply(self.state, logged)
         return logged
+
+    async def close(self) -> None:
+        await self._until_no_sync()
+        try:
+            if not self.is_writable:
+                with contextlib.suppress(TrialogError):  # The caller hears the first error.
+                    await self._world.offload(self._leave_usable)
+        finally:
+            await super().close()
+
+    def _leave_usable(self) -> None:
+        """Let the same command work again in a folder that has lost its log, or all it held."""
+        if self.folder.disk.exists(self.folder.code(self.state.revision.code)):
+            self._writer.put_back()
+        self.folder.mark_leftovers()
 
     def sync_now(self) -> None:
         """As `sync`, but it blocks the event loop."""

@@ -1,11 +1,10 @@
 """Workers on this machine, from a fork server that starts when the first is needed."""
 
 import contextlib
+import copy
 import os
-import shutil
 import signal
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,15 +13,15 @@ import trio
 from trialog._coordinator.bell import Bell
 from trialog._coordinator.cores import default_threads, visible_cores
 from trialog._coordinator.forks import Forks
+from trialog._coordinator.socket_folder import SocketFolder
 from trialog._coordinator.spawning import Spawned
 from trialog._coordinator.switchboard import Switchboard
 from trialog._coordinator.transport import Transport
 from trialog._coordinator.world import Process, Seat
-from trialog._errors import TrialogError
-from trialog._store.disk import writing
+from trialog._errors import ProtocolError, TrialogError
 from trialog_wire import messages
 
-_LONGEST_TEMP = 60  # A socket's whole path may be little over 100 bytes.
+_MEND_SECONDS = 1.0
 _SERVER_TRIES = 4
 
 
@@ -37,13 +36,15 @@ class LocalLauncher:
         self._forks: Forks | None = None
         self._exits: list[int] = []
         self._changed = Bell()
-        temp = tempfile.gettempdir()
-        short = temp if len(os.fsencode(temp)) <= _LONGEST_TEMP else "/tmp"
-        with writing(Path(short)):
-            self._sockets = tempfile.mkdtemp(prefix="trialog-", dir=short)
+        self._refusal: ProtocolError | None = None
         self._transport = Transport(self._switchboard.route)
-        self._address = self._transport.listen(f"ipc://{self._sockets}/socket")
+        try:
+            self._socket = SocketFolder(self._transport)
+        except BaseException:
+            self._transport.close()
+            raise
         nursery.start_soon(self._transport.receive_forever)
+        nursery.start_soon(self._keep_reachable)
         if early:
             self._start_server(early)
 
@@ -57,15 +58,16 @@ class LocalLauncher:
     def close(self) -> None:
         """Call this once the nursery has ended."""
         self._transport.close()
-        shutil.rmtree(self._sockets, ignore_errors=True)
+        self._socket.remove()
 
     async def count_gpus(self) -> int:
         return (await self._serving()).gpus or 0
 
     async def launch(self, seats: Sequence[Seat], scratch: Path, output: Path) -> list[Process]:
+        self._socket.mend()
         forks = await self._serving()
         return [
-            forks.fork(messages.Fork(launch, self._address, device, str(output)), deliver)
+            forks.fork(messages.Fork(launch, self._socket.address, device, str(output)), deliver)
             for launch, device, deliver in seats
         ]
 
@@ -77,10 +79,29 @@ class LocalLauncher:
                     f"The process that forks workers keeps ending, with code {self._exits[-1]}. "
                     f"Check that `{sys.executable} -c 'import torch'` works."
                 )
+            if self._refusal:
+                raise copy.copy(self._refusal)
             if self._forks is None:
-                self._start_server(Spawned(self._inherited))
+                self._start_server(self._spawn())
             await self._changed.wait()
         return self._forks
+
+    def _spawn(self) -> Spawned:
+        try:
+            return Spawned(self._inherited)
+        except OSError as error:
+            raise TrialogError(
+                f"Cannot start the process that forks workers: {error}. Check this program's "
+                "limits on open files, processes and memory."
+            ) from None
+
+    @trio.lowlevel.enable_ki_protection
+    async def _keep_reachable(self) -> None:
+        """A worker connects as it starts, and again to report its first checkpoint."""
+        while True:
+            await trio.sleep(_MEND_SECONDS)
+            with contextlib.suppress(TrialogError):  # The next launch reports it.
+                self._socket.mend()
 
     def _start_server(self, server: Spawned) -> None:
         def write(data: bytes) -> None:
@@ -88,7 +109,7 @@ class LocalLauncher:
                 server.control.sendall(data)
 
         self._forks = Forks(self._transport, self._switchboard, write)
-        self._forks.tell(messages.Sweep(self._sockets))
+        self._forks.tell(messages.Sweep(str(self._socket.path)))
         self._nursery.start_soon(self._supervise, server, self._forks)
 
     @trio.lowlevel.enable_ki_protection
@@ -101,6 +122,8 @@ class LocalLauncher:
                         break
                     forks.hear(data)
                     self._changed.ring()
+        except ProtocolError as error:
+            self._refusal = error
         finally:
             self._forks = None
             server.process.kill()

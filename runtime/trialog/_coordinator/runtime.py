@@ -25,8 +25,8 @@ from trialog._coordinator.world import World
 from trialog._core.faults import Faults, as_plan
 from trialog._core.placement import SlotSpec
 from trialog._core.state import State
-from trialog._errors import ConfigError, TrialogError
-from trialog._store.branch import At, Branching, discarded_on_error, is_forked, write_branch
+from trialog._errors import ConfigError, TrialLocked, TrialogError
+from trialog._store.branch import At, Branching, is_forked, write_branch
 from trialog._store.config import ConfigLike, StrPath, as_config
 from trialog._store.disk import writing
 from trialog._store.folder import Folder
@@ -97,11 +97,15 @@ class Runtime:
         if await self._world.offload(lambda: is_forked(parent, child, how)):
             return
         draft = self._folder(child.path.with_name(f".{child.path.name}.fork"))
-        with discarded_on_error(draft):
+        try:
             async with self._branch(parent, draft, how) as trial:
                 await trial.pause()
-            with trio.CancelScope(shield=True), writing(child.path):
+            with trio.CancelScope(shield=True):
                 await self._world.offload(lambda: child.disk.publish(draft.path, child.path))
+        except BaseException as error:
+            if not isinstance(error, TrialLocked):  # Or else the draft is somebody else's.
+                await self._remove(draft.path)
+            raise
 
     async def record(self, key: str, value: T) -> T:
         """Keep a decision in the journal. The first value for a key wins, and is returned."""
@@ -121,11 +125,25 @@ class Runtime:
     @contextlib.asynccontextmanager
     async def _rebuild(self, path: StrPath, at: At) -> AsyncIterator[Path]:
         """Yield a checkpoint of a trial after `at` batches, leaving its folder as it is."""
-        with tempfile.TemporaryDirectory(prefix="trialog-") as scratch:
+        async with self._scratch("trialog-") as scratch:
             folder, how = self._folder(scratch), Branching(at, temporary=True)
             async with self._branch(self._folder(path), folder, how) as trial:
                 saved = await trial._calls.call(trial._supervisor.save)
             yield folder.checkpoint(saved.uuid)
+
+    @contextlib.asynccontextmanager
+    async def _scratch(self, prefix: str) -> AsyncIterator[Path]:
+        """A temporary folder. It may hold checkpoints, so it is removed off the event loop."""
+        with writing("the temporary folder"):
+            path = Path(tempfile.mkdtemp(prefix=prefix))
+        try:
+            yield path
+        finally:
+            await self._remove(path)
+
+    async def _remove(self, path: Path) -> None:
+        with trio.CancelScope(shield=True), contextlib.suppress(TrialogError):
+            await self._world.offload(lambda: self._world.disk.remove(path))
 
     def _branch(
         self, source: Folder, target: Folder, how: Branching

@@ -18,7 +18,7 @@ from trialog._core import restarts
 from trialog._core.restore import restore_plan
 from trialog._core.schedule import steps_after
 from trialog._core.state import Checkpoint
-from trialog._errors import TrialogError
+from trialog._errors import CheckpointUnwritable, TrialogError
 from trialog_wire import events
 from trialog_wire.workloads import Response, Workload
 
@@ -113,7 +113,8 @@ class Supervisor:
         """Save wherever the worker is, if it lasts. The log holds all the same."""
         try:
             if self.live:
-                await self.live.save()
+                with contextlib.suppress(CheckpointUnwritable):
+                    await self.live.save()
         except Setback as setback:
             with contextlib.suppress(Interrupted):
                 await self._recover(setback)
@@ -124,8 +125,10 @@ class Supervisor:
             if self.live and gently:
                 await self.live.terminate()
         finally:
-            await self._discard()
-            self._free_slots()
+            try:
+                await self._discard()
+            finally:
+                self._free_slots()
 
     def _free_slots(self) -> None:
         if self.claim:
@@ -202,7 +205,9 @@ class Supervisor:
             devices = await self._slots.devices(self.claim, began_on_cpu=began_on_cpu)
         scratch = ledger.folder.prepare_launch(world.new_id())
         worker = Worker(self.bell, scratch, ledger.state.settings.recovery.hang_timeout)
-        live = Incarnation(world, ledger, worker, plan, self._manner, lambda: self.preempting)
+        live = Incarnation(
+            world, ledger, worker, plan, self._manner, lambda: self.preempting, self._is_hurried
+        )
         self.live = live
         try:
             with self._interruptible():
@@ -220,6 +225,9 @@ class Supervisor:
             await self._world.offload(
                 functools.partial(self._world.disk.remove, live.worker.scratch)
             )
+
+    def _is_hurried(self) -> bool:
+        return self.preempting or bool(self.claim and self.claim.giving_way)
 
     def _is_interrupted(self) -> bool:
         return self.preempting or (self.abandoned and not self._issued)

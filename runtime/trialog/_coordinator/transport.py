@@ -1,6 +1,5 @@
 """One ZeroMQ socket for all the workers of a runtime."""
 
-import contextlib
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -9,7 +8,7 @@ import zmq
 from zmq.utils import z85
 
 from trialog_wire.codec import FROM_WORKER, MAX_MESSAGE, TO_WORKER
-from trialog_wire.messages import FromWorker, Keys, ToWorker
+from trialog_wire.messages import FromWorker, Keys, ToWorker, Undecodable
 from trialog_wire.schema import WireError
 
 _EVENTS, _POLLIN, _DONTWAIT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT)
@@ -47,8 +46,11 @@ class Transport:
         """The descriptor is edge-triggered, and a send can use up the edge."""
         while _has_message(self._socket):
             launch, body = self._receive()
-            with contextlib.suppress(WireError):
-                self._route(launch, FROM_WORKER.decode(body))
+            try:
+                message = FROM_WORKER.decode(body)
+            except WireError as error:
+                message = Undecodable(str(error))
+            self._route(launch, message)
 
     def close(self) -> None:
         self._context.destroy(linger=0)

@@ -33,7 +33,7 @@ class Trial:
         self._supervisor = supervisor
         self._calls = calls
         self._scheduled = Scheduled(world, ledger, supervisor, calls)
-        self._direct = Direct(ledger, supervisor, calls)
+        self._direct = Direct(world, ledger, supervisor, calls)
 
     @property
     def path(self) -> Path:

@@ -19,8 +19,6 @@ _FIRST_RESEND = 1.0
 _LONGEST_RESEND = 300.0
 _GRACE = 1.0
 """How long the other ranks may take to follow one that has failed."""
-_WAITING_FOR_PEERS = ("/torch/distributed/", "/pytorch/_ranks.py")
-_WRITING = " in _write\n"
 
 News = (
     messages.Reply | messages.Progress | messages.Notice | messages.Written | messages.WriteFailed
@@ -52,13 +50,13 @@ class _Rank:
         return self.exited.stack if self.exited else ""
 
     @property
-    def owes(self) -> bool:
-        """Whether it had an answer or a checkpoint to give when it was killed."""
-        return self.is_busy or _WRITING in self.stack
+    def activity(self) -> messages.Activity:
+        return self.exited.activity if self.exited else messages.Activity()
 
     @property
-    def waits(self) -> bool:
-        return any(sign in self.stack for sign in _WAITING_FOR_PEERS)
+    def owes(self) -> bool:
+        """Whether it had an answer or a checkpoint to give when it was killed."""
+        return self.is_busy or self.activity.writing
 
     def send(self, message: messages.ToWorker | None) -> None:
         if self.process and message and not self.exited:
@@ -73,7 +71,7 @@ class Worker:
         self.is_debugging = False
         self.goes_on = False
         """It is at the next step of a burst, whose answer will come unasked."""
-        self._bell = bell
+        self.bell = bell
         self._hang_timeout = hang_timeout or math.inf
         self._ranks: list[_Rank] = []
         self._asked: list[_Rank] = []
@@ -83,6 +81,7 @@ class Worker:
         self._resend_at = _FIRST_RESEND
         self._grace_ends = math.inf
         self._first_exit: _Rank | None = None
+        self._undecodable: Failure | None = None
 
     async def launch(self, world: World, devices: list[str], output: Path) -> None:
         self._ranks = [_Rank(index) for index in range(len(devices))]
@@ -119,11 +118,13 @@ class Worker:
 
     async def listen(self, seconds: float) -> News | None:
         """Return the next news, or None if the bell rings for another reason or time is up."""
-        if not self._inbox and not self._first_exit:
+        if not self._inbox and not self._first_exit and not self._undecodable:
             await self._wait(seconds)
         while self._inbox:
             if news := self._digest(*self._inbox.popleft()):
                 return news
+        if self._undecodable:
+            raise WorkerLost(self._undecodable)
         if (lost := self._first_exit) and lost.exited:
             raise WorkerLost(self._describe_exit(lost.exited, lost.index))
         if trio.current_time() >= self._grace_ends:
@@ -138,14 +139,14 @@ class Worker:
             if rank.process and not rank.exited:
                 rank.process.kill(want_stack=want_stack)
         while any(rank.process and not rank.exited for rank in self._ranks):
-            await self._bell.wait()
+            await self.bell.wait()
 
     async def _wait(self, seconds: float) -> None:
         if not self._silence:
             self._resend_at = _FIRST_RESEND
         patience = max(min(min(self._resend_at, self._hang_timeout) - self._silence, seconds), 0)
         began = trio.current_time()
-        rang = await self._bell.wait_until(min(began + patience, self._grace_ends))
+        rang = await self.bell.wait_until(min(began + patience, self._grace_ends))
         # Other trials ring too. At most what we meant to wait: the whole job may have been stopped.
         self._silence += min(trio.current_time() - began, patience) if rang else patience
         if not rang:
@@ -171,14 +172,22 @@ class Worker:
             case messages.Progress():
                 self._silence = 0.0
                 return message
-            case messages.Written(uuid):
-                rank.written = message
+            case messages.Written(attempt=attempt):
+                if rank.written is None or rank.written.attempt <= attempt:
+                    rank.written = message
                 parts = [each.written for each in self._ranks if each.written]
-                if len(parts) == len(self._ranks) and all(each.uuid == uuid for each in parts):
+                if len(parts) == len(self._ranks) and all(p.attempt == attempt for p in parts):
                     files = {name: sums for each in parts for name, sums in each.files.items()}
-                    return evolve(parts[0], files=files)
-            case messages.WriteFailed(uuid, failure):
-                return messages.WriteFailed(uuid, evolve(failure, rank=rank.index))
+                    return evolve(parts[0], files=files, seconds=max(p.seconds for p in parts))
+            case messages.WriteFailed(failure=failure):
+                return evolve(message, failure=evolve(failure, rank=rank.index))
+            case messages.Undecodable(reason):
+                text = (
+                    f"{self._name(rank.index)} and its coordinator cannot decode a message "
+                    f"({reason}). Check that both have the same version of trialog, and start "
+                    "the coordinator again if trialog was upgraded while it ran."
+                )
+                self._undecodable = Failure("misuse", "ProtocolError", text, rank=rank.index)
             case messages.Notice():
                 return message
             case messages.Hello():
@@ -210,7 +219,7 @@ class Worker:
                 rank.exited, self._first_exit = message, self._first_exit or rank
             else:
                 self._inbox.append((rank, message))
-            self._bell.ring()
+            self.bell.ring()
 
         return take
 
@@ -227,14 +236,20 @@ class Worker:
         return Failure("exit", "WorkerExit", message, exited.batch_idx, None, rank, stack)
 
     def _describe_hang(self) -> Failure:
+        fewest = min(each.activity.collectives for each in self._ranks)
+
+        def waits(rank: _Rank) -> bool:
+            """NCCL returns at once, and leaves a rank to wait wherever it needs the result."""
+            return rank.activity.waiting or rank.activity.collectives > fewest
+
         # A stopped process gives no stack.
         suspects = [
-            each for each in self._ranks if not each.stack or (each.owes and not each.waits)
+            each for each in self._ranks if not each.stack or (each.owes and not waits(each))
         ]
         rank = min(suspects or self._ranks, key=lambda each: (bool(each.stack), not each.owes))
         assert rank.exited, "all were killed"
         advice = "If it needs longer, raise recovery.hang_timeout."
-        if rank.waits and len(self._ranks) > 1:
+        if waits(rank) and len(self._ranks) > 1:
             advice = (
                 "It waits for ranks that do not come. Each rank must make the same calls of "
                 "backward, step_optimizer and context.distributed."

@@ -10,7 +10,7 @@ import trio
 from attrs import Factory, frozen
 
 from trialog._store.code import CodeScanner
-from trialog._store.disk import Disk
+from trialog._store.disk import Disk, storage_errors
 from trialog_wire.messages import Exited, FromWorker, ToWorker
 
 T = TypeVar("T")
@@ -72,5 +72,7 @@ class World:
         return self.chance.randbytes(16).hex()
 
     async def offload(self, blocking: Callable[[], T]) -> T:
-        result: T = await self.in_thread(blocking)
+        """Run work on the disk in a thread. What the disk refuses becomes a `StorageError`."""
+        with storage_errors("use"):
+            result: T = await self.in_thread(blocking)
         return result

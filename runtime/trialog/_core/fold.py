@@ -1,14 +1,16 @@
 """The only code that changes a trial's state."""
 
+import bisect
 import math
 from typing import assert_never
 
 from attrs import evolve
 
+from trialog._core.intervals import after_commit, after_death
 from trialog._core.parsing import recorded
 from trialog._core.restarts import extend, verdict
 from trialog._core.settings import Searcher, Settings
-from trialog._core.state import Checkpoint, Revision, State, Stopwatch, Streak, Validation
+from trialog._core.state import Checkpoint, Lives, Revision, State, Stopwatch, Streak, Validation
 from trialog_wire import events
 from trialog_wire.workloads import (
     RUNTIME,
@@ -48,9 +50,10 @@ def apply(state: State, event: events.Event) -> State:
             )
         case events.CheckpointCommitted():
             return _committed(state, event)
-        case events.CheckpointDropped(uuid):
-            kept = tuple(each for each in state.checkpoints if each.uuid != uuid)
-            return state._replace(checkpoints=kept)
+        case events.CheckpointDropped():
+            return _dropped(state, event)
+        case events.CheckpointFailed(fatal=False):
+            return state
         case events.WorkloadFailed(workload, failure) if failure.kind == "invalid_hp":
             # Weights are only worth saving if the error did not come from changing or saving them.
             validating = workload and workload.kind is Workload.Kind.COMPUTE_VALIDATION_METRICS
@@ -69,6 +72,8 @@ def apply(state: State, event: events.Event) -> State:
         case events.TargetReached():
             return state._replace(reached=event)
         case events.TrialOpened():
+            if state.status == "running":  # The last coordinator died.
+                state = state._replace(lives=after_death(state.lives, state.worked_at))
             return state._replace(
                 opened=event, streak=_NO_FAILURES, stopwatch=Stopwatch(state.seconds)
             )
@@ -77,11 +82,16 @@ def apply(state: State, event: events.Event) -> State:
                 status="running",
                 failure=state.invalid_hp and state.failure,
                 stopwatch=Stopwatch(state.seconds, event.time),
+                lives=_alive_since(state, event.time),
                 worked_at=event.time,
             )
         case events.TrialHalted(status, failure):
-            stopwatch = Stopwatch(state.stopwatch.read(event.time))
-            return state._replace(status=status, failure=failure, stopwatch=stopwatch)
+            return state._replace(
+                status=status,
+                failure=failure,
+                stopwatch=Stopwatch(state.stopwatch.read(event.time)),
+                lives=_alive_since(state, None),
+            )
         case events.TrialAmended():
             return _amended(state, event, state.revision.trial_id)
         case events.TrialForked():
@@ -147,27 +157,56 @@ def _validated(state: State, response: Validated) -> State:
 
 
 def _answered_checkpoint(state: State, workload: Workload, response: Saved) -> State:
-    here, handed_out = state.steps_completed, workload.origin not in (RUNTIME, SCHEDULE)
+    here, origin = state.steps_completed, workload.origin
     return state._replace(
         last_ckpt=here,
-        last_asked_ckpt=state.last_asked_ckpt if workload.origin == RUNTIME else here,
+        last_asked_ckpt=state.last_asked_ckpt if origin == RUNTIME else here,
         pending=Checkpoint(
-            response.uuid, state.position, _metric_at(state, here), handed_out=handed_out
+            response.uuid,
+            state.position,
+            _metric_at(state, here),
+            handed_out=origin not in (RUNTIME, SCHEDULE),
+            automatic=origin == RUNTIME,
         ),
     )
 
 
 def _committed(state: State, event: events.CheckpointCommitted) -> State:
-    new = Checkpoint(event.uuid, event.position, _metric_at(state, event.position.batches))
-    if state.pending and state.pending.uuid == event.uuid:
-        new, state = state.pending, state._replace(pending=None)
-    new = evolve(new, position=event.position, digest=event.digest, files=event.files)
+    kept, position, pending = list(state.checkpoints), event.position, state.pending
+    if returned := next((each for each in state.missing if each.uuid == event.uuid), None):
+        # One that was made in its place stays the later of the two, since the log went on from it.
+        bisect.insort_left(kept, returned, key=lambda each: each.position)
+        missing = tuple(each for each in state.missing if each is not returned)
+        return state._replace(checkpoints=tuple(kept), missing=missing)
+    new = Checkpoint(event.uuid, position, _metric_at(state, position.batches))
+    new = evolve(
+        pending if pending and pending.uuid == event.uuid else new,
+        position=position,
+        digest=event.digest,
+        files=event.files,
+        sizes=event.sizes,
+        automatic=event.automatic,
+    )
+    bisect.insort_right(kept, new, key=lambda each: each.position)
+    costs = [each for each in (state.checkpoint_seconds, event.seconds) if each > 0]
+    is_settled = pending and (pending.uuid == event.uuid or pending.position < position)
     return state._replace(
-        checkpoints=tuple(sorted((*state.checkpoints, new), key=lambda each: each.position)),
-        last_ckpt=max(state.last_ckpt, event.position.batches),
+        checkpoints=tuple(kept),
+        pending=None if is_settled else pending,
+        checkpoint_seconds=sum(costs) / max(len(costs), 1),
+        lives=after_commit(state.lives),
+        last_ckpt=max(state.last_ckpt, position.batches),
         commits=state.commits + 1,
         worked_at=event.time,
     )
+
+
+def _dropped(state: State, event: events.CheckpointDropped) -> State:
+    if event.may_turn_up:
+        absent = (each for each in state.checkpoints if each.uuid == event.uuid)
+        state = state._replace(missing=(*state.missing, *absent))
+    kept = tuple(each for each in state.checkpoints if each.uuid != event.uuid)
+    return state._replace(checkpoints=kept)
 
 
 def _metric_at(state: State, batches: int) -> float | None:
@@ -178,10 +217,18 @@ def _metric_at(state: State, batches: int) -> float | None:
 
 
 def _failed(state: State, failure: Failure) -> State:
-    streak = extend(state.streak, failure, state.steps_completed)
+    saved = state.checkpoints[-1].position if state.checkpoints else None
+    streak = extend(state.streak, failure, state.steps_completed, saved)
     return state._replace(
-        streak=streak, restarts=state.restarts + (verdict(streak, state.settings) is None)
+        streak=streak,
+        restarts=state.restarts + (verdict(streak, state.settings) is None),
+        lives=after_death(state.lives, state.worked_at),
     )
+
+
+def _alive_since(state: State, time: float | None) -> Lives:
+    """The time since the latest work is left out, since no work was at stake in it."""
+    return evolve(state.lives, current=Stopwatch(state.lives.current.read(state.worked_at), time))
 
 
 def _started(state: State, event: events.WorkerStarted) -> State:
@@ -191,6 +238,7 @@ def _started(state: State, event: events.WorkerStarted) -> State:
     return state._replace(
         shape=event.shape if is_current else state.shape,
         starts=state.starts + 1,
+        lives=_alive_since(state, event.time),
         worked_at=event.time,
         threads=state.threads or event.threads,
         environment=state.environment or event.environment,
@@ -227,6 +275,8 @@ def _forked(state: State, event: events.TrialForked) -> State:
         status="paused",
         pending=None,
         checkpoints=(),
+        missing=(),
+        lives=Lives(),
         stop_requested=False,
         invalid_hp=None,
         failure=None,

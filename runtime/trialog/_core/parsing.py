@@ -15,6 +15,7 @@ from trialog._core.settings import (
     Count,
     Frequency,
     Globs,
+    Interval,
     Length,
     Positive,
     Seconds,
@@ -241,6 +242,10 @@ def _frequency(value: Any, _: object) -> Frequency:
     return tuple(_whole(1)(each, int) for each in value)
 
 
+def _is_seconds(value: Any) -> bool:
+    return type(value) in (int, float) and value >= 0
+
+
 def _globs(value: Any, _: object) -> tuple[str, ...]:
     check = _checked("a list of globs", lambda each: isinstance(each, str) and each != "")
     return tuple(check(each, str) for each in (value if isinstance(value, list) else [value]))
@@ -266,7 +271,8 @@ def _make_converter() -> cattrs.Converter:
     hooks = {
         str: _checked("text", lambda value: isinstance(value, str)),
         bool: _checked("true or false", lambda value: isinstance(value, bool)),
-        Seconds: _checked("0 or more seconds", lambda s: type(s) in (int, float) and s >= 0),
+        Seconds: _checked("0 or more seconds", _is_seconds),
+        Interval: _checked("auto, or 0 or more seconds", lambda s: s == "auto" or _is_seconds(s)),
         Count: _whole(0),
         Positive: _whole(1),
         Length: _length,
@@ -282,7 +288,7 @@ def _make_converter() -> cattrs.Converter:
         _checked("a mapping of names to values", lambda value: isinstance(value, dict)),
     )
     converter.register_unstructure_hook(Length, lambda length: {length.unit: length.count})
-    for annotation in (Batches, Frequency, Globs):
+    for annotation in (Batches, Frequency, Globs, Interval):
         converter.register_unstructure_hook(annotation, _listed)
     return converter
 

@@ -3,20 +3,32 @@
 from trialog._core.settings import Settings
 from trialog._core.state import Streak
 from trialog_wire.events import Halt
-from trialog_wire.workloads import Failure
+from trialog_wire.workloads import Failure, Position
 
 _FIRST_DELAY = 0.25
 _LONGEST_DELAY = 30.0
 
 
-def extend(streak: Streak, failure: Failure, steps_completed: int) -> Streak:
+def extend(
+    streak: Streak, failure: Failure, steps_completed: int, saved: Position | None
+) -> Streak:
+    """`saved` is where the newest checkpoint is."""
     reached = max(steps_completed, failure.batch_idx or 0)
+    is_progress = reached > streak.furthest or _is_catching_up(streak, failure, saved)
     return Streak(
-        count=1 if reached > streak.furthest else streak.count + 1,
+        count=1 if is_progress else streak.count + 1,
         furthest=max(reached, streak.furthest),
         last=failure,
         repeated=streak.count > 0 and streak.last is not None and same(streak.last, failure),
+        saved=saved,
     )
+
+
+def _is_catching_up(streak: Streak, failure: Failure, saved: Position | None) -> bool:
+    """Whether the worker left a later checkpoint, and ended short of where others had failed."""
+    if saved is None or (streak.saved is not None and saved <= streak.saved):
+        return False
+    return max(saved.batches, failure.batch_idx or 0) < streak.furthest
 
 
 def same(a: Failure, b: Failure) -> bool:
@@ -37,6 +49,11 @@ def verdict(streak: Streak, settings: Settings) -> Halt | None:
 
 def delay(streak: Streak) -> float:
     """Seconds to wait before the next start."""
-    if streak.count <= 1:
+    return backoff(streak.count)
+
+
+def backoff(failures: int) -> float:
+    """Seconds to wait before the next try, after so many failures in a row."""
+    if failures <= 1:
         return 0.0
-    return min(_FIRST_DELAY * 2.0 ** min(streak.count - 2, 32), _LONGEST_DELAY)
+    return min(_FIRST_DELAY * 2.0 ** min(failures - 2, 32), _LONGEST_DELAY)

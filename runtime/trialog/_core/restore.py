@@ -6,9 +6,9 @@ from typing import Any
 from attrs import frozen
 
 from trialog._core.state import Checkpoint, State
-from trialog_wire.codec import same_bits, unpack
+from trialog_wire.codec import pack, same_bits, unpack
 from trialog_wire.events import Answer, Diverged
-from trialog_wire.workloads import Position, Suspended, Trained, Validated
+from trialog_wire.workloads import Position, Response, Suspended, Trained, Validated
 
 
 @frozen
@@ -36,6 +36,27 @@ def restore_plan(state: State, broken_revisions: Container[int] = ()) -> Plan:
     return Plan(checkpoint, last, start, state.position)
 
 
+def what_is_saved(state: State) -> str:
+    """A sentence for a trial that has given way."""
+    trained = max(state.steps_completed, state.streak.furthest if state.streak.count else 0)
+    if (saved := restore_plan(state).start.batches) >= trained:
+        return "The work is saved."
+    return f"No checkpoint holds the work from batch {saved} on, so it will be done again."
+
+
+def rows_between(response: Trained | Suspended, start: int, end: int) -> Suspended:
+    """A step as if suspended after `end` batches, with the metrics of those from `start` on."""
+    first = first_row(response)
+    rows = slice(start - first, end - first)
+    columns = {name: each[rows] for name, each in unpack(response.batch_metrics).items()}
+    return Suspended(end, pack(columns), start)
+
+
+def first_row(response: Response | Suspended) -> int:
+    """The batch of its step, from 0, with which a response's columns begin."""
+    return response.first_row if isinstance(response, Suspended) else 0
+
+
 def position_after(answer: Answer) -> Position:
     workload, response = answer.workload, answer.response
     done = response.batches_done if isinstance(response, Suspended) else workload.num_batches
@@ -44,7 +65,10 @@ def position_after(answer: Answer) -> Position:
 
 def divergence(answer: Answer, repeated: Trained | Suspended | Validated) -> Diverged | None:
     """The first value in which a repeated workload differs from the logged one."""
-    first_batch = answer.workload.total_batches_processed
+    skipped = first_row(answer.response)
+    first_batch = answer.workload.total_batches_processed + skipped
+    if skipped and isinstance(repeated, Suspended):
+        repeated = rows_between(repeated, skipped, repeated.batches_done)
     for offset, name, old, new in _pairs(answer.response, repeated, answer.workload.num_batches):
         if not same_bits(old, new):
             return Diverged(first_batch + offset, name, old, new)
@@ -55,7 +79,9 @@ def _pairs(old: Any, new: Any, num_batches: int) -> Iterator[tuple[int, str, obj
     if isinstance(old, Trained | Suspended) and old.batch_metrics != new.batch_metrics:
         columns = unpack(old.batch_metrics), unpack(new.batch_metrics)
         names = list(columns[0] | columns[1])
-        for i in range(old.batches_done if isinstance(old, Suspended) else num_batches):
+        for i in range(
+            old.batches_done - old.first_row if isinstance(old, Suspended) else num_batches
+        ):
             for name in names:
                 a, b = (each[name][i] if name in each else None for each in columns)
                 yield i, name, a, b

@@ -11,6 +11,7 @@ Frequency = int | tuple[int, ...]
 Globs = NewType("Globs", tuple[str, ...])
 Seconds = NewType("Seconds", float)
 
+Interval = float | Literal["auto"]
 Unit = Literal["batches", "records", "epochs", "updates"]
 
 
@@ -65,7 +66,7 @@ class Reproducibility:
 
 @frozen
 class Recovery:
-    checkpoint_interval: Seconds = Seconds(600)
+    checkpoint_interval: Interval = "auto"
     hang_timeout: Seconds = Seconds(1800)
     on_nan: Literal["warn", "fail"] = "warn"
 

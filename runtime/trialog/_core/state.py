@@ -33,6 +33,9 @@ class Checkpoint:
     files: Mapping[str, str] = {}
     handed_out: bool = False
     """A caller asked for it, and so knows its path."""
+    automatic: bool = False
+    """It was taken only to limit the work that a failure would cost."""
+    sizes: Mapping[str, int] = {}
 
 
 @frozen
@@ -45,12 +48,14 @@ class Validation:
 
 @frozen
 class Streak:
-    """Failures in a row that reached no batch beyond `furthest`."""
+    """Failures in a row that reached no batch beyond `furthest`, and got no nearer to it."""
 
     count: int = 0
     furthest: int = -1
     last: Failure | None = None
     repeated: bool = False
+    saved: Position | None = None
+    """Where the newest checkpoint was at the last failure."""
 
 
 @frozen
@@ -62,6 +67,19 @@ class Stopwatch:
 
     def read(self, now: float) -> float:
         return self.earlier + (0.0 if self.since is None else max(0.0, now - self.since))
+
+
+@frozen
+class Lives:
+    """How long a trial runs between the deaths of its workers or its coordinator."""
+
+    ended: tuple[float, ...] = ()
+    """The seconds that each of the latest few lasted."""
+    current: Stopwatch = Stopwatch()
+    commits: int = 0
+    """The checkpoints of the current life."""
+    unsaved: int = 0
+    """How many in a row have ended with no checkpoint."""
 
 
 class State(NamedTuple):
@@ -83,6 +101,11 @@ class State(NamedTuple):
     """Answered, but not yet committed."""
     checkpoints: tuple[Checkpoint, ...] = ()
     """Committed and kept, oldest position first."""
+    missing: tuple[Checkpoint, ...] = ()
+    """Committed, but with files that were absent when last looked for."""
+    checkpoint_seconds: float = 0.0
+    """What a checkpoint has cost of late, or 0 until that is known."""
+    lives: Lives = Lives()
     validation: Validation | None = None
     best: Validation | None = None
     reached: TargetReached | None = None

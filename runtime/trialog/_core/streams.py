@@ -1,16 +1,51 @@
 """What a workload stream may yield, and what it is told."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from trialog._errors import ConfigError, StreamDiverged
 from trialog_wire.codec import batch_rows
+from trialog_wire.events import Event, WorkloadCompleted, WorkloadFailed
 from trialog_wire.workloads import CALL, RUNTIME, SCHEDULE, Response, Saved, Trained, Workload
+
+_NOT_STREAMS = (CALL, RUNTIME, SCHEDULE)
+_WIDEST_GAP = 256
+
+
+class StreamIndex:
+    """Where in a log each stream's events lie, so that driving one reads little else."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        """How many of the log's events it has seen."""
+        self._stretches: dict[str, list[tuple[int, int]]] = {}
+        self._refusal: int | None = None
+
+    def extend(self, events: Iterable[Event]) -> None:
+        for event in events:
+            if isinstance(event, WorkloadCompleted | WorkloadFailed):
+                if event.workload and event.workload.origin not in _NOT_STREAMS:
+                    self._add(self._stretches.setdefault(event.workload.origin, []), event.seq)
+                elif isinstance(event, WorkloadFailed) and event.failure.kind == "invalid_hp":
+                    self._refusal = event.seq
+            self.count = event.seq + 1
+
+    def stretches(self, name: str) -> list[tuple[int, int]]:
+        """The first and last `seq` of each, with any refusal of the trial's hyperparameters."""
+        found = list(self._stretches.get(name, ()))
+        if self._refusal is not None and not (found and found[-1][1] > self._refusal):
+            self._add(found, self._refusal)
+        return found
+
+    @staticmethod
+    def _add(stretches: list[tuple[int, int]], seq: int) -> None:
+        is_near = stretches and seq - stretches[-1][1] <= _WIDEST_GAP
+        stretches.append((stretches.pop()[0] if is_near else seq, seq))
 
 
 def check_name(name: object) -> None:
-    if not isinstance(name, str) or name in ("", CALL, RUNTIME, SCHEDULE):
+    if not isinstance(name, str) or name in ("", *_NOT_STREAMS):
         raise ConfigError(
             f"A stream cannot be named {name!r:.60}. "
             f"Use any text but {CALL}, {RUNTIME} or {SCHEDULE}."

@@ -39,7 +39,7 @@ def follow(folder: Folder, wait: Callable[[], None], patience: float = PATIENCE)
     tail, deadline, was_alive, halted = _Tail(folder), 0.0, False, False
     while True:
         # Asked first, so that all that a departed writer logged is read after it.
-        is_alive = folder.disk.is_locked(folder.path / "trial.lock")
+        is_alive = folder.is_locked()
         for turn in tail.read():
             if isinstance(turn.event, TrialOpened | TrialResumed):
                 halted = False
@@ -49,7 +49,7 @@ def follow(folder: Folder, wait: Callable[[], None], patience: float = PATIENCE)
             yield turn
         if halted:
             return
-        if not is_alive and not folder.disk.is_locked(folder.path / "trial.lock"):
+        if not is_alive and not folder.is_locked():
             if tail.state is None or tail.state.status != "running":
                 return
             if was_alive:

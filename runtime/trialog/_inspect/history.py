@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict, get_args
 
 from trialog._core.restore import position_after
 from trialog._errors import ConfigError
-from trialog._store.columns import batch_columns
+from trialog._store.columns import batch_columns, first_batch
 from trialog._store.config import StrPath
 from trialog._store.disk import Disk
 from trialog._store.folder import Folder
@@ -86,7 +86,7 @@ class Rows:
         elif self._kind == "training" and isinstance(response, Trained):
             yield MetricRow(steps_completed=batches, metrics=response.avg_metrics)
         elif self._kind == "batch" and isinstance(response, Trained | Suspended):
-            first, columns = event.workload.total_batches_processed, batch_columns(event, self._log)
+            first, columns = first_batch(event), batch_columns(event, self._log)
             for batch_idx in range(max(self._shown, first), batches):
                 metrics = {name: column[batch_idx - first] for name, column in columns.items()}
                 yield MetricRow(steps_completed=batch_idx + 1, metrics=metrics)

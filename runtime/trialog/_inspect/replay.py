@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import re
-import tempfile
 import termios
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
@@ -21,7 +20,7 @@ from trialog._core.bursts import next_step
 from trialog._core.placement import Sole
 from trialog._core.schedule import numbered
 from trialog._core.state import Checkpoint, State
-from trialog._errors import ConfigError, InvalidHP, TrialFailed
+from trialog._errors import ConfigError, InvalidHP, StorageError, TrialFailed
 from trialog._store.branch import Copying, write_copy
 from trialog._store.config import StrPath
 from trialog._store.folder import Folder
@@ -91,8 +90,8 @@ async def replay_on(
     runtime: Runtime, console: list[int], path: StrPath, wishes: Wishes, watching: Watching
 ) -> Replay:
     source = runtime._folder(path)
-    state = source.read_state()
-    quarry = _quarry(source, state, wishes)
+    state = await runtime._world.offload(source.read_state)
+    quarry = await runtime._world.offload(lambda: _quarry(source, state, wishes))
     attempt = functools.partial(_attempt, runtime, console, watching, source, state)
     failure, scouted = quarry.failure, None
     has_ranks = state.settings.resources.slots_per_trial > 1
@@ -121,8 +120,10 @@ async def _attempt(
     failure = quarry.failure
     expected = None if failure or copying.end < state.steps_completed else state.saved
     rank = wishes.rank if wishes.rank is not None else failure.rank if failure else 0
-    with _terminal_kept(console), tempfile.TemporaryDirectory(prefix="trialog-replay-") as scratch:
-        probe = Probe(console, wishes.debug, rank, scratch, hunt_from=hunt_from)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(_terminal_kept(console))
+        scratch = await stack.enter_async_context(runtime._scratch("trialog-replay-"))
+        probe = Probe(console, wishes.debug, rank, str(scratch), hunt_from=hunt_from)
         if failure:
             is_unplaced = quarry.in_loader and failure.batch_idx is None and not wishes.debug
             batch_idx = state.steps_completed if is_unplaced else failure.batch_idx
@@ -132,8 +133,12 @@ async def _attempt(
         write = functools.partial(write_copy, runtime._opener, source, copy, copying)
         async with runtime._made_by(write, copy, manner) as trial, watching(trial):
             first_event, began = trial._ledger.count, trial.state.checkpoints
-            with contextlib.suppress(TrialFailed, InvalidHP):
+            try:
                 await _abortably(trial, functools.partial(_repeat, trial, quarry, expected))
+            except StorageError:
+                raise  # That is the scratch folder's failure, and tells nothing of the trial.
+            except (TrialFailed, InvalidHP):
+                pass
             news = list(trial._ledger.read(first_event))
         start = began[-1].steps_completed if began else 0
         outcome = _judge(quarry, wishes, news, start, copying.end)
@@ -222,8 +227,12 @@ def _quarry(source: Folder, state: State, wishes: Wishes) -> _Quarry:
                 fault = None
             case events.FaultInjected(name) if name.startswith(_FAULTS_THAT_FAIL):
                 fault = name
-            case events.WorkerLost() | events.WorkloadFailed() | events.CheckpointFailed():
+            case (
+                events.WorkerLost() | events.WorkloadFailed() | events.CheckpointFailed(fatal=True)
+            ):
                 injected, fault = fault, None
+            case events.CheckpointFailed():
+                fault = None
     return _Quarry(failure, workload, injected)
 
 
@@ -258,7 +267,8 @@ def _judge(
     quarry: _Quarry, wishes: Wishes, news: list[events.Event], start: int, end: int
 ) -> Replay:
     setbacks = (events.WorkerLost, events.WorkloadFailed, events.CheckpointFailed)
-    failure = next((each.failure for each in news if isinstance(each, setbacks)), None)
+    failed = (each for each in news if isinstance(each, setbacks) and getattr(each, "fatal", True))
+    failure = next((each.failure for each in failed), None)
     diverged_at = next((e.batch_idx for e in news if isinstance(e, events.Diverged)), None)
     logged = quarry.failure
     if failure and logged and failure.type == logged.type == _NON_FINITE:

@@ -8,7 +8,7 @@ from trialog._core.state import State
 from trialog._inspect.curve import Curve
 from trialog._inspect.following import Turn, turns
 from trialog._inspect.timeline import Timeline
-from trialog._store.columns import batch_columns
+from trialog._store.columns import batch_columns, first_batch
 from trialog._store.folder import Folder
 from trialog_wire import events
 from trialog_wire.workloads import Failure, Trained, Validated
@@ -64,10 +64,10 @@ class Survey:
         self.last_failure: Failure | None = None
         self.environment: dict[str, str] = {}
         self._detail = detail
-        was_locked = self._is_locked()
+        was_locked = folder.is_locked()
         for turn in turns(folder):
             self._take(turn)
-        if self.state.status == "running" and not was_locked and not self._is_locked():
+        if self.state.status == "running" and not was_locked and not folder.is_locked():
             self.state = self.state._replace(status="interrupted")
 
     def _take(self, turn: Turn) -> None:
@@ -97,14 +97,11 @@ class Survey:
             self.validation.extend(done, metrics, before.settings.searcher.metric)
         else:
             # A step that was suspended gives its first batches again.
-            seen = max(done - answer.workload.total_batches_processed, 0)
+            seen = max(done - first_batch(answer), 0)
             columns = batch_columns(answer, self.folder.log)
             self.training.extend(
                 done, {name: each[seen:] for name, each in columns.items()}, "loss"
             )
-
-    def _is_locked(self) -> bool:
-        return self.folder.disk.is_locked(self.folder.path / "trial.lock")
 
 
 def _is_incident(turn: Turn) -> bool:

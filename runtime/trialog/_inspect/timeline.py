@@ -83,6 +83,8 @@ class Timeline:
             return "validating" if isinstance(event.response, Validated) else "training"
         if isinstance(event, _Pause):
             return "waiting"
+        if isinstance(event, events.CheckpointFailed) and not event.fatal:
+            return None
         if isinstance(event, _Setback):
             was_idle = isinstance(event, events.WorkerLost) and not self._in_workload
             return "waiting" if was_idle and not self._is_recovering else "recovering"

@@ -12,4 +12,4 @@ async def weights_at(path: StrPath, at: At, model: str | None) -> dict[str, Any]
     async with open_runtime(Sole()) as runtime, runtime._rebuild(path, at) as checkpoint:
         from trialog.pytorch._weights import read_weights
 
-        return read_weights(checkpoint, model)
+        return await runtime._world.offload(lambda: read_weights(checkpoint, model))

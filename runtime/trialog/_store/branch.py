@@ -1,8 +1,7 @@
 """A new trial folder that shares another's history up to a batch."""
 
-import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,17 +9,17 @@ from attrs import Factory, evolve, frozen
 
 from trialog._core.amendments import check_length
 from trialog._core.parsing import simplify, unparse
-from trialog._core.restore import position_after
-from trialog._core.state import State
-from trialog._errors import ConfigError, TrialLocked
-from trialog._store.checkpoints import damage
+from trialog._core.restore import first_row, position_after, rows_between
+from trialog._core.state import Checkpoint, State
+from trialog._errors import ConfigError
+from trialog._store.checkpoints import commit_of, damage, warn_of_damage
 from trialog._store.code import read_recorded
 from trialog._store.disk import writing
 from trialog._store.folder import Folder
 from trialog._store.log import create_log
-from trialog._store.opening import Opener, overridden, warn_of_damage
+from trialog._store.opening import Opener, overridden
 from trialog_wire import events
-from trialog_wire.codec import pack, same_bits, unpack
+from trialog_wire.codec import same_bits
 from trialog_wire.frames import FORMAT
 from trialog_wire.workloads import Suspended, Trained
 
@@ -52,7 +51,9 @@ def write_branch(opener: Opener, source: Folder, target: Folder, how: Branching)
     for name in target.disk.names(target.path):
         if name != "trial.lock":
             target.disk.remove(target.path / name)
-    whole = source.read_state()
+    whole, linked = _link_nearest(
+        source, target, lambda state: batch_count(state, how.at, source.path), how.temporary
+    )
     batches = batch_count(whole, how.at, source.path)
     root = source.find_root(whole)
     trial_id = opener.new_id()
@@ -79,15 +80,15 @@ def write_branch(opener: Opener, source: Folder, target: Folder, how: Branching)
             trial_id, unparse(settings), code, parent, overrides, batches, time=now
         )
         yield events.TrialOpened(FORMAT, str(root), os.path.relpath(root, target.path), time=now)
-        for commit in _link_nearest(source, target, whole, state, batches, how.temporary):
-            yield evolve(commit, time=now)
+        if linked:
+            yield evolve(commit_of(linked), time=now)
 
     create_log(target.disk, target.log, bytes.fromhex(trial_id), history())
 
 
 def write_copy(opener: Opener, source: Folder, target: Folder, how: Copying) -> None:
     """As `write_branch`, but it stays the same trial, so it needs no new worker at the end."""
-    whole = source.read_state()
+    whole, linked = _link_nearest(source, target, lambda _: how.start, temporary=True)
     root, code = source.find_root(whole), None
     if how.current_code:
         code = target.record(opener.current_code(source, whole, root, whole.settings))
@@ -106,7 +107,8 @@ def write_copy(opener: Opener, source: Folder, target: Folder, how: Copying) -> 
         if code and code != state.revision.code:
             yield events.TrialAmended(unparse(state.settings), code)
         yield from (events.CheckpointDropped(each.uuid) for each in state.checkpoints)
-        yield from _link_nearest(source, target, whole, state, how.start, temporary=True)
+        if linked:
+            yield commit_of(linked)
 
     create_log(target.disk, target.log, bytes.fromhex(opener.new_id()), history())
 
@@ -133,17 +135,6 @@ def is_forked(source: Folder, target: Folder, how: Branching) -> bool:
     with writing(target.path):
         target.disk.sync_name(target.path)
     return True
-
-
-@contextlib.contextmanager
-def discarded_on_error(draft: Folder) -> Iterator[None]:
-    try:
-        yield
-    except TrialLocked:
-        raise  # It is somebody else's.
-    except BaseException:
-        draft.disk.remove(draft.path)
-        raise
 
 
 def batch_count(state: State, at: At, path: Path) -> int:
@@ -173,10 +164,7 @@ def _prefix(source: Folder, batches: int) -> Iterator[events.Event]:
             if reached > batches and isinstance(response, Trained | Suspended):
                 if done < batches:
                     count = batches - event.workload.total_batches_processed
-                    columns = {
-                        name: each[:count] for name, each in unpack(response.batch_metrics).items()
-                    }
-                    cut = Suspended(count, pack(columns))
+                    cut = rows_between(response, first_row(response), count)
                     yield events.WorkloadSuspended(
                         event.workload, cut, seq=event.seq, time=event.time
                     )
@@ -186,23 +174,44 @@ def _prefix(source: Folder, batches: int) -> Iterator[events.Event]:
 
 
 def _link_nearest(
-    source: Folder, target: Folder, whole: State, cut: State, latest: int, temporary: bool
-) -> list[events.CheckpointCommitted]:
+    source: Folder, target: Folder, latest: Callable[[State], int], temporary: bool
+) -> tuple[State, Checkpoint | None]:
+    """The source's state, and its last checkpoint up to `latest` batches, now in `target` too.
+
+    The source may be running, and prune a checkpoint at any moment. Its log then has newer ones.
+    """
+    states, unusable = source.states(), set()
+    state = next(states)
+    while True:
+        batches = latest(state)
+        candidates = (
+            each
+            for each in reversed(state.checkpoints)
+            if each.position >= state.fresh and 0 < each.position.batches <= batches
+        )
+        nearest = next((each for each in candidates if each.uuid not in unusable), None)
+        if nearest is None or not (problem := _link(source, target, nearest, temporary)):
+            return state, nearest
+        unusable.add(nearest.uuid)
+        target.disk.remove(target.checkpoint(nearest.uuid))
+        state = next(states)
+        if any(each.uuid == nearest.uuid for each in state.checkpoints):
+            drop = events.CheckpointDropped(nearest.uuid, problem)
+            warn_of_damage(source.checkpoint(nearest.uuid), drop)
+
+
+def _link(source: Folder, target: Folder, checkpoint: Checkpoint, temporary: bool) -> str | None:
+    """Return what is wrong with the checkpoint, if anything."""
     disk = target.disk
-    for checkpoint in reversed(whole.checkpoints):
-        position = checkpoint.position
-        if not cut.fresh <= position <= cut.position or not 0 < position.batches <= latest:
-            continue
-        original, linked = source.checkpoint(checkpoint.uuid), target.checkpoint(checkpoint.uuid)
-        # The source may be running, and prune it at any moment.
-        with writing(linked), contextlib.suppress(FileNotFoundError):
-            if problem := damage(disk, original, checkpoint.files):
-                warn_of_damage(original, problem)
-                continue
-            disk.ensure_folder(linked)
-            for name in checkpoint.files:
-                (disk.refer if temporary else disk.link)(original / name, linked / name)
-            disk.sync_folder(linked)
-            files = dict(checkpoint.files)
-            return [events.CheckpointCommitted(checkpoint.uuid, position, checkpoint.digest, files)]
-    return []
+    original, linked = source.checkpoint(checkpoint.uuid), target.checkpoint(checkpoint.uuid)
+    link = disk.refer if temporary and not source.is_locked() else disk.link
+    with writing(linked):
+        disk.ensure_folder(linked)
+        for name in checkpoint.files:
+            try:
+                link(original / name, linked / name)
+                disk.size(linked / name)  # A symbolic link can be made to nothing.
+            except (FileNotFoundError, NotADirectoryError):
+                return f"{name} is missing"
+        disk.sync_folder(linked)
+        return damage(disk, linked, checkpoint.files)

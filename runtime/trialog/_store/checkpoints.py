@@ -1,5 +1,6 @@
 """The files of a checkpoint, and their hashes."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -7,9 +8,16 @@ from typing import BinaryIO
 
 import xxhash
 
-from trialog._store.disk import Disk
+from trialog._core.state import Checkpoint
+from trialog._store.disk import Disk, remedy
+from trialog_wire.events import CheckpointCommitted, CheckpointDropped
+from trialog_wire.workloads import Failure
 
+REFUSED = "StorageError"
+"""The type of a failure that another try at the write may mend."""
 _CHUNK = 8 << 20
+
+_log = logging.getLogger("trialog")
 
 
 class HashingWriter:
@@ -47,6 +55,12 @@ def write_file(path: Path, fill: Callable[[HashingWriter], None]) -> str:
     return writer.hasher.hexdigest()
 
 
+def write_failure(path: Path, error: OSError) -> Failure:
+    """A checkpoint that the disk refused, which is no fault of the worker's."""
+    cause = f"Cannot write {path}: {error.strerror or error}."
+    return Failure("transient", REFUSED, f"{cause} To save the trial, {remedy(error, 'write')}.")
+
+
 def damage(disk: Disk, folder: Path, files: Mapping[str, str]) -> str | None:
     """What is wrong with a committed checkpoint, if anything. A disk that errs says nothing."""
     if gone := missing(disk, folder, files):
@@ -63,6 +77,27 @@ def damage(disk: Disk, folder: Path, files: Mapping[str, str]) -> str | None:
     return None
 
 
-def missing(disk: Disk, folder: Path, files: Mapping[str, str]) -> str | None:
+def missing(
+    disk: Disk, folder: Path, files: Mapping[str, str], sizes: Mapping[str, int] = {}
+) -> str | None:
+    """What a checkpoint lacks that may yet arrive. `CheckpointDropped` knows it by its wording."""
     present = disk.names(folder)
-    return next((f"{name} is missing" for name in files if name not in present), None)
+    for name in files:
+        if name not in present:
+            return f"{name} is missing"
+        if name in sizes and disk.size(folder / name) < sizes[name]:
+            return f"the end of {name} is missing"
+    return None
+
+
+def warn_of_damage(checkpoint: Path, drop: CheckpointDropped) -> None:
+    fate = "passed over until that turns up" if drop.may_turn_up else "dropped"
+    _log.warning("The checkpoint %s is damaged (%s), so it is %s.", checkpoint, drop.damage, fate)
+
+
+def commit_of(checkpoint: Checkpoint) -> CheckpointCommitted:
+    """The event that lists a checkpoint again, in its own log or in a branch's."""
+    files, sizes = dict(checkpoint.files), dict(checkpoint.sizes)
+    return CheckpointCommitted(
+        checkpoint.uuid, checkpoint.position, checkpoint.digest, files, sizes
+    )

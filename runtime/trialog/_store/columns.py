@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from trialog._core.restore import position_after
+from trialog._core.restore import first_row, position_after
 from trialog._errors import LogCorrupted
 from trialog_wire.codec import unpack
 from trialog_wire.events import Answer
@@ -13,11 +13,16 @@ from trialog_wire.workloads import Suspended, Trained
 Columns = dict[str, list[Any]]
 
 
+def first_batch(answer: Answer) -> int:
+    """The `batch_idx` with which an answer's columns begin."""
+    return answer.workload.total_batches_processed + first_row(answer.response)
+
+
 def batch_columns(answer: Answer, log: Path) -> Columns:
-    """Each metric's values from the step's first batch on. Other workloads have none."""
+    """Each metric's values from `first_batch` on. Other workloads than steps have none."""
     if not isinstance(answer.response, Trained | Suspended):
         return {}
-    count = position_after(answer).batches - answer.workload.total_batches_processed
+    count = position_after(answer).batches - first_batch(answer)
     try:
         columns = unpack(answer.response.batch_metrics)
     except WireError:

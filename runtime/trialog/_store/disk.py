@@ -1,8 +1,11 @@
 """The seam between the store and the file system. Every call blocks."""
 
 import contextlib
+import errno
+import functools
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
@@ -16,6 +19,7 @@ _sync_data = getattr(os, "fdatasync", os.fsync)
 class File(Protocol):
     def size(self) -> int: ...
     def read_at(self, offset: int, size: int) -> bytes: ...
+    def is_at(self, path: Path) -> bool: ...
     def append(self, data: bytes) -> None: ...
     def truncate(self, size: int) -> None: ...
     def sync(self) -> None: ...
@@ -37,6 +41,9 @@ class _LocalFile:
 
     def read_at(self, offset: int, size: int) -> bytes:
         return os.pread(self._descriptor, size, offset)
+
+    def is_at(self, path: Path) -> bool:
+        return lock.is_at(self._descriptor, path)
 
     def append(self, data: bytes) -> None:
         while data:
@@ -60,15 +67,32 @@ class Disk:
         return _LocalFile(os.open(path, flags, 0o666))
 
     def exists(self, path: Path) -> bool:
-        return path.exists()
+        """False only if the disk says that nothing is there. `Path.exists` hides other errors."""
+        try:
+            path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
 
     def names(self, folder: Path) -> list[str]:
-        return sorted(each.name for each in folder.iterdir()) if folder.exists() else []
+        with contextlib.suppress(FileNotFoundError):  # Its writer may remove it at any moment.
+            return sorted(each.name for each in folder.iterdir()) if self.exists(folder) else []
+        return []
 
     def files(self, folder: Path) -> list[str]:
         """The relative paths of the files at any depth under a folder."""
-        found = (path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
-        return sorted(path.relative_to(folder).as_posix() for path in found)
+        found = []
+        for name in self.names(folder):
+            mode = (folder / name).lstat().st_mode
+            if stat.S_ISDIR(mode):
+                found += [f"{name}/{each}" for each in self.files(folder / name)]
+            elif stat.S_ISREG(mode):
+                found.append(name)
+        return sorted(found)
+
+    def size(self, path: Path) -> int:
+        with contextlib.closing(self.open(path)) as file:
+            return file.size()
 
     def make_folder(self, path: Path) -> None:
         path.mkdir(exist_ok=True)
@@ -93,15 +117,19 @@ class Disk:
                 file.sync()
 
     def refer(self, source: Path, target: Path) -> None:
-        """As `link`, at no cost, for a name that will not outlive the source."""
-        target.symlink_to(source)
+        """As `link`, but it never copies, so the new name may not outlive the source."""
+        try:
+            target.hardlink_to(source)
+        except OSError:
+            target.symlink_to(source)
 
     def remove(self, path: Path) -> None:
         """Remove a file or a tree, as far as can be done: the next opening sweeps what is left."""
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            path.unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            if stat.S_ISDIR(path.lstat().st_mode):
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink()
 
     def lock(self, path: Path, what: str) -> Lock:
         return lock.Lock(path, what)
@@ -139,19 +167,30 @@ class Disk:
         self.sync_folder(target.parent)
 
 
-def storage_advice(path: object, error: OSError) -> str:
+def storage_advice(path: object, error: OSError, verb: str = "write") -> str:
     return (
-        f"Cannot write {path}: {error.strerror or error}. What was logged before is safe: "
-        "free some space or mend the disk, then run the same command again."
+        f"Cannot {verb} {path}: {error.strerror or error}. What was logged before is safe: "
+        f"{remedy(error, verb)}, then run the same command again."
     )
 
 
+def remedy(error: OSError, verb: str) -> str:
+    if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        return f"let this user {verb} there"
+    return "mend the disk" if verb == "read" else "free some space or mend the disk"
+
+
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
+def storage_errors(verb: str, path: object = "the disk") -> Iterator[None]:
+    """Raise an `OSError` as a `StorageError` that names its file, or else `path`."""
     try:
         yield
     except OSError as error:
-        raise StorageError(storage_advice(error.filename or path, error)) from None
+        raise StorageError(storage_advice(error.filename or path, error, verb)) from None
+
+
+reading = functools.partial(storage_errors, "read")
+writing = functools.partial(storage_errors, "write")
 
 
 def write_whole(out: Path, data: bytes) -> None:

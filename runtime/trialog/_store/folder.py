@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from attrs import frozen
@@ -11,13 +11,15 @@ from trialog._core.fold import IDLE, apply, begin
 from trialog._core.state import State
 from trialog._errors import ConfigError, LogCorrupted, TrialogError
 from trialog._store.code import Code
-from trialog._store.disk import Disk, Lock, writing
+from trialog._store.disk import Disk, Lock, reading, writing
 from trialog._store.log import LogReader
 from trialog_wire.events import ENGINE_SCHEME, SCHEME, Event, TrialCreated, TrialOpened
 from trialog_wire.frames import FORMAT
 
 _OUR_NAME = re.compile(r"[0-9a-f][0-9a-f-]{15,35}")
 _BEFORE_THE_LOG = frozenset({"trial.lock", "code", "scratch", "events.log.new"})
+_AFTER_EMPTYING = frozenset({"scratch", "logs", "output"})
+"""What a running trial may make again in a folder that was emptied under it."""
 _VERSIONED = (TrialCreated, TrialOpened)
 
 
@@ -49,37 +51,44 @@ class Folder:
         return self._named("code", digest)
 
     def holds_trial(self) -> bool:
-        return self.disk.exists(self.log)
+        with reading(self.log):
+            return self.disk.exists(self.log)
 
     def require_trial(self) -> None:
         if not self.holds_trial():
-            found = "has no events.log" if self.disk.exists(self.path) else "does not exist"
+            with reading(self.path):
+                found = "has no events.log" if self.disk.exists(self.path) else "does not exist"
             raise ConfigError(
                 f"There is no trial in {self.path}: it {found}. "
                 "Check the path, or start one from a config."
             )
 
     def require_vacant(self) -> None:
-        """A folder may be taken if it is empty, or holds only a creation that was cut short."""
+        """A folder may be taken if it is empty, or holds only leftovers of ours with no work."""
         try:
-            names = set(self.disk.names(self.path))
-        except OSError as error:
+            names = self._names_in_use()
+        except NotADirectoryError as error:
             raise ConfigError(f"Cannot use {self.path}: {error.strerror}. Name a folder.") from None
-        ours = "trial.lock" in names and names <= _BEFORE_THE_LOG
+        ours = "trial.lock" in names and names <= _BEFORE_THE_LOG | _AFTER_EMPTYING
         if names and not ours and "events.log" not in names:
             raise ConfigError(
                 f"{self.path} has no events.log but holds other files, such as {min(names)}. "
                 "Choose a new or empty folder."
             )
 
+    def mark_leftovers(self) -> None:
+        """If the folder was emptied under its writer, show that what it holds now is ours."""
+        if (names := self._names_in_use()) and names <= _AFTER_EMPTYING:
+            self.disk.write(self.path / "trial.lock", b"")
+
     def lock(self) -> Lock:
         with writing(self.path):
             self.disk.ensure_folder(self.path)
             return self.disk.lock(self.path / "trial.lock", f"The trial in {self.path}")
 
-    def events(self, but: Iterable[type[Event]] = ()) -> Iterator[Event]:
+    def events(self) -> Iterator[Event]:
         self.require_trial()
-        return LogReader(self.disk, self.log).read(but)
+        return LogReader(self.disk, self.log).read()
 
     def fold(self, state: State | None, event: Event) -> State:
         """`apply`, for a log that nobody has vouched for."""
@@ -96,15 +105,24 @@ class Folder:
 
     def read_state(self) -> State:
         """The state as an onlooker sees it, with no lock taken."""
-        was_locked = self._is_locked()
-        state = None
-        for event in self.events(but=IDLE):
-            state = self.fold(state, event)
-        if state is None:
-            raise self.no_events()
-        if state.status == "running" and not was_locked and not self._is_locked():
-            return state._replace(status="interrupted")
-        return state
+        return next(self.states())
+
+    def states(self) -> Iterator[State]:
+        """As `read_state`, each time that it is asked. Only what is new in the log is read."""
+        self.require_trial()
+        reader, state = LogReader(self.disk, self.log), None
+        while True:
+            was_locked = self.is_locked()
+            for event in reader.read(but=IDLE):
+                state = self.fold(state, event)
+            if state is None:
+                raise self.no_events()
+            is_dead = state.status == "running" and not was_locked and not self.is_locked()
+            yield state._replace(status="interrupted") if is_dead else state
+
+    def is_locked(self) -> bool:
+        with reading(self.path):
+            return self.disk.is_locked(self.path / "trial.lock")
 
     def no_events(self) -> TrialogError:
         return LogCorrupted(f"{self.log} has lost its events. Put back a copy from a backup.")
@@ -133,18 +151,19 @@ class Folder:
                 self.disk.make_folder(folder)
         return self.scratch / launch
 
-    def commit(self, written: Path, uuid: str) -> None:
+    def commit(self, written: Path, uuid: str) -> dict[str, int]:
+        """Move a checkpoint into place, and return the length of each of its files."""
         target = self.checkpoint(uuid)
-        with writing(target):
-            self.disk.ensure_folder(target.parent)
-            self.disk.remove(target)  # An earlier try may have failed after its rename.
-            self.disk.publish(written, target)
+        sizes = {name: self.disk.size(written / name) for name in self.disk.names(written)}
+        self.disk.ensure_folder(target.parent)
+        self.disk.remove(target)  # An earlier try may have failed after its rename.
+        self.disk.publish(written, target)
+        return sizes
 
-    def sweep(self, state: State) -> None:
-        """Remove what an earlier writer left half done."""
-        kept = {checkpoint.uuid for checkpoint in state.checkpoints}
+    def sweep_checkpoints(self, state: State) -> None:
+        """Remove those that an earlier writer never committed, or dropped and did not delete."""
+        kept = {checkpoint.uuid for checkpoint in (*state.checkpoints, *state.missing)}
         with writing(self.path):
-            self.disk.remove(self.scratch)
             for name in self.disk.names(self.path / "checkpoints"):
                 if name not in kept and _OUR_NAME.fullmatch(name):
                     self.disk.remove(self.checkpoint(name))
@@ -160,8 +179,11 @@ class Folder:
             return moved
         return root
 
-    def _is_locked(self) -> bool:
-        return self.disk.is_locked(self.path / "trial.lock")
+    def _names_in_use(self) -> set[str]:
+        names = set(self.disk.names(self.path))
+        if "checkpoints" in names and not self.disk.names(self.path / "checkpoints"):
+            names.remove("checkpoints")
+        return names
 
     def _named(self, parent: str, name: str) -> Path:
         if not _OUR_NAME.fullmatch(name):

@@ -1,69 +1,88 @@
 """One writer at a time.
 
-`lockf` is used because a host's forks would inherit a `flock`. Its price is that closing any
-descriptor of the file lets the lock go, so this process keeps a registry and asks that first.
+The lock belongs to an open file description, so no other close of its file lets it go, as one
+would a `lockf` lock. The two kinds exclude each other. Only Linux has the first, so other systems
+get the second. Any lock can be lost with its file or a lease, so `LogWriter` does not rely on it.
 """
 
 import contextlib
 import errno
 import fcntl
 import os
+import struct
+import sys
 import threading
 from pathlib import Path
 
 from trialog._errors import ConfigError, TrialLocked
 
-_guard = threading.Lock()
-_held: dict[tuple[int, int, int], "Lock"] = {}
+_WHOLE_FILE = struct.Struct("hhqqi4x")  # A `struct flock`: type, whence, start, length and pid.
+
+_guard = threading.RLock()
+_held: dict[Path, "Lock"] = {}
 
 
 class Lock:
     def __init__(self, path: Path, what: str) -> None:
-        self._path = path
+        self._path = path.resolve()
         self._what = what
         self._descriptor: int | None = None
         with _guard:
-            if path.exists() and _identity(path) in _held:
+            if self._path in _held:
                 raise TrialLocked(f"{what} is already open in this program. Use that handle.")
             self.retake()
-            self._key = _identity(path)
-            _held[self._key] = self
+            _held[self._path] = self
 
     def retake(self) -> None:
-        if self._descriptor is not None:
+        """Hold the lock again, if it was loosened or its file was removed."""
+        if self._descriptor is not None and is_at(self._descriptor, self._path):
             return
-        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            os.close(descriptor)
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise TrialLocked(
-                    f"{self._what} is in use by another process. Wait for that one or stop it; "
-                    "the lock goes when it does."
-                ) from None
-            raise ConfigError(
-                f"Cannot lock {self._path} ({error.strerror}), so nothing would keep out a second "
-                "writer. Use a file system with POSIX locks, or mount this one with them."
-            ) from None
-        self._descriptor = descriptor
+        with _guard:
+            self.loosen()
+            descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                _set(descriptor, held=True)
+            except OSError as error:
+                os.close(descriptor)
+                raise self._refusal(error) from None
+            self._descriptor = descriptor
 
     def loosen(self) -> None:
         """Give back the descriptor. Until `retake`, only this process is kept out."""
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
+        with _guard:
+            if self._descriptor is not None:
+                with contextlib.suppress(OSError):
+                    _set(self._descriptor, held=False)  # A child that is starting has a copy.
+            self.forget()
+
+    def forget(self) -> None:
+        """Close the descriptor, and leave the lock to any other process that shares it."""
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
 
     def release(self) -> None:
         with _guard:
             self.loosen()
-            if _held.get(self._key) is self:
-                del _held[self._key]
+            if _held.get(self._path) is self:
+                del _held[self._path]
+
+    def _refusal(self, error: OSError) -> Exception:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            return TrialLocked(
+                f"{self._what} is in use by another process. Wait for that one or stop it; "
+                "the lock goes when it does."
+            )
+        return ConfigError(
+            f"Cannot lock {self._path} ({error.strerror}), so nothing would keep out a second "
+            "writer. Use a file system with POSIX locks, or mount this one with them."
+        )
 
 
 def is_locked(path: Path) -> bool:
     with _guard, contextlib.suppress(FileNotFoundError):
-        if _identity(path) in _held:
+        if path.resolve() in _held:
             return True
         with path.open("rb") as file:
             try:
@@ -73,6 +92,29 @@ def is_locked(path: Path) -> bool:
     return False
 
 
-def _identity(path: Path) -> tuple[int, int, int]:
-    status = path.stat()
-    return os.getpid(), status.st_dev, status.st_ino
+def is_at(descriptor: int, path: Path) -> bool:
+    """Whether `path` still names this open file."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def _set(descriptor: int, *, held: bool) -> None:
+    if sys.platform == "linux":
+        kind = fcntl.F_WRLCK if held else fcntl.F_UNLCK
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _WHOLE_FILE.pack(kind, os.SEEK_SET, 0, 0, 0))
+    else:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if held else fcntl.LOCK_UN)
+
+
+def _disown_all() -> None:
+    """A fork of the host would otherwise keep its locks after the host has died."""
+    while _held:
+        _held.popitem()[1].forget()
+    _guard.release()
+
+
+os.register_at_fork(
+    before=_guard.acquire, after_in_parent=_guard.release, after_in_child=_disown_all
+)

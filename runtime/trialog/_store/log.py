@@ -3,10 +3,11 @@
 import bisect
 import contextlib
 import copy
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 
-from trialog._errors import ConfigError, LogCorrupted, StorageError, TrialLocked
+from trialog._errors import ConfigError, LogCorrupted, StorageError, TrialLocked, TrialogError
 from trialog._store.disk import Disk, File, Lock, storage_advice, writing
 from trialog_wire import frames
 from trialog_wire.codec import EVENTS, opening
@@ -15,6 +16,7 @@ from trialog_wire.frames import Cursor
 from trialog_wire.schema import UnknownTypeError, WireError
 
 _INDEX_EVERY = 256
+_COPIED_AT_ONCE = 8 << 20
 
 
 class LogReader:
@@ -26,6 +28,8 @@ class LogReader:
         self.offset, self.seq = start or Cursor()
         self.log_id = b""
         self.sealed = True
+        self.size = 0
+        """The file's length when the latest `read` began."""
 
     def read(self, but: Iterable[type[Event]] = ()) -> Generator[Event, None, None]:
         """Yield the events that are whole now and were not read before.
@@ -51,8 +55,8 @@ class LogReader:
 
     def _read(self, file: File, unwanted: tuple[bytes, ...]) -> Iterator[Event]:
         self.log_id = frames.read_header(file.read_at(0, frames.HEADER_SIZE))
-        start, decode = Cursor(self.offset, self.seq), EVENTS.decode
-        for seq, time, body, end in frames.scan(self.log_id, file.read_at, start, file.size()):
+        start, decode, self.size = Cursor(self.offset, self.seq), EVENTS.decode, file.size()
+        for seq, time, body, end in frames.scan(self.log_id, file.read_at, start, self.size):
             if not body:
                 self.offset, self.sealed = end, True
             elif body.startswith(unwanted):
@@ -96,6 +100,9 @@ class LogWriter:
 
     `sync` may run on another thread beside `append`. After one write or sync fails, all do:
     the kernel may have dropped the pages, and a second try would report a false success.
+
+    A lock can be lost. So nothing is appended to a file that has changed, and nothing counts as
+    synced unless the path still names this file and the file ends as this writer left it.
     """
 
     def __init__(self, disk: Disk, path: Path, lock: Lock, seen: Callable[[Event], None]) -> None:
@@ -104,14 +111,16 @@ class LogWriter:
         self._disk = disk
         self._lock = lock
         self._file: File | None = None
-        self.error: StorageError | None = None
+        self._appending = threading.Lock()
+        self._last_bytes = b""
+        self.error: TrialogError | None = None
         self._index = [Cursor()]
         reader = LogReader(disk, path)
         for event in reader.read():
             seen(event)
             if reader.seq % _INDEX_EVERY == 0:
                 self._index.append(Cursor(reader.offset, reader.seq))
-        self._log_id = reader.log_id
+        self._log_id, self._size_as_read = reader.log_id, reader.size
         self.end = Cursor(reader.offset, reader.seq)
         self.durable = Cursor(0, 0)
         self._sealed = reader.seq if reader.sealed else 0
@@ -143,7 +152,12 @@ class LogWriter:
         """`end` is how far to call durable afterwards: by default, all that was appended."""
         end = end or self.end
         self._change(lambda: self._open().sync())
+        self.check()
         self.durable = max(self.durable, end)
+
+    def check(self) -> None:
+        """Raise unless the log is still this writer's. It may run beside `append`."""
+        self._change(lambda: self._require_own(self._open()))
 
     def seal(self, time: float) -> None:
         """Vouch for what is synced, so that damage to it is never taken for a torn tail."""
@@ -162,11 +176,24 @@ class LogWriter:
         writer.recover()
         return writer
 
+    def put_back(self) -> None:
+        """If the log was deleted while it was open, give what was synced of it its name again."""
+        if self._file is None or self._disk.exists(self.path):
+            return
+        draft, end = self.path.with_name(f"{self.path.name}.new"), self.durable.offset
+        with contextlib.closing(self._disk.open(draft, write=True)) as file:
+            file.truncate(0)
+            for at in range(0, end, _COPIED_AT_ONCE):
+                file.append(self._file.read_at(at, min(_COPIED_AT_ONCE, end - at)))
+            file.sync()
+        self._disk.publish(draft, self.path)
+
     def rest(self, *, keep_lock: bool) -> None:
         """Give back descriptors until the next write."""
-        if self._file is not None:
-            self._file.close()
-            self._file = None
+        file, self._file = self._file, None
+        if file is not None:
+            with contextlib.suppress(OSError):  # Only what a sync has vouched for counts.
+                file.close()
         if not keep_lock:
             self._lock.loosen()
 
@@ -175,34 +202,73 @@ class LogWriter:
         self._lock.release()
 
     def _cut_torn_tail(self) -> None:
-        file = self._file = self._disk.open(self.path, write=True)
-        end = self.end.offset
-        if torn := file.read_at(end, file.size() - end):
+        file, end = self._existing(), self.end.offset
+        self._file = file
+        if file.size() != self._size_as_read:  # What looks torn may be another writer's work.
+            raise self._changed()
+        if torn := file.read_at(end, self._size_as_read - end):
             self._disk.write(self.path.with_name(f"{self.path.name}.torn-{end}"), torn)
             self._disk.sync_folder(self.path.parent)
             file.truncate(end)
+        self._last_bytes = file.read_at(start := max(end - frames.SEAL_SIZE, 0), end - start)
         self._disk.sync_name(self.path)
 
     def _write(self, body: bytes, time: float) -> None:
         end = self.end
         frame = frames.frame(self._log_id, end, self.durable.offset, time, body)
-        self._change(lambda: self._open().append(frame))
-        self.end = Cursor(end.offset + len(frame), end.seq + bool(body))
+
+        def append() -> None:
+            file = self._open()
+            with self._appending:
+                if file.size() != end.offset:
+                    raise self._changed()
+                file.append(frame)
+                self.end = Cursor(end.offset + len(frame), end.seq + bool(body))
+                self._last_bytes = frame
+
+        self._change(append)
 
     def _open(self) -> File:
         if self._file is None:
-            self._lock.retake()
-            file = self._disk.open(self.path, write=True)
-            if file.size() != self.end.offset:
-                file.close()
-                raise TrialLocked(f"Another process changed {self.path}. Open it again.")
+            with contextlib.ExitStack() as on_error:
+                on_error.callback((file := self._existing()).close)
+                self._require_own(file)
+                on_error.pop_all()
             self._file = file
         return self._file
+
+    def _existing(self) -> File:
+        if not self._disk.exists(self.path):
+            raise self._taken_away()
+        return self._disk.open(self.path, write=True)
+
+    def _require_own(self, file: File) -> None:
+        if not file.is_at(self.path):
+            raise self._taken_away()
+        with self._appending:
+            size, end, last = file.size(), self.end.offset, self._last_bytes
+        if size != end or file.read_at(end - len(last), len(last)) != last:
+            raise self._changed()
+        self._lock.retake()
+
+    def _changed(self) -> TrialLocked:
+        return TrialLocked(
+            f"Another process changed {self.path}, so this one has stopped writing it. "
+            "Open it again once that one has ended."
+        )
+
+    def _taken_away(self) -> StorageError:
+        return StorageError(
+            f"{self.path} was replaced or removed while it was open, so this process has stopped "
+            "writing it. Run the same command again to go on from what the folder holds."
+        )
 
     def _change(self, change: Callable[[], None]) -> None:
         if self.error is None:
             try:
                 return change()
             except OSError as error:
-                self.error = StorageError(storage_advice(self.path, error))
+                self.error = self.error or StorageError(storage_advice(self.path, error))
+            except TrialogError as error:
+                self.error = self.error or error
         raise copy.copy(self.error)

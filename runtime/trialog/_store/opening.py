@@ -15,7 +15,7 @@ from trialog._core.parsing import override, parse, unparse
 from trialog._core.settings import Settings
 from trialog._core.state import State
 from trialog._errors import ConfigError
-from trialog._store.checkpoints import missing
+from trialog._store.checkpoints import commit_of, missing, warn_of_damage
 from trialog._store.code import CLASS_FILE, Code, CodeScanner, Earlier
 from trialog._store.config import Config
 from trialog._store.disk import Lock, writing
@@ -71,12 +71,14 @@ class Opener:
                 (state.settings, None) if is_new else self._revise(folder, state, opening, root)
             )
             writer.recover()
-            folder.sweep(state)
+            with writing(folder.scratch):  # This comes first, since the disk may be full of it.
+                folder.disk.remove(folder.scratch)
             opened = events.TrialOpened(FORMAT, str(root), os.path.relpath(root, folder.path))
             for event in (opened, *_news(folder, state, settings, code, opening.retry)):
                 state = apply(state, writer.append(event, self.now()))
             writer.sync()
             writer.seal(self.now())
+            folder.sweep_checkpoints(state)  # Only now can no earlier writer commit another.
             on_error.pop_all()
         return writer, state
 
@@ -155,16 +157,16 @@ def _news(
         yield events.TrialAmended(unparse(settings), digest)
     if retry and state.status in ("failed", "out_of_memory"):
         yield events.TrialHalted("paused")
-    for checkpoint in state.checkpoints:
+    for checkpoint in (*state.checkpoints, *state.missing):
         path = folder.checkpoint(checkpoint.uuid)
-        if damage := missing(folder.disk, path, checkpoint.files):
-            warn_of_damage(path, damage)
-            yield events.CheckpointDropped(checkpoint.uuid, damage)
+        lack = missing(folder.disk, path, checkpoint.files, checkpoint.sizes)
+        if checkpoint in state.missing:
+            if not lack:
+                yield commit_of(checkpoint)
+        elif lack:
+            warn_of_damage(path, drop := events.CheckpointDropped(checkpoint.uuid, lack))
+            yield drop
 
 
 def overridden(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
     return parse(override(unparse(settings), overrides))[0] if overrides else settings
-
-
-def warn_of_damage(checkpoint: Path, damage: str) -> None:
-    _log.warning("The checkpoint %s is damaged (%s), so it is dropped.", checkpoint, damage)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from attrs import frozen
 
 from trialog._core.state import Checkpoint, State
 from trialog._errors import ConfigError, LogCorrupted
-from trialog._store.checkpoints import damage
+from trialog._store.checkpoints import damage, missing
 from trialog._store.code import read_recorded
 from trialog._store.columns import batch_columns
 from trialog._store.disk import Lock, writing
@@ -105,9 +106,10 @@ def _checkpoint_damage(folder: Folder, checkpoint: Checkpoint) -> str | None:
     try:
         path = folder.checkpoint(checkpoint.uuid)
         for name in folder.disk.names(path):
-            if name in checkpoint.files and not (path / name).is_file():
+            if name in checkpoint.files and not stat.S_ISREG((path / name).stat().st_mode):
                 return f"{name} is not a file"
-        return damage(folder.disk, path, checkpoint.files)
+        lack = missing(folder.disk, path, checkpoint.files, checkpoint.sizes)
+        return lack or damage(folder.disk, path, checkpoint.files)
     except LogCorrupted:
         return "its name is not an id"
     except (FileNotFoundError, NotADirectoryError):
@@ -179,15 +181,17 @@ def _under_a_new_header(folder: Folder, copy: Path) -> IntactPart:
 
 
 def _drop(folder: Folder, lock: Lock, damaged: dict[str, str], now: float) -> None:
+    drops = [events.CheckpointDropped(uuid, problem) for uuid, problem in damaged.items()]
     writer = LogWriter(folder.disk, folder.log, lock, lambda _: None)
     try:
         writer.recover()
-        for uuid, problem in damaged.items():
-            writer.append(events.CheckpointDropped(uuid, problem), now)
+        for drop in drops:
+            writer.append(drop, now)
         writer.sync()
         writer.seal(now)
     finally:
         writer.rest(keep_lock=True)
-    for uuid in damaged:
+    for drop in drops:
         with writing(folder.path), contextlib.suppress(LogCorrupted, NotADirectoryError):
-            folder.disk.remove(folder.checkpoint(uuid))
+            if not drop.may_turn_up:
+                folder.disk.remove(folder.checkpoint(drop.uuid))

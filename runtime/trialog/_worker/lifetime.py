@@ -4,15 +4,20 @@ import atexit
 import ctypes
 import gc
 import io
+import logging
+import multiprocessing.util
 import os
 import signal
 import sys
 import threading
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from trialog._core.signals import PREEMPTION_SIGNALS
 
+_LEFTOVER_SECONDS = 3.0
+_LEAST_SECONDS = 0.5
 _PR_SET_PDEATHSIG = 1
 _LIBC = ctypes.CDLL(None)
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
@@ -61,12 +66,42 @@ def flush_output() -> None:
 
 
 def wind_down() -> None:
-    """What Python does as it exits, short of waiting for the trial's own threads."""
+    """What Python does as it exits, but with no long wait for what the trial has left running."""
+    deadline = time.monotonic() + _LEFTOVER_SECONDS
     # Executors stop their processes here. Without it, multiprocessing would wait for them forever.
-    for stop in reversed(getattr(threading, "_threading_atexits", [])):
-        stop()
+    stops = reversed(getattr(threading, "_threading_atexits", []))
+    ended = _run_until(deadline, stops)
+    join_children = multiprocessing.util._exit_function  # type: ignore[attr-defined]
+    atexit.unregister(join_children)
+    began = time.monotonic()
     atexit._run_exitfuncs()
-    _flush(each for each in gc.get_objects() if type(each) in _BUFFERED)
+    if not (_run_until(deadline + time.monotonic() - began, [join_children]) and ended):
+        logging.getLogger("trialog").warning(
+            "The trial left a process or an executor running, which is killed with its worker. "
+            "Wait for it in a callback's on_trial_shutdown if its work matters."
+        )
+    # A pipe may lead to a process that has stopped reading.
+    _flush(each for each in gc.get_objects() if type(each) in _BUFFERED and _is_file(each))
+
+
+def _run_until(deadline: float, steps: Iterable[Callable[[], object]]) -> bool:
+    """Return whether all the steps have ended in time."""
+
+    def run() -> None:
+        for step in steps:
+            step()
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(max(deadline - time.monotonic(), _LEAST_SECONDS))
+    return not thread.is_alive()
+
+
+def _is_file(stream: Any) -> bool:
+    try:
+        return bool(stream.seekable())
+    except Exception:
+        return False
 
 
 def _flush(streams: Iterable[Any]) -> None:

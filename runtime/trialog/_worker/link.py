@@ -10,7 +10,8 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from trialog_wire.codec import FROM_WORKER, MAX_MESSAGE, TO_WORKER
-from trialog_wire.messages import Fork, FromWorker, Notice, ToWorker
+from trialog_wire.messages import Fork, FromWorker, Notice, ToWorker, Undecodable
+from trialog_wire.schema import WireError
 
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 _GREETED = int(zmq.EVENT_HANDSHAKE_SUCCEEDED)
@@ -27,15 +28,23 @@ class Link:
         self._request = request
         self._main = self._connect(request.launch)
         self._side: zmq.Socket[bytes] | None = None
+        self._side_in_use = threading.Lock()
 
     def send(self, message: FromWorker) -> None:
-        socket = self._main
-        if threading.current_thread() is not threading.main_thread():
-            socket = self._side = self._side or self._connect(f"{self._request.launch}/writer")
-        socket.send(FROM_WORKER.encode(message))
+        body = FROM_WORKER.encode(message)
+        if threading.current_thread() is threading.main_thread():
+            self._main.send(body)
+            return
+        with self._side_in_use:
+            self._side = self._side or self._connect(f"{self._request.launch}/writer")
+            self._side.send(body)
 
     def receive(self) -> ToWorker:
-        return TO_WORKER.decode(self._main.recv())
+        while True:
+            try:
+                return TO_WORKER.decode(self._main.recv())
+            except WireError as error:
+                self.send(Undecodable(str(error)))  # The coordinator then ends this worker.
 
     def has_message(self) -> bool:
         return bool(int(self._main.get(_EVENTS)) & _POLLIN)

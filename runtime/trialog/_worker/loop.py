@@ -14,11 +14,13 @@ from trialog._core.bursts import sequel
 from trialog._core.parsing import recorded
 from trialog._failures import Reported, describe, injected
 from trialog._store import checkpoints
-from trialog._store.disk import Disk, storage_advice
+from trialog._store.disk import Disk
 from trialog._worker import lifetime
+from trialog._worker.activity import SharedActivity
 from trialog._worker.imports import load_entrypoint
 from trialog._worker.link import Link, Notices
 from trialog._worker.probe import Probe, ignore_breakpoint
+from trialog._worker.writer import BackgroundWrite
 from trialog.pytorch import _environment, _snapshot
 from trialog.pytorch._engine import Engine
 from trialog.pytorch._ranks import Group, Ranks
@@ -35,19 +37,19 @@ _SECONDS_TO_CLEAR_SCREEN = 0.3
 
 
 class _Worker:
-    def __init__(self, link: Link, device: torch.device, batch: memoryview) -> None:
+    def __init__(self, link: Link, device: torch.device, activity: SharedActivity) -> None:
         self._link = link
         self._device = device
-        self._batch = batch
+        self._activity = activity
         self._built: Engine | None = None
         self._ranks = Ranks()
         self._probe: Probe | None = None
         self._pid = os.getpid()
         self._number = 0
         self._replies: list[messages.Reply] = []
-        self._report: messages.Written | messages.WriteFailed | None = None
-        self._writer: threading.Thread | None = None
+        self._write: BackgroundWrite | None = None
         self._suspend = False
+        self._pause_from: int | None = None
         self._traps: list[int | None] = []
         self._anticipated = False
         self._listen_at = 0.0
@@ -70,8 +72,8 @@ class _Worker:
             else:  # The coordinator asks again when it has heard nothing for a while.
                 for reply in self._replies:
                     self._link.send(reply)
-                if self._report:
-                    self._link.send(self._report)
+                if self._write and self._write.report:
+                    self._link.send(self._write.report)
 
     def _answer(self, command: messages.Command | None) -> None:
         self._replies, began = [], time.monotonic()
@@ -92,8 +94,9 @@ class _Worker:
         reply = messages.Reply(self._number, result, len(self._replies), goes_on)
         self._link.send(reply)
         self._replies.append(reply)
-        if self._writer and isinstance(result, Saved):
-            self._writer.start()  # Only now, so that its hold on the GIL overlaps the round trip.
+        if self._write and isinstance(result, Saved):
+            # Only now, so that its hold on the GIL overlaps the round trip.
+            self._write.start(self._link, self._activity)
 
     def _try(self, command: messages.Command) -> messages.Result:
         try:
@@ -104,7 +107,7 @@ class _Worker:
             if self._probe:
                 self._probe.examine(error)
             result = describe(error)
-        self._batch[0] = -1
+        self._activity.set_batch(None)
         lifetime.flush_output()
         return result
 
@@ -113,7 +116,7 @@ class _Worker:
             case messages.Start():
                 return self._start(command)
             case messages.Execute(workload, replaying, suspend_at):
-                self._engine.moment.replaying = replaying
+                self._engine.moment.replaying, self._pause_from = replaying, command.pause_from
                 if workload.kind is Workload.Kind.RUN_STEP:
                     self._ranks._call_vote()
                     return self._engine.train(workload, suspend_at, self._wants_pause)
@@ -138,11 +141,15 @@ class _Worker:
                 return messages.Damaged(damage)
         settings = recorded(start.config)
         reproducibility = settings.reproducibility
+        if start.probe:  # Or else a kernel's error is raised in some later call, or a later batch.
+            os.environ.setdefault("CUDA_LAUNCH_BLOCKING", "1")
         environment = _environment.prepare(
             self._device, start.threads, reproducibility.deterministic
         )
         if (size := settings.resources.slots_per_trial) > 1:
-            self._ranks = Group(start.rank, size, start.rendezvous, self._device)
+            waiting = self._activity.waiting
+            self._ranks = Group(start.rank, size, start.rendezvous, self._device, waiting)
+            self._activity.follow_collectives(self._ranks._count_collectives)
         sys.breakpointhook = ignore_breakpoint
         if start.probe:
             self._probe = Probe(start.probe, start.rank, self._stop_for_debugger)
@@ -170,11 +177,14 @@ class _Worker:
             time.sleep(_SECONDS_TO_CLEAR_SCREEN)
 
     def _wants_pause(self, batch_idx: int) -> bool:
-        self._batch[0] = batch_idx
+        self._activity.set_batch(batch_idx)
         self._tick()
+        if self._pause_from is not None and batch_idx >= self._pause_from:
+            self._suspend = True
         if self._traps and not self._suspend:
             self._trap(batch_idx)
-        return self._ranks._agree_to_pause(batch_idx, self._suspend, bool(self._traps))
+        is_urgent = bool(self._traps) or self._pause_from is not None
+        return self._ranks._agree_to_pause(batch_idx, self._suspend, is_urgent)
 
     def _trap(self, batch_idx: int | None) -> None:
         if batch_idx in self._traps:
@@ -205,25 +215,17 @@ class _Worker:
             self._anticipated = self._anticipated or self._engine.anticipate_snapshot()
 
     def _save(self, save: messages.Save) -> Saved:
-        if self._writer:
-            self._writer.join()
-        self._engine.moment.replaying = save.replaying
-        snapshot = self._engine.snapshot()
-        self._writer = threading.Thread(target=self._write, args=(save, snapshot), daemon=True)
+        last, self._write = self._write, None
+        if last:
+            last.give_up()
+        if save.again:
+            assert last, "only a write that has begun is tried again"
+            snapshot, seconds = last.snapshot, last.copy_seconds
+        else:
+            self._engine.moment.replaying, began = save.replaying, time.monotonic()
+            snapshot, seconds = self._engine.snapshot(), time.monotonic() - began
+        self._write = BackgroundWrite(save, snapshot, self._ranks.rank, seconds)
         return Saved(save.uuid, self._engine.moment.stop_requested)
-
-    def _write(self, save: messages.Save, snapshot: _snapshot.Snapshot) -> None:
-        path = Path(save.path) / _snapshot.file_name(self._ranks.rank)
-        try:
-            files = {path.name: checkpoints.write_file(path, snapshot.write)}
-            digest = "" if self._ranks.rank else _snapshot.digest(snapshot.state)
-            self._report = messages.Written(save.uuid, digest, files)
-        except OSError as error:
-            failure = Failure("transient", "StorageError", storage_advice(path, error))
-            self._report = messages.WriteFailed(save.uuid, failure)
-        except Exception as error:
-            self._report = messages.WriteFailed(save.uuid, describe(error))
-        self._link.send(self._report)
 
     def _terminate(self) -> messages.Done:
         try:
@@ -252,9 +254,9 @@ def _claim(device: str) -> torch.device:
     return torch.device("cuda:0" if kind == "cuda" else "cpu")
 
 
-def serve(request: messages.Fork, batch: memoryview) -> NoReturn:
+def serve(request: messages.Fork, activity: SharedActivity) -> NoReturn:
     _redirect_output(request.output)
     link = Link(request)
     logging.getLogger("trialog").addHandler(Notices(link))
     logging.getLogger("trialog").propagate = False
-    _Worker(link, _claim(request.device), batch).serve()
+    _Worker(link, _claim(request.device), activity).serve()

@@ -4,9 +4,8 @@ import contextlib
 import faulthandler
 import gc
 import importlib
-import mmap
 import os
-import select
+import selectors
 import shutil
 import signal
 import socket
@@ -22,9 +21,11 @@ import torch
 from attrs import define
 
 from trialog._worker import lifetime, loop
+from trialog._worker.activity import SharedActivity
 from trialog._worker.warming import warm_up
 from trialog_wire.codec import FROM_SERVER, TO_SERVER, pack
 from trialog_wire.messages import Exited, Fork, Forked, FromServer, Kill, Serving, Sweep, ToServer
+from trialog_wire.version import VERSION
 
 # torch would import these in each worker, when it first builds an optimizer or seeds.
 _PRELOAD = (
@@ -42,8 +43,7 @@ _LONGEST_STACK = 60_000
 @define
 class _Child:
     pid: int
-    batch: memoryview
-    """Shared with the worker, so that even a crash has a batch."""
+    activity: SharedActivity
     stack: IO[bytes]
     orders: socket.socket
     """Takes the request that turns a spare into a worker."""
@@ -65,11 +65,14 @@ class _Server:
 
     def serve(self) -> None:
         with contextlib.suppress(ConnectionError):  # What it had sent before is still to be read.
-            self._send(Serving(self._gpus))
+            self._send(Serving(self._gpus, VERSION))
         requests = msgpack.Unpacker()
+        sockets = selectors.PollSelector()  # `select` refuses a descriptor over 1,023.
+        for each in (self._control, self._wake):
+            sockets.register(each, selectors.EVENT_READ)
         while True:
             dying = any(child.kill_at for child in self._children.values())
-            ready, _, _ = select.select([self._control, self._wake], [], [], 0.05 if dying else 0.5)
+            ready = [key.fileobj for key, _ in sockets.select(0.05 if dying else 0.5)]
             if self._wake in ready:
                 self._wake.recv(4096)
             if self._control in ready:
@@ -113,20 +116,24 @@ class _Server:
         self._send(Forked(request.launch, child.pid))
 
     def _fork(self, *, warm: bool) -> _Child:
-        batch = memoryview(mmap.mmap(-1, 8)).cast("q")
-        batch[0] = -1
+        activity = SharedActivity()
         stack = tempfile.TemporaryFile()  # noqa: SIM115
         server, (ours, theirs) = os.getpid(), socket.socketpair()
         if (pid := os.fork()) == 0:
             ours.close()
-            self._become_worker(theirs, server, batch, stack, warm)
+            self._become_worker(theirs, server, activity, stack, warm)
         theirs.close()
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)  # Here too, so that the group exists before any kill.
-        return _Child(pid, batch, stack, ours)
+        return _Child(pid, activity, stack, ours)
 
     def _become_worker(
-        self, orders: socket.socket, server: int, batch: memoryview, stack: IO[bytes], warm: bool
+        self,
+        orders: socket.socket,
+        server: int,
+        activity: SharedActivity,
+        stack: IO[bytes],
+        warm: bool,
     ) -> NoReturn:
         try:
             os.setpgid(0, 0)
@@ -145,7 +152,7 @@ class _Server:
             with orders, orders.makefile("rb") as file:
                 request = TO_SERVER.decode(file.read())
             assert isinstance(request, Fork), request
-            loop.serve(request, batch)
+            loop.serve(request, activity)
         except BaseException:
             stack.write(traceback.format_exc().encode(errors="replace"))
             stack.flush()
@@ -173,8 +180,8 @@ class _Server:
                 del self._children[launch]
                 with child.stack as file:
                     stack = os.pread(file.fileno(), _LONGEST_STACK, 0).decode(errors="replace")
-                batch_idx = child.batch[0] if child.batch[0] >= 0 else None
-                self._send(Exited(launch, os.waitstatus_to_exitcode(status), batch_idx, stack))
+                code, activity = os.waitstatus_to_exitcode(status), child.activity
+                self._send(Exited(launch, code, activity.batch_idx, stack, activity.read()))
 
     def _send(self, message: FromServer) -> None:
         self._control.sendall(pack(FROM_SERVER.encode(message)))

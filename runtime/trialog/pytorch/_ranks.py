@@ -1,10 +1,11 @@
 """The workers of one trial, and what they say to each other."""
 
+import contextlib
 import datetime
 import os
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from trialog.pytorch._interfaces import choose_interface
 
 T = TypeVar("T")
+Waiting = Callable[[], contextlib.AbstractContextManager[None]]
 
 _NO_TIMEOUT = datetime.timedelta(days=20)  # The coordinator decides what is a hang.
 _VOTE_SECONDS = 0.05
@@ -79,8 +81,19 @@ class Ranks:
 class Group(Ranks):
     """Ranks on `torch.distributed`: gloo, and NCCL where each has a GPU of its own."""
 
-    def __init__(self, rank: int, size: int, rendezvous: str, device: torch.device) -> None:
-        self.rank, self.size = rank, size
+    def __init__(
+        self, rank: int, size: int, rendezvous: str, device: torch.device, waiting: Waiting
+    ) -> None:
+        """`waiting` is entered for as long as this rank waits for the others."""
+        self.rank, self.size, self._waiting = rank, size, waiting
+        with waiting():
+            self._join(rendezvous, device)
+        self._next_vote = 0
+        self._stride = 1
+        self._voted_at = 0.0
+
+    def _join(self, rendezvous: str, device: torch.device) -> None:
+        rank, size = self.rank, self.size
         store = dist.FileStore(rendezvous, size)  # type: ignore[attr-defined]
         store.set_timeout(_NO_TIMEOUT)
         store.set(f"place {rank}", f"{socket.gethostname()} {os.environ['CUDA_VISIBLE_DEVICES']}")
@@ -95,23 +108,30 @@ class Group(Ranks):
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=_NO_TIMEOUT
         )
-        self._next_vote = 0
-        self._stride = 1
-        self._voted_at = 0.0
+        world: Any = dist.group.WORLD
+        kinds = ("cpu", "cuda") if apart else ("cpu",)
+        self._backends = [world._get_backend(torch.device(kind)) for kind in kinds]
 
     def allgather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        with self._waiting():
+            dist.all_gather_object(values, value)
         return values
 
     def broadcast(self, value: T) -> T:
         values = [value]
-        dist.broadcast_object_list(values, 0)
+        with self._waiting():
+            dist.broadcast_object_list(values, 0)
         return values[0]
+
+    def _count_collectives(self) -> int:
+        """How many this rank has begun, the trial's own among them. Any thread may ask."""
+        return sum(backend._get_sequence_number_for_group() for backend in self._backends)
 
     def _any(self, flags: list[bool]) -> list[bool]:
         votes = torch.tensor(flags, dtype=torch.uint8)
-        dist.all_reduce(votes, dist.ReduceOp.MAX)
+        with self._waiting():
+            dist.all_reduce(votes, dist.ReduceOp.MAX)
         return votes.bool().tolist()
 
     def _agree_to_pause(self, batch_idx: int, wish: bool, urgent: bool) -> bool:
@@ -122,7 +142,8 @@ class Group(Ranks):
         pace = max(now - self._voted_at, 1e-6) / self._stride
         stride = 1 if urgent else min(int(_VOTE_SECONDS / pace), 2 * self._stride, _LONGEST_STRIDE)
         ballot = torch.tensor([wish, max(stride, 1)])
-        dist.broadcast(ballot, 0)
+        with self._waiting():
+            dist.broadcast(ballot, 0)
         pause, self._stride = ballot.tolist()
         self._next_vote, self._voted_at = batch_idx + self._stride, now
         return bool(pause)
@@ -133,7 +154,8 @@ class Group(Ranks):
             # Widest first, so that each lies at a multiple of its own size.
             bucket.sort(key=torch.Tensor.element_size, reverse=True)
             flat = torch.cat([each.contiguous().view(-1).view(torch.uint8) for each in bucket])
-            dist.broadcast(flat, 0)
+            with self._waiting():
+                dist.broadcast(flat, 0)
             if self.rank:
                 parts = flat.split_with_sizes([each.nbytes for each in bucket])
                 for tensor, part in zip(bucket, parts, strict=True):
@@ -167,7 +189,8 @@ class Group(Ranks):
 
     def _average(self, tensors: list[torch.Tensor]) -> None:
         flat = torch._utils._flatten_dense_tensors(tensors)  # Of one tensor, it is usually a view.
-        dist.all_reduce(flat.div_(self.size))
+        with self._waiting():
+            dist.all_reduce(flat.div_(self.size))
         if flat.data_ptr() != tensors[0].data_ptr():
             torch._foreach_copy_(tensors, torch._utils._unflatten_dense_tensors(flat, tensors))
 

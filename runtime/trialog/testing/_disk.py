@@ -55,6 +55,10 @@ class _OpenFile:
     def read_at(self, offset: int, size: int) -> bytes:
         return bytes(self.data.now[offset : offset + size])
 
+    def is_at(self, path: Path) -> bool:
+        self.disk.before_stat(path)
+        return self.disk.find(path) is self.data
+
     def append(self, data: bytes) -> None:
         self.disk.before_change()
         if self.disk.refusals:
@@ -79,24 +83,52 @@ class _OpenFile:
         pass
 
 
-@define
+@define(eq=False)
 class _Lock:
-    release: Callable[[], None]
+    holders: dict[Path, "_Lock"]
+    path: Path
 
     def retake(self) -> None:
-        pass
+        if self.holders.setdefault(self.path, self) is not self:
+            raise TrialLocked(f"{self.path} is in use by another process.")
 
     def loosen(self) -> None:
         pass
+
+    def release(self) -> None:
+        if self.holders.get(self.path) is self:
+            del self.holders[self.path]
 
 
 class MemoryDisk(Disk):
     def __init__(self, root: _Directory | None = None) -> None:
         self._root = root or _Directory()
-        self._locks: set[Path] = set()
+        self._locks: dict[Path, _Lock] = {}
         self.before_change: Callable[[], None] = lambda: None
         self.refusals = 0
         """The disk is full for this many more writes."""
+        self.stats_until_failure: int | None = None
+        """So many more looks at a path succeed, and then one fails."""
+
+    def before_stat(self, path: Path) -> None:
+        if self.stats_until_failure is not None:
+            self.stats_until_failure -= 1
+            if self.stats_until_failure < 0:
+                self.stats_until_failure = None
+                raise _error(errno.EIO, path)
+
+    def lose_locks(self) -> list[Path]:
+        """As when a lease runs out. Return the files that were locked."""
+        lost = list(self._locks)
+        self._locks.clear()
+        return lost
+
+    def replace_with_copy(self, path: Path) -> None:
+        """As rsync does, while the file's writer has it open."""
+        if isinstance(node := self.find(path), _Data):
+            directory = self._directory(path.parent)
+            directory.now[path.name] = copy = _Data(node.now.copy(), len(node.now))
+            directory.synced[path.name] = copy
 
     def after_crash(self, power_loss: random.Random | None) -> "MemoryDisk":
         """What the next process finds. With no loss of power, the page cache is there too."""
@@ -124,15 +156,16 @@ class MemoryDisk(Disk):
         return MemoryDisk(root)
 
     def open(self, path: Path, *, write: bool = False) -> File:
-        if write and not self.exists(path):
+        if write and self.find(path) is None:
             self._link(path, _Data())
-        node = self._find(path)
+        node = self.find(path)
         if not isinstance(node, _Data):
             raise _error(errno.EISDIR if node else errno.ENOENT, path)
         return _OpenFile(self, node)
 
     def exists(self, path: Path) -> bool:
-        return self._find(path) is not None
+        self.before_stat(path)
+        return self.find(path) is not None
 
     def names(self, folder: Path) -> list[str]:
         return sorted(self._directory(folder).now) if self.exists(folder) else []
@@ -140,7 +173,7 @@ class MemoryDisk(Disk):
     def files(self, folder: Path) -> list[str]:
         found = []
         for name in self.names(folder):
-            is_file = isinstance(self._find(folder / name), _Data)
+            is_file = isinstance(self.find(folder / name), _Data)
             found += [name] if is_file else [f"{name}/{each}" for each in self.files(folder / name)]
         return found
 
@@ -155,14 +188,14 @@ class MemoryDisk(Disk):
             directory.synced = dict(directory.now)
 
     def rename(self, source: Path, target: Path) -> None:
-        replaced = self._find(target)
+        replaced = self.find(target)
         if isinstance(replaced, _Directory) and replaced.now:
             raise _error(errno.ENOTEMPTY, target)
         self.link(source, target)
         del self._directory(source.parent).now[source.name]
 
     def link(self, source: Path, target: Path) -> None:
-        if (node := self._find(source)) is None:
+        if (node := self.find(source)) is None:
             raise _error(errno.ENOENT, source)
         self._link(target, node)
 
@@ -171,26 +204,26 @@ class MemoryDisk(Disk):
     def remove(self, path: Path) -> None:
         if self.exists(path):
             self.before_change()
-            del self._directory(path.parent).now[path.name]
+            self._directory(path.parent).now.pop(path.name, None)
 
     def lock(self, path: Path, what: str) -> Lock:
         if path in self._locks:
             raise TrialLocked(f"{what} is already open in this program. Use that handle.")
         self.open(path, write=True)
-        self._locks.add(path)
-        return _Lock(lambda: self._locks.discard(path))
+        lock = self._locks[path] = _Lock(self._locks, path)
+        return lock
 
     def is_locked(self, path: Path) -> bool:
         return path in self._locks
 
-    def _find(self, path: Path) -> _Node | None:
+    def find(self, path: Path) -> _Node | None:
         node: _Node | None = self._root
         for name in path.parts[1:]:
             node = node.now.get(name) if isinstance(node, _Directory) else None
         return node
 
     def _directory(self, path: Path) -> _Directory:
-        node = self._find(path)
+        node = self.find(path)
         if not isinstance(node, _Directory):
             raise _error(errno.ENOTDIR if node else errno.ENOENT, path)
         return node

@@ -8,7 +8,7 @@ import random
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar, get_args
 
 import trio
 from attrs import Factory, define, evolve, frozen
@@ -20,12 +20,13 @@ from trialog._coordinator.world import World
 from trialog._core.faults import POINTS, FaultPlan, Faults, as_plan
 from trialog._core.schedule import resolve
 from trialog._core.state import State
-from trialog._errors import ConfigError, StorageError, TrialogError
+from trialog._errors import ConfigError, StorageError, TrialLocked, TrialogError
 from trialog._inspect.history import History
 from trialog._store.code import Code, CodeScanner
 from trialog._store.config import StrPath
 from trialog._store.folder import Folder
 from trialog._store.log import LogWriter
+from trialog._store.opening import Opener, Opening
 from trialog.testing._clock import VirtualClock
 from trialog.testing._determinism import seeded_task_order
 from trialog.testing._disk import MemoryDisk
@@ -35,9 +36,12 @@ from trialog.testing._worker import Curve, Model
 T = TypeVar("T")
 
 Scheduler = Callable[[Runtime], Awaitable[T]]
-Outage = Literal["kill", "power loss", "preemption", "full disk"]
+Outage = Literal[
+    "kill", "power loss", "preemption", "full disk", "failed stat", "lost lock", "replaced log"
+]
 
-_OUTAGES: tuple[Outage, ...] = ("kill", "power loss", "power loss", "preemption", "full disk")
+_OUTAGES: tuple[Outage, ...] = (*get_args(Outage), "power loss")
+_MOST_STATS_BEFORE_FAILURE = 12
 _END_THE_COORDINATOR = ("kill-coordinator", "disk-full", "torn-write", "power-loss")
 _TRIALS_THAT_END_IT = 8  # Each end reopens every trial, which for a large sweep would be slow.
 _MOST_ERRORS = 200  # A scheduler that dies of a full disk so often does so by itself.
@@ -126,6 +130,7 @@ class Universe:
                 with _hushed(lambda life=life: life.is_over or self.plan is None):  # type: ignore[misc]
                     results = trio.run(life.live, scheduler, clock=life.clock)
                 starts += 1
+        self.disk.stats_until_failure = None
         folders = (Folder(self.disk, path) for path in self.folders)
         trials = {_key(each.path): History(each) for each in folders if each.holds_trial()}
         return Simulation(results[0], _Histories(trials), self.elapsed, starts)
@@ -201,6 +206,7 @@ class _Life(CodeScanner):
         if self.is_over:
             return
         self._universe.changes += 1
+        chance = self._universe.chance
         match self._universe.outages.get(self._universe.changes):
             case "kill" | "power loss" as outage:
                 self._crash(outage == "power loss")
@@ -209,6 +215,26 @@ class _Life(CodeScanner):
                 self._scheduling.cancel()
             case "full disk":
                 self._disk.refusals = 2
+            case "failed stat":
+                self._disk.stats_until_failure = chance.randrange(_MOST_STATS_BEFORE_FAILURE)
+            case "lost lock":
+                for lock in self._disk.lose_locks():
+                    if chance.random() < 0.75:
+                        self._open_as_second_writer(Folder(self._disk, lock.parent))
+            case "replaced log":
+                for folder in self._universe.folders:
+                    self._disk.replace_with_copy(Folder(self._disk, folder).log)
+                self._disk.replace_with_copy(Path(_JOURNAL))
+
+    def _open_as_second_writer(self, folder: Folder) -> None:
+        """It comes in the middle of whatever the first writer is doing, and leaves at once."""
+        now = _FIRST_SECOND + self.clock.current_time()
+        opener = Opener(self, lambda: now, str, lambda _: None)
+        self._disk.before_change = lambda: None
+        with contextlib.suppress(TrialogError, OSError):
+            if folder.path in self._universe.folders:
+                opener.open(folder, Opening())[0].close()
+        self._disk.before_change = self._before_change
 
     def _crash(self, power_lost: bool) -> None:
         if not self.is_over:
@@ -239,8 +265,8 @@ class _Runtime(Runtime):
 
 def _is_from_storage(error: Exception) -> bool:
     if isinstance(error, ExceptionGroup):
-        return error.split(StorageError)[1] is None
-    return isinstance(error, StorageError)
+        return error.split((StorageError, TrialLocked))[1] is None
+    return isinstance(error, StorageError | TrialLocked)
 
 
 def _key(folder: Path) -> str:

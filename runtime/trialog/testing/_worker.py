@@ -21,12 +21,12 @@ from trialog._core.settings import Settings
 from trialog._errors import InvalidTrial
 from trialog._failures import Reported, describe, injected
 from trialog._store import checkpoints
-from trialog._store.disk import Disk, storage_advice
+from trialog._store.disk import Disk
 from trialog.testing._clock import VirtualClock
 from trialog_wire import messages
 from trialog_wire.codec import pack, unpack
 from trialog_wire.values import plain
-from trialog_wire.workloads import Failure, Saved, Shape, Suspended, Trained, Validated, Workload
+from trialog_wire.workloads import Saved, Shape, Suspended, Trained, Validated, Workload
 
 Curve = Callable[[dict[str, Any], int], float]
 
@@ -68,6 +68,7 @@ class SimulatedWorker:
         self._replies: list[messages.Reply] = []
         self._report: messages.Written | messages.WriteFailed | None = None
         self._suspend = False
+        self._snapshot = b"", ""
         self._rank = 0
         self._state = _State()
         self._built: Settings | None = None
@@ -126,13 +127,16 @@ class SimulatedWorker:
                         await self._trap(trap)
                 return messages.Done()
             case messages.Execute(Workload(Workload.Kind.RUN_STEP) as step, _, suspend_at):
-                return await self._train(step, suspend_at)
+                stops = (each for each in (suspend_at, command.pause_from) if each is not None)
+                return await self._train(step, min(stops, default=None))
             case messages.Execute():
                 return await self._validate()
             case messages.Save(uuid):
-                digest = xxhash.xxh3_128_hexdigest(str(self._state.weight).encode())
-                write = functools.partial(self._write, command, pack(astuple(self._state)), digest)
+                if not command.again:
+                    digest = xxhash.xxh3_128_hexdigest(str(self._state.weight).encode())
+                    self._snapshot = pack(astuple(self._state)), digest
                 seconds = self._model.batch_seconds * 3 * self._chance.random()
+                write = functools.partial(self._write, command, *self._snapshot, seconds)
                 self._clock.at(self._clock.current_time() + seconds, write)
                 return Saved(uuid)
             case messages.Announce() | messages.Terminate():
@@ -205,7 +209,7 @@ class SimulatedWorker:
             raise InvalidTrial(f"The curve returned {value!r:.60}. Make it return a number.")
         return Validated(metrics, 1)
 
-    def _write(self, save: messages.Save, data: bytes, digest: str) -> None:
+    def _write(self, save: messages.Save, data: bytes, digest: str, seconds: float) -> None:
         if not self.is_alive:
             return
         folder = Path(save.path)
@@ -214,10 +218,10 @@ class SimulatedWorker:
             self._disk.write(folder / str(self._rank), data)
             self._disk.sync_folder(folder)
             files = {str(self._rank): xxhash.xxh3_128_hexdigest(data)}
-            self._report = messages.Written(save.uuid, digest, files)
+            self._report = messages.Written(save.uuid, digest, files, save.attempt, seconds)
         except OSError as error:
-            failure = Failure("transient", "StorageError", storage_advice(folder, error))
-            self._report = messages.WriteFailed(save.uuid, failure)
+            failure = checkpoints.write_failure(folder, error)
+            self._report = messages.WriteFailed(save.uuid, failure, save.attempt)
         self._send(self._report, True)
 
     async def _trap(self, batch_idx: int | None) -> None:

@@ -21,7 +21,7 @@ from trialog._coordinator.ray.agent import Agent, GpuHolder
 from trialog._coordinator.switchboard import Switchboard
 from trialog._coordinator.transport import ClosedTransport
 from trialog._coordinator.world import Process, Seat
-from trialog._errors import ConfigError, TrialogError
+from trialog._errors import ConfigError, ProtocolError, TrialogError
 from trialog_wire import messages
 
 _LOOPBACK = "127.0.0.1"
@@ -188,7 +188,7 @@ class RayLauncher:
             while data := await cluster.result(node.agent.read.remote()):
                 node.forks.hear(data)
                 node.changed.ring()
-        except RayError as error:
+        except (RayError, ProtocolError) as error:
             cause = str(error)
         node.lost = f"The Ray node at {node.host} was lost: {cause}"
         del self._nodes[node_id]

@@ -1,0 +1,68 @@
+"""When to add a checkpoint, from what one costs and how often the trial dies."""
+
+import math
+
+from attrs import evolve
+
+from trialog._core.state import Lives, State, Stopwatch
+from trialog_wire.workloads import Position
+
+LONGEST = 600.0
+_SHORTEST = 0.1
+_UNKNOWN_COST = 0.25
+"""A low guess, since it is used only until it has led to the first checkpoint."""
+_REMEMBERED_LIVES = 5
+_REPEATED = 2
+_LEAST_STALL = 5.0
+_STALL_IN_COSTS = 10
+
+
+def young_daly(cost: float, between_failures: float) -> float:
+    """The interval at which checkpoints and repeated work together take the least time."""
+    return min(max(math.sqrt(2 * cost * between_failures), _SHORTEST), LONGEST)
+
+
+def checkpoint_interval(state: State) -> float:
+    """The seconds of unsaved work after which a checkpoint is due."""
+    chosen, lives = state.settings.recovery.checkpoint_interval, state.lives
+    if chosen != "auto":
+        return chosen or math.inf
+    if not lives.ended:
+        return LONGEST
+    # The current life counts too, so that the interval grows again once the failures stop.
+    running = sum(lives.ended) + lives.current.read(state.worked_at)
+    return young_daly(state.checkpoint_seconds or _UNKNOWN_COST, running / len(lives.ended))
+
+
+def urgent_save(state: State, start: Position, saved: Position) -> int | None:
+    """The batch count at which a trial that gets nowhere must save, whatever the interval.
+
+    Its worker began at `start` and last saved at `saved`. Any work beyond `saved` is enough where
+    the count is that of `saved` itself.
+    """
+    if not state.settings.recovery.checkpoint_interval:
+        return None
+    if saved == start and state.lives.unsaved >= _REPEATED:
+        return saved.batches
+    # A long batch or validation may fit in a life only if nothing has to be repeated before it.
+    streak = state.streak
+    is_killed_again = streak.count >= _REPEATED and streak.last and streak.last.kind == "exit"
+    return streak.furthest if is_killed_again and saved.batches < streak.furthest else None
+
+
+def stall_seconds(state: State) -> float:
+    """How long a write may last before it is taken to have stalled."""
+    chosen = state.settings.recovery.checkpoint_interval
+    unknown = LONGEST if chosen == "auto" else chosen or LONGEST
+    return max(_STALL_IN_COSTS * state.checkpoint_seconds or unknown, _LEAST_STALL)
+
+
+def after_death(lives: Lives, time: float) -> Lives:
+    ended = (*lives.ended, lives.current.read(time))[-_REMEMBERED_LIVES:]
+    return Lives(ended, Stopwatch(), 0, lives.unsaved + (lives.commits == 0))
+
+
+def after_commit(lives: Lives) -> Lives:
+    """An urgent save alone does not show that the next life could do without one."""
+    was_urgent = lives.commits == 0 and lives.unsaved >= _REPEATED
+    return evolve(lives, commits=lives.commits + 1, unsaved=lives.unsaved if was_urgent else 0)

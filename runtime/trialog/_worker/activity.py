@@ -1,0 +1,53 @@
+"""What a worker is doing, in memory that its server can still read after a crash or a hang."""
+
+import contextlib
+import mmap
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from trialog_wire import messages
+
+_BATCH, _WRITING, _WAITING, _COLLECTIVES = range(4)
+_COUNT_SECONDS = 0.05
+
+
+class SharedActivity:
+    """The server makes one before it forks the worker."""
+
+    def __init__(self) -> None:
+        self._cells = memoryview(mmap.mmap(-1, 4 * 8)).cast("q")
+        self.set_batch(None)
+
+    @property
+    def batch_idx(self) -> int | None:
+        return self._cells[_BATCH] if self._cells[_BATCH] >= 0 else None
+
+    def read(self) -> messages.Activity:
+        cells = self._cells
+        return messages.Activity(bool(cells[_WRITING]), bool(cells[_WAITING]), cells[_COLLECTIVES])
+
+    def set_batch(self, batch_idx: int | None) -> None:
+        self._cells[_BATCH] = -1 if batch_idx is None else batch_idx
+
+    def set_writing(self, is_writing: bool) -> None:
+        self._cells[_WRITING] = is_writing
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around a call that returns only when the other ranks have made it too."""
+        self._cells[_WAITING] += 1
+        try:
+            yield
+        finally:
+            self._cells[_WAITING] -= 1
+
+    def follow_collectives(self, count: Callable[[], int]) -> None:
+        """A thread copies the count, since the trial may call `torch.distributed` by itself."""
+
+        def follow() -> None:
+            while True:
+                self._cells[_COLLECTIVES] = count()
+                time.sleep(_COUNT_SECONDS)
+
+        threading.Thread(target=follow, daemon=True).start()

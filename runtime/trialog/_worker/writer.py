@@ -1,0 +1,68 @@
+"""Writes a worker's snapshots in the background."""
+
+import contextlib
+import errno
+import threading
+import time
+from pathlib import Path
+
+from trialog._failures import describe
+from trialog._store import checkpoints
+from trialog._worker.activity import SharedActivity
+from trialog._worker.link import Link
+from trialog.pytorch import _snapshot
+from trialog_wire import messages
+
+Report = messages.Written | messages.WriteFailed
+
+
+class BackgroundWrite:
+    """One try at one rank's file of a checkpoint, on a thread of its own."""
+
+    def __init__(
+        self, save: messages.Save, snapshot: _snapshot.Snapshot, rank: int, copy_seconds: float
+    ) -> None:
+        self.snapshot = snapshot
+        self.copy_seconds = copy_seconds
+        self.report: Report | None = None
+        self._save = save
+        self._rank = rank
+        self._file: checkpoints.HashingWriter | None = None
+        self._given_up = False
+
+    def start(self, link: Link, activity: SharedActivity) -> None:
+        def run() -> None:
+            self.report = self._write()
+            if not self._given_up:
+                activity.set_writing(False)
+                link.send(self.report)
+
+        activity.set_writing(True)
+        threading.Thread(target=run, daemon=True).start()
+
+    def give_up(self) -> None:
+        """Do not wait for the thread, since the disk may never answer it."""
+        self._given_up = True
+        if self._file:
+            self._file.error = OSError(errno.ECANCELED, "A later write took its place")
+
+    def _write(self) -> Report:
+        save, began = self._save, time.monotonic()
+        path = Path(save.path) / _snapshot.file_name(self._rank)
+        try:
+            files = {path.name: checkpoints.write_file(path, self._fill)}
+            digest = "" if self._rank else _snapshot.digest(self.snapshot.state)
+        except OSError as error:
+            failure = checkpoints.write_failure(path, error)
+        except Exception as error:
+            failure = describe(error)
+        else:
+            seconds = self.copy_seconds + time.monotonic() - began
+            return messages.Written(save.uuid, digest, files, save.attempt, seconds)
+        with contextlib.suppress(OSError):  # On a full disk, the log needs the room at once.
+            path.unlink()
+        return messages.WriteFailed(save.uuid, failure, save.attempt)
+
+    def _fill(self, file: checkpoints.HashingWriter) -> None:
+        self._file = file
+        self.snapshot.write(file)

@@ -1,0 +1,24 @@
+"""What a coordinator and its workers must have in common."""
+
+import zlib
+
+import attrs
+
+from trialog_wire import messages, workloads
+
+RELEASE = "0.1.0"
+
+
+def _outline() -> bytes:
+    """Every class and field of the messages, so that no change to them goes unnoticed."""
+    classes = [*vars(messages).values(), *vars(workloads).values()]
+    return repr(
+        [
+            (each.__name__, *attrs.fields_dict(each))
+            for each in classes
+            if isinstance(each, type) and each.__module__.startswith("trialog") and attrs.has(each)
+        ]
+    ).encode()
+
+
+VERSION = f"{RELEASE}+{zlib.crc32(_outline()):08x}"
