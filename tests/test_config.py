@@ -179,7 +179,7 @@ def test_defaults_are_filled_in_and_an_empty_key_takes_its_default(load, tmp_pat
     config = load(BASE + "name:\nhyperparameters:\nrecovery:\n")
     assert config == load(BASE)
     assert (config.name, config.root) == ("mnist", tmp_path.resolve())
-    assert config.to_dict()["recovery"]["checkpoint_interval"] == 600
+    assert config.to_dict()["recovery"]["checkpoint_interval"] == "auto"
     assert Config.from_dict(config.to_dict(), tmp_path) == config
 
 

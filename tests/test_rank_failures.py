@@ -50,6 +50,21 @@ def test_a_dead_raising_or_stopped_rank_is_named_and_all_restart(runtime, calm, 
     assert results(scene.folder) == results(calm)
 
 
+# As under NCCL, the call returns at once and the rank waits elsewhere, with no sign in its stack.
+AHEAD = "torch.distributed.all_reduce(torch.ones(1), async_op=True); threading.Event().wait()"
+
+
+@pytest.mark.parametrize("stuck", [0, 1])
+def test_the_rank_that_is_behind_is_blamed_for_a_hang(runtime, scene, stuck):
+    config = {"entrypoint": "cued:Cued", "recovery.hang_timeout": 2, "max_restarts": 0}
+    act = f"exec('loop_forever()' if self.context.distributed.rank == {stuck} else {AHEAD!r})"
+    (scene.cues / "always-1").write_text(act)
+    with pytest.raises(trialog.TrialFailed) as raised:
+        run(runtime, scene.folder, scene.config(PAIR | config))
+    assert raised.value.failure.rank == stuck
+    assert "loop_forever" in raised.value.failure.traceback
+
+
 def test_invalid_hyperparameters_on_one_rank_end_the_trial(runtime, tmp_path):
     scene = Scene(tmp_path)
     scene.cue(5, "raise trialog.InvalidHP('too wide')")

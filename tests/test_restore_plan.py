@@ -169,3 +169,9 @@ def test_a_suspended_step_is_compared_as_far_as_it_got():
     assert (
         divergence(logged, Suspended(batches_done=2, batch_metrics=losses([0.5, 1]))).batch_idx == 1
     )
+
+
+def test_a_later_suspension_is_compared_from_its_first_row():
+    logged = events.WorkloadSuspended(PaperTrial().next("T9"), Suspended(4, losses([3, 4]), 2))
+    assert divergence(logged, Suspended(4, losses([1, 2, 3, 4]))) is None
+    assert divergence(logged, Suspended(4, losses([1, 2, 3, 5]))).batch_idx == 3

@@ -5,7 +5,8 @@ import pytest
 import trialog
 from embedding import asked, contents, preempt_at, slow, troubled, workers
 from support import noisy
-from trialog import workload
+from trialog import testing, workload
+from trialog_wire.codec import EVENTS
 
 STEP, VALIDATION, CHECKPOINT = "RUN_STEP", "COMPUTE_VALIDATION_METRICS", "CHECKPOINT_MODEL"
 
@@ -121,3 +122,21 @@ def test_the_interceptor_gives_only_the_response_to_its_last_workload():
     next(interceptor.send(train(1)))
     with pytest.raises(trialog.TrialogError, match="no response yet"):
         interceptor.result()
+
+
+def test_a_later_drive_reads_only_its_own_part_of_the_log(monkeypatch):
+    decoded, decode = [], EVENTS.decode
+
+    async def scheduler(runtime):
+        config = {"entrypoint": "a:B", "searcher": {"max_length": 2000}, "scheduling_unit": 1}
+        async with runtime.open_trial("a", config) as trial:
+            first = await trial.drive(testing.TrainAndValidate(2))
+            await trial.run(1500)
+            await trial.drive(testing.TrainAndValidate(3))
+            monkeypatch.setattr(EVENTS, "decode", lambda *a: decoded.append(a) or decode(*a))
+            await trial.drive(testing.TrainAndValidate(1), "another")
+            return first, await trial.drive(testing.TrainAndValidate(3))
+
+    first, again = testing.simulate(scheduler, batch_seconds=0.001).result
+    assert (again[0][:2], len(again[0])) == (first[0], 3)
+    assert len(decoded) < 1000

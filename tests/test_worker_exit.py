@@ -1,5 +1,7 @@
 """A worker that is no longer needed ends as a Python program would."""
 
+import pytest
+
 from disturbances import wait_until_gone
 from support import run
 
@@ -30,3 +32,21 @@ def test_programs_that_the_trial_started_end_with_it(runtime, scene):
 def test_a_trial_may_replace_stdout_with_a_bare_writer(runtime, scene):
     scene.cue(0, "import sys; sys.stdout = type('Tee', (), {'write': len})()")
     assert run(runtime, scene.folder, scene.config(), until=2).restarts == 0
+
+
+LEAKS = {
+    "a process": "import multiprocessing as m; m.Process(target=loop_forever).start()",
+    "executors": (
+        "from concurrent import futures as f; self.pools = f.ProcessPoolExecutor(1), "
+        "f.ThreadPoolExecutor(); [each.submit(time.sleep, 600) for each in self.pools]"
+    ),
+}
+
+
+@pytest.mark.parametrize("leak", LEAKS.values(), ids=LEAKS)
+def test_what_the_trial_left_running_does_not_hold_up_the_end(runtime, scene, caplog, leak):
+    scene.cue(0, leak)
+    scene.cue(1, "import atexit; atexit.register(print, 'its own exit handlers ran')")
+    run(runtime, scene.folder, scene.config({"recovery.hang_timeout": 0}), until=2)
+    assert "left a process or an executor running" in caplog.text
+    assert "handlers ran" in (scene.folder / "logs" / "worker.log").read_text()

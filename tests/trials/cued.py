@@ -21,7 +21,8 @@ class Cued(Noisy):
     """On each arrival at a point, it runs and removes the first line of the file `do-POINT`.
 
     The points are a batch's index, `build`, `load`, `shutdown`, and `validation-N`, `save-N` and
-    `saved-N` after N batches. Noisy's own cues work at all of them.
+    `saved-N` after N batches. Noisy's own cues work at all of them, and the file `always-POINT` is
+    run by every rank on every arrival.
     """
 
     pace = 0
@@ -40,6 +41,8 @@ class Cued(Noisy):
             statement, _, rest = script.read_text().partition("\n")
             script.write_text(rest)
             exec(statement, globals() | {"self": self})
+        if (always := script.with_name(f"always-{point}")).exists():
+            exec(always.read_text(), globals() | {"self": self})
         super().obey_cues(point)
 
 

@@ -202,7 +202,8 @@ class Incarnation:
         self.worker.ask(messages.Terminate())
         try:
             while not isinstance(news := await self.worker.listen(math.inf), messages.Reply):
-                pass
+                if isinstance(news, messages.Notice):
+                    self._ledger.warn_once(news.text)
         except WorkerLost as lost:
             if lost.failure.kind == "hang":
                 _log.warning("The worker hung as it shut down:\n%s", lost.failure.traceback)

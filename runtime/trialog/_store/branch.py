@@ -14,7 +14,7 @@ from trialog._core.state import Checkpoint, State
 from trialog._errors import ConfigError
 from trialog._store.checkpoints import commit_of, damage, warn_of_damage
 from trialog._store.code import read_recorded
-from trialog._store.disk import writing
+from trialog._store.disk import storage_errors, writing
 from trialog._store.folder import Folder
 from trialog._store.log import create_log
 from trialog._store.opening import Opener, overridden
@@ -205,7 +205,7 @@ def _link(source: Folder, target: Folder, checkpoint: Checkpoint, temporary: boo
     disk = target.disk
     original, linked = source.checkpoint(checkpoint.uuid), target.checkpoint(checkpoint.uuid)
     link = disk.refer if temporary and not source.is_locked() else disk.link
-    with writing(linked):
+    with storage_errors("use", linked):
         disk.ensure_folder(linked)
         for name in checkpoint.files:
             try:
