@@ -1,4 +1,4 @@
-"""Useful work with the worker killed every 15 s and a checkpoint each second."""
+"""Useful work under kills: every 15 s with a checkpoint each second, and every 3 s with none."""
 
 import contextlib
 import json
@@ -23,18 +23,25 @@ def measure(effort: Effort, scratch: Path) -> Iterator[Figure]:
     kills, gap = (1, 5.0) if effort.quick else (2, 15.0)
 
     sample = finished(scratch, TRIALOG, evolve(_JOB, batches=100 if effort.quick else 1000))
-    batches = 1.1 * kills * gap * _rate(sample)
-    job = evolve(_JOB, batches=PERIOD * max(1, round(batches / PERIOD)))
-    calm, struck = list[Run](), list[Run]()
-    for runs, blows in effort.turns([(calm, 0), (struck, kills)]):
-        with _under_fire(scratch, TRIALOG, job, blows, gap) as run:
-            run.finish()
-        runs.append(run)
-    shares = [100 * _rate(b) / _rate(a) for a, b in zip(calm, struck, strict=True)]
-    yield Figure("useful work, against an undisturbed run", shares, "%", at_least=90)
-    survived = [len({stamp.pid for stamp in run.stamps()}) - 1 for run in struck]
-    yield Figure("kills that it survived", survived, at_least=kills)
-    yield Figure("digests that differ", [len(set(map(_digest, calm + struck))) - 1], at_most=0)
+    often, by_default = 2 if effort.quick else 8, evolve(_JOB, save_seconds=0)
+    for label, job, blows, seconds, target in (
+        (" with default settings and a kill every 3 s", by_default, often, 3.0, 85),
+        ("", _JOB, kills, gap, 90),
+    ):
+        periods = round(1.1 * blows * seconds * _rate(sample) / PERIOD)
+        sized, calm, struck = evolve(job, batches=PERIOD * max(1, periods)), [], []
+        for runs, count in effort.turns([(calm, 0), (struck, blows)]):
+            with _under_fire(scratch, TRIALOG, sized, count, seconds) as run:
+                run.finish()
+            runs.append(run)
+        shares = [100 * _rate(b) / _rate(a) for a, b in zip(calm, struck, strict=True)]
+        yield Figure(
+            f"useful work{label}, against an undisturbed run", shares, "%", at_least=target
+        )
+        survived = [len({stamp.pid for stamp in run.stamps()}) - 1 for run in struck]
+        yield Figure(f"kills that it survived{label}", survived, at_least=blows)
+        digests = set(map(_digest, calm + struck))
+        yield Figure(f"digests that differ{label}", [len(digests) - 1], at_most=0)
     shares = [100 * _rate(run) / _rate_between_kills(run) for run in struck]
     yield Figure(f"useful work: {TRIALOG}", shares, "%")
 

@@ -1,32 +1,26 @@
 """A trial as it lives in one worker: restored, caught up with the log, then working."""
 
-import contextlib
-import functools
 import itertools
 import logging
 import math
 import uuid as uuids
 from collections.abc import Callable
-from pathlib import Path
 from typing import NoReturn
 
 import trio
 from attrs import Factory, evolve, frozen
 
+from trialog._coordinator.checkpointer import Checkpointer
 from trialog._coordinator.ledger import Ledger
-from trialog._coordinator.worker import Worker, WorkerLost
+from trialog._coordinator.worker import Setback, Worker, WorkerLost
 from trialog._coordinator.world import World
-from trialog._coordinator.writes import Write, Writes
-from trialog._core import intervals, restarts
+from trialog._coordinator.writes import Write
+from trialog._core import intervals
 from trialog._core.bursts import logged_bursts, next_step
 from trialog._core.faults import FaultPlan
 from trialog._core.parsing import unparse
 from trialog._core.restore import Plan, divergence, position_after, rows_between
-from trialog._core.retention import expired
 from trialog._core.schedule import numbered
-from trialog._core.state import Checkpoint
-from trialog._errors import CheckpointUnwritable, StorageError
-from trialog._store import checkpoints
 from trialog_wire import events, messages
 from trialog_wire.workloads import (
     RUNTIME,
@@ -41,17 +35,7 @@ from trialog_wire.workloads import (
 
 Worked = Trained | Suspended | Validated
 
-_QUICK_TRIES = 2
-_STALLED = Failure("transient", checkpoints.REFUSED, "The write of a checkpoint has stalled.")
-
 _log = logging.getLogger("trialog")
-
-
-class Setback(Exception):
-    """The worker cannot go on, and the log says why. With no failure, it is not to blame."""
-
-    def __init__(self, failure: Failure | None = None) -> None:
-        self.failure = failure
 
 
 @frozen
@@ -89,12 +73,13 @@ class Incarnation:
         self.batches_seen = plan.start.batches
         self.caught_up = False
         self._diverged = False
-        self._writes = Writes(plan.start)
+        self._checkpointer = Checkpointer(
+            world, ledger, worker, plan.start, self._ask, self._listen
+        )
+        self._writes = self._checkpointer.writes
         self._timed_until = 0.0
-        self._reports: dict[int, messages.Written | messages.WriteFailed] = {}
         self._latest: Workload | None = None
         self._has_callbacks = False
-        self._unannounced: str | None = None
 
     @property
     def is_current(self) -> bool:
@@ -126,7 +111,7 @@ class Incarnation:
         )
         ready = await self._ask(start)
         if checkpoint and isinstance(ready, messages.Damaged):
-            await self._pass_over(checkpoint, ready.reason)
+            await self._checkpointer.pass_over(checkpoint, ready.reason)
             raise Setback
         assert isinstance(ready, messages.Ready), ready
         _warn_if_changed(dict(state.environment or ready.environment), ready.environment)
@@ -156,7 +141,8 @@ class Incarnation:
                 await self._repeat(answer, more)
             await self._rewrite_if_pending()
         if self._diverged:
-            await self._save_if_moved(automatic=False)
+            if self.position != self._writes.saved:
+                await self._begin_saving(automatic=False)
             await self._see_write_out()
         self.caught_up = True
 
@@ -176,23 +162,13 @@ class Incarnation:
 
     async def save(self, *, even_if_fresh: bool = False) -> None:
         """Return once a checkpoint of where the worker is has been committed."""
-        if even_if_fresh:
+        if self.position != self._writes.saved or even_if_fresh:
             await self._begin_saving(automatic=False)
-        await self._save_if_moved(automatic=False)
         await self.settle()
 
     async def settle(self) -> None:
         """Wait for the last checkpoint to be committed, and run the hooks that follow it."""
-        await self._finish_writing()
-        while write := self._writes.current:
-            await self._write_again(write)
-            await self._finish_writing()
-            if write.failure and not await self._wait_to_try_again():
-                raise CheckpointUnwritable(
-                    f"{write.failure.message} What was logged is safe, and whatever no checkpoint "
-                    "holds is done again when the trial goes on.",
-                    write.failure,
-                )
+        await self._checkpointer.insist(self._is_hurried)
         await self._announce()
 
     async def terminate(self) -> None:
@@ -215,56 +191,29 @@ class Incarnation:
         writes, urgent = self._writes, self._urgent_save()
         if urgent is not None and self.position.batches >= urgent and self.position != writes.saved:
             await self._begin_saving(automatic=True)
-            await self._finish_writing(may_stall=False)  # Another batch could cost it its life.
+            # The worker may not live through another batch, so the write comes first.
+            await self._checkpointer.finish(may_stall=False)
         elif self._seconds_to_attention() <= 0:
             write = writes.current
             if writes.is_overdue(self._ledger.state) and self.position != writes.saved:
                 await self._begin_saving(automatic=True)
             elif write and write.failure:
-                await self._write_again(write)
+                await self._checkpointer.write_again(write)
             else:
                 writes.unsaved_seconds = 0.0
         await self._announce()
-
-    async def _save_if_moved(self, *, automatic: bool) -> None:
-        if self.position != self._writes.saved:
-            await self._begin_saving(automatic=automatic)
 
     async def _begin_saving(self, *, automatic: bool) -> None:
         if self.is_current:
             workload = numbered(self._ledger.state, Workload.Kind.CHECKPOINT_MODEL, origin=RUNTIME)
             await self._checkpoint(workload, automatic)
         else:  # Behind the end of the log there is no place for a workload.
-            await self._snapshot(Write(self._new_uuid(), self.position, automatic), replaying=True)
+            await self._snapshot_behind(Write(self._new_uuid(), self.position, automatic))
 
     async def _see_write_out(self) -> None:
         """As `settle`, for when the trial can go on without the checkpoint."""
-        await self._finish_writing()
+        await self._checkpointer.finish()
         await self._announce()
-
-    async def _finish_writing(self, *, may_stall: bool = True) -> None:
-        """Return once the write is committed, or has failed and been tried again."""
-        while write := self._writes.current:
-            if write.failure and write.tries >= _QUICK_TRIES:
-                return
-            if write.failure:
-                await self._write_again(write)
-            patience = self._writes.seconds_to_stall(self._ledger.state) if may_stall else math.inf
-            deadline = trio.current_time() + patience
-            while self._writes.current and not write.failure:
-                if (left := round(deadline - trio.current_time(), 6)) > 0:
-                    await self._listen(left)
-                else:
-                    self._note_refusal(write, _STALLED)
-
-    async def _wait_to_try_again(self) -> bool:
-        """Return False if it is time to give up."""
-        if (failures := self._writes.failures) > self._ledger.state.settings.max_restarts:
-            return False
-        deadline = trio.current_time() + restarts.backoff(failures)
-        while not self._is_hurried() and await self.worker.bell.wait_until(deadline):
-            pass
-        return not self._is_hurried()
 
     async def _repeat(self, answer: events.Answer, more: int) -> None:
         goal = position_after(answer)
@@ -301,40 +250,20 @@ class Incarnation:
     async def _rewrite_if_pending(self) -> None:
         pending = self._ledger.state.pending
         if pending and pending.position == self.position:
-            write = Write(pending.uuid, self.position, pending.automatic)
-            await self._snapshot(write, replaying=True)
+            await self._snapshot_behind(Write(pending.uuid, self.position, pending.automatic))
             await self._see_write_out()
 
     async def _checkpoint(self, workload: Workload, automatic: bool = False) -> Response:
         await self._see_write_out()
         self._ledger.append(events.WorkloadIssued(workload))
         write = Write(self._new_uuid(), self.position, automatic)
-        saved = await self._snapshot(write, self._manner.rehearsal, workload)
+        saved = await self._checkpointer.snapshot(write, self._manner.rehearsal, workload)
         return self._complete(workload, saved)
 
-    async def _snapshot(
-        self, write: Write, replaying: bool, workload: Workload | None = None
-    ) -> Saved:
-        if workload is None:
-            await self._see_write_out()
-        self._writes.current = None  # Even a snapshot that fails overwrites the last one.
-        saved = await self._ask(self._next_try(write, replaying), workload)
-        assert isinstance(saved, Saved), saved
-        self._writes.begin(write)
-        return saved
-
-    async def _write_again(self, write: Write) -> None:
-        with contextlib.suppress(StorageError):  # If it cannot be made anew, the write says why.
-            self._ledger.folder.prepare_launch(self.worker.scratch.name)
-        await self._ask(evolve(self._next_try(write, replaying=True), again=True))
-        self._writes.begin(write)
-
-    def _next_try(self, write: Write, replaying: bool) -> messages.Save:
-        self._writes.attempt += 1
-        return messages.Save(write.uuid, str(self._draft()), replaying, self._writes.attempt)
-
-    def _draft(self) -> Path:
-        return self.worker.scratch / str(self._writes.attempt)
+    async def _snapshot_behind(self, write: Write) -> None:
+        """For a checkpoint that has no new workload in the log."""
+        await self._see_write_out()
+        await self._checkpointer.snapshot(write, True, None)
 
     def _note(self, workload: Workload, result: Worked) -> Response | None:
         if not isinstance(result, Suspended):
@@ -355,7 +284,7 @@ class Incarnation:
         return response
 
     async def _announce(self) -> None:
-        uuid, self._unannounced = self._unannounced, None
+        uuid, self._checkpointer.unannounced = self._checkpointer.unannounced, None
         if uuid and self._has_callbacks:
             await self._ask(messages.Announce(uuid, str(self._ledger.folder.checkpoint(uuid))))
 
@@ -395,14 +324,12 @@ class Incarnation:
             self._writes.unsaved_seconds += is_work * (self._timed_until - began)
         if isinstance(reply, Failure):
             if self.worker.is_in_step:
-                await self._finish_writing()
+                await self._checkpointer.finish()
             self._fail(workload, reply)
         return reply
 
     async def _listen(self, seconds: float) -> messages.Result | None:
-        write = self._writes.current
-        if write and not write.failure and (report := self._reports.get(self._writes.attempt)):
-            await self._commit(write, report)
+        if await self._checkpointer.act_on_report():
             return None
         try:
             news = await self.worker.listen(seconds)
@@ -417,73 +344,9 @@ class Incarnation:
             case messages.Notice(text):
                 self._ledger.warn_once(text)
             case messages.Written() | messages.WriteFailed():
-                self._reports[news.attempt] = news  # It may overtake the answer to its Save.
+                self._checkpointer.hear(news)
         self._ledger.sync_soon()
         return None
-
-    async def _commit(self, write: Write, report: messages.Written | messages.WriteFailed) -> None:
-        self._reports.clear()
-        outcome: dict[str, int] | Failure
-        if isinstance(report, messages.WriteFailed):
-            outcome = report.failure
-        else:
-            outcome = await self._world.offload(lambda: self._move_into_place(write.uuid)) or {}
-        if isinstance(outcome, Failure):
-            if outcome.type != checkpoints.REFUSED:
-                self._ledger.append(events.CheckpointFailed(write.uuid, outcome))
-                raise Setback(outcome)
-            with contextlib.suppress(StorageError):  # The log may need the room.
-                await self._world.offload(lambda: self._world.disk.remove(self._draft()))
-            self._note_refusal(write, outcome)
-            return
-        assert isinstance(report, messages.Written), report
-        self._ledger.append(
-            events.CheckpointCommitted(
-                write.uuid,
-                write.position,
-                report.digest,
-                report.files,
-                outcome,
-                report.seconds,
-                write.automatic,
-            )
-        )
-        self._writes.succeed()
-        self._unannounced = write.uuid
-        await self._drop(
-            [events.CheckpointDropped(each.uuid) for each in expired(self._ledger.state)]
-        )
-
-    def _move_into_place(self, uuid: str) -> dict[str, int] | Failure:
-        self._ledger.check()  # Another writer may have committed a checkpoint of this name.
-        try:
-            return self._ledger.folder.commit(self._draft(), uuid)
-        except OSError as error:
-            return checkpoints.write_failure(self._ledger.folder.checkpoint(uuid), error)
-
-    def _note_refusal(self, write: Write, failure: Failure) -> None:
-        self._ledger.append(events.CheckpointFailed(write.uuid, failure, fatal=False))
-        self._writes.fail(write, failure)
-        if self._writes.failures == 1:
-            _log.warning("%s The checkpoint will be tried again.", failure.message)
-
-    async def _pass_over(self, checkpoint: Checkpoint, damage: str) -> None:
-        path = self._ledger.folder.checkpoint(checkpoint.uuid)
-        lack = await self._world.offload(
-            lambda: checkpoints.missing(self._world.disk, path, checkpoint.files, checkpoint.sizes)
-        )
-        drop = events.CheckpointDropped(checkpoint.uuid, lack or damage)
-        checkpoints.warn_of_damage(path, drop)
-        await self._drop([drop])
-
-    async def _drop(self, drops: list[events.CheckpointDropped]) -> None:
-        for drop in drops:
-            self._ledger.append(drop)
-        await self._ledger.seal()
-        for drop in drops:
-            if not drop.may_turn_up:
-                path = self._ledger.folder.checkpoint(drop.uuid)
-                await self._world.offload(functools.partial(self._world.disk.remove, path))
 
     def _fail(self, workload: Workload | None, failure: Failure) -> NoReturn:
         self._ledger.append(events.WorkloadFailed(workload, failure))

@@ -9,10 +9,10 @@ from typing import TypeVar
 import trio
 
 from trialog._coordinator.bell import Bell
-from trialog._coordinator.incarnation import Incarnation, Manner, Setback
+from trialog._coordinator.incarnation import Incarnation, Manner
 from trialog._coordinator.ledger import Ledger
 from trialog._coordinator.slots import Claim, Slots
-from trialog._coordinator.worker import Worker
+from trialog._coordinator.worker import Setback, Worker
 from trialog._coordinator.world import World
 from trialog._core import restarts
 from trialog._core.restore import restore_plan

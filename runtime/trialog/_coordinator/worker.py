@@ -30,6 +30,13 @@ class WorkerLost(Exception):
         self.failure = failure
 
 
+class Setback(Exception):
+    """The worker cannot go on, and the log says why. With no failure, it is not to blame."""
+
+    def __init__(self, failure: Failure | None = None) -> None:
+        self.failure = failure
+
+
 @define(eq=False)
 class _Rank:
     index: int
