@@ -18,7 +18,9 @@ class Agent:
     def __init__(self) -> None:
         # Ray hides every GPU from an actor that holds none. Each worker is told its own.
         visible = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
-        self._server = Spawned(environment=visible)
+        # Ranks on several machines listen on the interface that has this address.
+        node = {"TRIALOG_NODE_ADDRESS": ray.util.get_node_ip_address()}
+        self._server = Spawned(environment=visible | node)
 
     def problem(self, scratch: str, address: str) -> str | None:
         """Why a worker could not work here, if it could not."""
