@@ -1,10 +1,11 @@
-"""The Slurm script and the Kubernetes Job of docs/clusters.md, under the signals each sends."""
+"""The Slurm script and the Kubernetes Job of docs/clusters.md, under the signals each sends.
+
+Slurm is only a stand-in here. test_slurm.py has the real one.
+"""
 
 import contextlib
-import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,34 +14,29 @@ from pathlib import Path
 import pytest
 
 import trialog
-from disturbances import Scene, signal_all, tree, wait_until_gone
-from support import CHECKOUT, TRIALS, events, results, run, wait_for
+from disturbances import signal_all, tree, wait_until_gone
+from job_files import FILES, PAGE, WARNING, Project
+from support import events, results, run, wait_for
 from trialog._store.config import parse_value
 
-PAGE = (CHECKOUT / "docs" / "clusters.md").read_text()
-FILES = dict(re.findall(r'title="(.+)"\n((?:.*\n)*?)```', PAGE))
-WARNING = signal.Signals["SIG" + re.search(r"--signal=(\w+)@", FILES["train.sbatch"])[1]]
 SBATCH = "bash", "train.sbatch"
-STAND_INS = {"srun": 'exec "$@"', "scontrol": 'echo "$@" >> scontrol.log'}
+JOB_SPEC = parse_value(FILES["job.yaml"], "job.yaml")["spec"]
+POD = JOB_SPEC["template"]["spec"]
 
 
-class Job(Scene):
+class Job(Project):
     def __init__(self, path):
         super().__init__(path)
-        self.project, self.folder = path, path / "runs" / "train"
-        for name in ("noisy.py", "cued.py"):
-            shutil.copy(TRIALS / name, path)
-        (path / "config.yaml").write_text(json.dumps(self.config().to_dict()))
-        (path / "train.sbatch").write_text(FILES["train.sbatch"])
-        for name, script in STAND_INS.items():
-            (path / name).write_text(f"#!/bin/sh\n{script}\n")
-            (path / name).chmod(0o755)
+        self.folder = self.runs / "train"
+        self.variables = {"SLURM_JOB_ID": "train", "SLURM_ARRAY_JOB_ID": ""}
+        (path / "scontrol").write_text('#!/bin/sh\necho "$@" >> scontrol.log\n')
+        (path / "scontrol").chmod(0o755)
 
     @contextlib.contextmanager
     def started(self, command):
-        path = os.pathsep.join([str(self.project), str(Path(sys.executable).parent), os.defpath])
-        environment = os.environ | {"PATH": path, "SLURM_JOB_ID": "train"}
-        with subprocess.Popen(command, cwd=self.project, env=environment) as process:
+        path = os.pathsep.join([str(self.path), str(Path(sys.executable).parent), os.defpath])
+        environment = os.environ | self.variables | {"PATH": path}
+        with subprocess.Popen(command, cwd=self.path, env=environment) as process:
             try:
                 yield process
             finally:
@@ -63,7 +59,7 @@ class Job(Scene):
         return process.returncode
 
     def scontrol_calls(self):
-        log = self.project / "scontrol.log"
+        log = self.path / "scontrol.log"
         return log.read_text().splitlines() if log.exists() else []
 
     def finish(self, runtime, command):
@@ -85,41 +81,50 @@ def is_fork_server(pid):
         return b"trialog._worker.server" in Path(f"/proc/{pid}/cmdline").read_bytes()
 
 
-def test_slurms_warning_to_the_step_saves_and_requeues(job, runtime, undisturbed):
-    assert (
-        job.interrupt(SBATCH, lambda pids: signal_all(pids[:-1], WARNING), in_training=True) == 75
-    )
+def warn_the_first(pids):
+    os.kill(pids[-1], WARNING)
+
+
+def test_slurms_warning_to_the_batch_shell_saves_and_requeues(job, runtime, undisturbed):
+    assert job.interrupt(SBATCH, warn_the_first, in_training=True) == 75
     assert trialog.read(job.folder).state.checkpoints[-1].steps_completed > 5
     assert job.finish(runtime, SBATCH) == undisturbed
     assert job.scontrol_calls() == ["requeue train"]
 
 
-def test_slurms_preemption_of_a_step_that_is_starting_requeues(job):
-    def preempt(pids):
-        for number in (signal.SIGCONT, signal.SIGTERM) * 2:
-            signal_all(pids[:-1], number)
+def test_an_array_task_warned_twice_as_it_starts_requeues_itself_alone(job):
+    def warn_all_twice(pids):
+        signal_all(pids * 2, WARNING)
 
-    assert job.interrupt(SBATCH, preempt, in_training=False) == 75
-    assert job.scontrol_calls() == ["requeue train"]
+    job.variables |= {"SLURM_JOB_ID": "7", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "0"}
+    job.folder = job.runs / "7_0"
+    assert job.interrupt(SBATCH, warn_all_twice, in_training=False) == 75
+    assert job.scontrol_calls() == ["requeue 7_0"]
 
 
 def test_a_cancelled_slurm_job_is_waited_for_and_not_requeued(job):
     def cancel(pids):
-        signal_all(reversed(pids), signal.SIGTERM)
+        os.kill(pids[-1], signal.SIGTERM)  # Without SignalChildrenProcesses, only the shell hears.
 
     assert job.interrupt(SBATCH, cancel, in_training=False) == 75
     assert job.scontrol_calls() == []
 
 
 def test_a_warning_to_the_batch_shell_reaches_trialog_after_exec(job):
-    command = "bash", "-c", re.search(r"`(exec trialog .+?)`", PAGE)[1]
-    assert job.interrupt(command, lambda pids: os.kill(pids[-1], WARNING), in_training=False) == 75
+    beginning = FILES["train.sbatch"].partition("trialog run")[0]
+    command = "bash", "-c", beginning + re.search(r"`(exec trialog .+?)`", PAGE)[1]
+    assert job.interrupt(command, warn_the_first, in_training=False) == 75
+
+
+def test_a_pod_has_shared_memory_for_loader_processes():
+    mounts = {each["mountPath"]: each["name"] for each in POD["containers"][0]["volumeMounts"]}
+    volumes = {each["name"]: each for each in POD["volumes"]}
+    assert volumes[mounts["/dev/shm"]]["emptyDir"]["medium"] == "Memory"
 
 
 def test_sigterm_to_a_pods_first_process_saves_and_is_not_a_failure(job, runtime, undisturbed):
-    spec = parse_value(FILES["job.yaml"], "job.yaml")["spec"]
-    command = spec["template"]["spec"]["containers"][0]["command"]
+    command = POD["containers"][0]["command"]
     code = job.interrupt(command, lambda pids: os.kill(pids[-1], signal.SIGTERM), in_training=True)
     ignored = {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [code]}}
-    assert ignored in spec["podFailurePolicy"]["rules"]
+    assert ignored in JOB_SPEC["podFailurePolicy"]["rules"]
     assert job.finish(runtime, command) == undisturbed
