@@ -1,7 +1,6 @@
 """One-call entry points that work in a script, a notebook, or under any event loop."""
 
 import contextlib
-import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -16,7 +15,7 @@ from trialog._inspect import replay as replaying
 from trialog._inspect.weights import weights_at
 from trialog._store.branch import At
 from trialog._store.config import ConfigLike, StrPath
-from trialog._store.output import OutputTail
+from trialog._store.output import OutputTail, tolerating_closed_stderr
 from trialog._store.views import Outcome
 
 T = TypeVar("T")
@@ -70,7 +69,7 @@ async def _relaying(trial: Trial) -> AsyncIterator[None]:
 
     async def relay() -> None:
         while True:
-            sys.stderr.writelines(output.new_lines())
+            output.relay()
             await trio.sleep(_RELAY_SECONDS)
 
     try:
@@ -78,9 +77,9 @@ async def _relaying(trial: Trial) -> AsyncIterator[None]:
             background.start_soon(relay)
             yield
     finally:
-        sys.stderr.writelines(output.new_lines(last=True))
+        output.relay(last=True)
 
 
 def block_on(work: Callable[[], Awaitable[T]]) -> T:
-    with contextlib.closing(Portal()) as portal:
+    with tolerating_closed_stderr(), contextlib.closing(Portal()) as portal:
         return sync._wait(portal, work)

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from trialog._cli import head_start, termination
+from trialog._cli import head_start, streams, termination
 from trialog._cli.text import say
 from trialog._errors import ConfigError, LogCorrupted, TrialFailed, TrialLocked, TrialogError
 
@@ -35,6 +35,10 @@ class _Notices(logging.Handler):
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **options: Any) -> Any:
+        with streams.guarded():
+            return super().main(*args, **options)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 

@@ -1,6 +1,5 @@
 """`trialog chaos`."""
 
-import contextlib
 import json
 import shlex
 import sys
@@ -96,7 +95,7 @@ class _Bar:
         columns = "{task.description}", progress.BarColumn(), progress.MofNCompleteColumn()
         bar = progress.Progress(*columns, console=console(), auto_refresh=False, transient=True)
         task = bar.add_task("starting", total=None)
-        with contextlib.suppress(OSError), bar:
+        with bar:
             while True:
                 if self._watched:
                     done, total, _ = self._watched[1]._progress()

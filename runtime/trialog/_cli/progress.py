@@ -20,6 +20,8 @@ from trialog_wire.workloads import Trained, Validated
 
 _REFRESH_SECONDS = 0.2
 _SECONDS_BETWEEN_LINES = 2.0
+_LONGEST_ROW = 2000
+_ROWS_AT_ONCE = 100
 
 
 class _Rate(progress.ProgressColumn):
@@ -53,7 +55,7 @@ class _Display:
     def refresh(self, *, last: bool = False) -> None:
         for lines in self._output.new_lines(last=last):
             if console().is_terminal:
-                console().print(Text.from_ansi(lines.replace("\r\n", "\n")[:-1]))
+                _print_above_bar(lines)
             else:
                 sys.stderr.write(lines)
         for event in self._trial._ledger.read(self._next, durable=True):
@@ -93,12 +95,22 @@ class _Display:
             say(tell(event) or "")
 
 
+def _print_above_bar(lines: str) -> None:
+    """Print in short pieces, since rich's time and memory grow faster than the length of a line."""
+    rows = []
+    for line in lines.replace("\r\n", "\n").split("\n")[:-1]:
+        drawn = line.rpartition("\r")[2]
+        rows += [drawn[at : at + _LONGEST_ROW] for at in range(0, len(drawn) or 1, _LONGEST_ROW)]
+    for at in range(0, len(rows), _ROWS_AT_ONCE):
+        console().print(Text.from_ansi("\n".join(rows[at : at + _ROWS_AT_ONCE])))
+
+
 @contextlib.asynccontextmanager
 async def showing(trial: Trial) -> AsyncIterator[None]:
     display = _Display(trial)
 
     async def keep_fresh() -> None:
-        with contextlib.suppress(OSError):  # A lost terminal is no reason to stop training.
+        with contextlib.suppress(OSError):  # A failure to show progress must not stop training.
             while True:
                 display.refresh()
                 await trio.sleep(_REFRESH_SECONDS)

@@ -1,15 +1,16 @@
 """`trialog log` and `trialog metrics`."""
 
 import contextlib
-import os
 import select
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import click
 
+from trialog._cli import streams
 from trialog._cli.options import json_option
 from trialog._cli.spreadsheet import Sheet
 from trialog._cli.story import tell_in_context
@@ -31,7 +32,9 @@ from trialog._store.folder import Folder
 from trialog._store.log import LogReader
 from trialog_wire.events import Answer, Event
 
-_POLL_MILLISECONDS = 100
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.1
 
 _folder_argument = click.argument("path", metavar="DIR", type=click.Path(path_type=Path))
 _follow_option = click.option(
@@ -47,7 +50,8 @@ def log(path: Path, follow: bool, as_json: bool) -> None:
     """Tell what happened to a trial."""
     folder = trial_folder(path)
     with _ending_quietly():
-        for turn in following.follow(folder, _wait) if follow else following.turns(folder):
+        turns = following.follow(folder, _wait) if follow else following.turns(folder)
+        for turn in _while_read(turns):
             if as_json:
                 show_json(_fields(turn.event, folder))
             elif sentence := tell_in_context(*turn):
@@ -91,7 +95,7 @@ def _list(
     folder: Folder, kind: MetricKind, follow: bool, write: Callable[[MetricRow], None]
 ) -> None:
     rows, is_empty = Rows(kind, folder.log), True
-    for event in _events(folder, follow):
+    for event in _while_read(_events(folder, follow, _wait)):
         for row in rows.of(event):
             is_empty = False
             write(row)
@@ -111,7 +115,7 @@ def _to_tensorboard(folder: Folder, out: Path, kind: MetricKind, follow: bool) -
     reader = LogReader(folder.disk, folder.log)
     next(reader.read(), None)
     with open_board(out, reader.log_id) as board:
-        for event in _events(folder, follow):
+        for event in _events(folder, follow, lambda: time.sleep(_POLL_SECONDS)):
             for each, rows in sources.items():
                 for row in rows.of(event):
                     board.add(each, row, event.time)
@@ -120,8 +124,8 @@ def _to_tensorboard(folder: Folder, out: Path, kind: MetricKind, follow: bool) -
     show(f"{one_line(out)} holds {counted(board.scalars, 'value')}")
 
 
-def _events(folder: Folder, follow: bool) -> Iterator[Event]:
-    return (turn.event for turn in following.follow(folder, _wait)) if follow else folder.events()
+def _events(folder: Folder, follow: bool, wait: Callable[[], None]) -> Iterator[Event]:
+    return (turn.event for turn in following.follow(folder, wait)) if follow else folder.events()
 
 
 def _fields(event: Event, folder: Folder) -> dict[str, Any]:
@@ -132,13 +136,21 @@ def _fields(event: Event, folder: Folder) -> dict[str, Any]:
     return fields
 
 
+def _while_read(items: Iterator[T]) -> Iterator[T]:
+    """End the command once its output goes nowhere."""
+    for item in items:
+        yield item
+        if streams.is_stdout_lost():
+            sys.exit(0)
+
+
 def _wait() -> None:
     """Sleep, but notice a reader that has gone although there is nothing to tell it."""
     watcher = select.poll()
     with contextlib.suppress(OSError):  # A stdout that is no file.
         watcher.register(sys.stdout.fileno(), 0)
     if any(
-        news & (select.POLLERR | select.POLLHUP) for _, news in watcher.poll(_POLL_MILLISECONDS)
+        news & (select.POLLERR | select.POLLHUP) for _, news in watcher.poll(_POLL_SECONDS * 1000)
     ):
         sys.exit(0)
 
@@ -147,8 +159,5 @@ def _wait() -> None:
 def _ending_quietly() -> Iterator[None]:
     try:
         yield
-        sys.stdout.flush()
     except KeyboardInterrupt:
         sys.exit(130)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.

@@ -25,7 +25,7 @@ from trialog._cli.preemption import Preemption
 from trialog._cli.progress import showing
 from trialog._cli.rehearsal import rehearse
 from trialog._cli.status import summary
-from trialog._cli.text import outlive_stderr, say, show
+from trialog._cli.text import say, show
 from trialog._coordinator.runtime import real_runtime
 from trialog._core.placement import Sole
 from trialog._errors import TrialFailed
@@ -86,7 +86,6 @@ def _train(folder: Path, slots: Sole, preemption: Preemption, **opening: Any) ->
         )
         return "\n".join(next_steps(read(folder)._folder.read_state(), folder, placement))
 
-    outlive_stderr()
     try:
         state = trio.run(functools.partial(_run_to_end, folder, slots, preemption, **opening))
     except TrialFailed as error:

@@ -2,7 +2,6 @@
 
 import datetime
 import functools
-import io
 import json
 import math
 import re
@@ -25,23 +24,6 @@ def inert(text: str) -> str:
 
 def one_line(text: object) -> str:
     return inert(str(text)).replace("\n", "\\n").replace("\t", "\\t")
-
-
-class _Forgiving(io.FileIO):
-    def write(self, data: Any) -> int:
-        try:
-            return super().write(data)
-        except OSError:
-            return len(data)
-
-
-def outlive_stderr() -> None:
-    """Drop messages that cannot be written: a lost reader is no reason to stop training."""
-    if sys.__stderr__ is not None:
-        buffer = io.BufferedWriter(_Forgiving(2, "w", closefd=False))
-        sys.stderr = io.TextIOWrapper(
-            buffer, sys.__stderr__.encoding, "backslashreplace", line_buffering=True
-        )
 
 
 @functools.cache

@@ -1,9 +1,14 @@
-"""What workers print."""
+"""What workers print, and its way to a stderr that may be closed."""
 
 import codecs
 import contextlib
+import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+LONGEST_LINE = 1 << 20
+"""Characters of an unfinished line that are held back to wait for its end."""
 
 
 class OutputTail:
@@ -16,14 +21,65 @@ class OutputTail:
         self._unfinished = ""
 
     def new_lines(self, *, last: bool = False) -> Iterator[str]:
-        """Yield blocks of whole lines. Of a line that is being redrawn, only the latest is held."""
-        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
+        """Yield blocks of whole lines. Of a line that is being redrawn, only the latest is held.
+
+        A line that outgrows `LONGEST_LINE` is broken, and `last` ends the line that is held.
+        """
+        # The file keeps all the output, so a failure to show it must not end the trial.
+        with contextlib.suppress(OSError), self._path.open("rb") as file:
             file.seek(self._offset)
-            while data := file.read(1 << 20):
+            while data := file.read(LONGEST_LINE):
                 self._offset += len(data)
                 lines, end, rest = (self._unfinished + self._decoder.decode(data)).rpartition("\n")
                 self._unfinished = rest[rest.rfind("\r", 0, -1) + 1 :]
                 if end:
                     yield lines + end
+                if len(self._unfinished) > LONGEST_LINE:
+                    yield self._end_line()
         if last and self._unfinished:
-            yield f"{self._unfinished}\n"
+            yield self._end_line()
+
+    def relay(self, *, last: bool = False) -> None:
+        """Write the new lines to the host's stderr, or drop them if it takes none."""
+        for lines in self.new_lines(last=last):
+            _write_to_stderr(lines)
+
+    def _end_line(self) -> str:
+        line, self._unfinished = self._unfinished, ""
+        return f"{line}\n"
+
+
+def fill_closed_descriptors() -> None:
+    """Put the null device on each of the descriptors 0, 1 and 2 that is closed.
+
+    A log or a socket would otherwise get that number, here or in a worker, and be printed to.
+    """
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
+@contextlib.contextmanager
+def tolerating_closed_stderr() -> Iterator[None]:
+    """Keep a closed stderr from failing the block, or from changing the host's exit code."""
+    fill_closed_descriptors()
+    # `logging` passes over a stderr that is None, but raises an error on one that is closed.
+    is_closed = getattr(sys.stderr, "closed", False)
+    with contextlib.redirect_stderr(None) if is_closed else contextlib.nullcontext():
+        try:
+            yield
+        finally:
+            _write_to_stderr("")  # A warning that could not be written is still in the buffer.
+
+
+def _write_to_stderr(text: str) -> None:
+    if (stream := sys.stderr) is None:
+        return
+    with contextlib.suppress(OSError, ValueError):
+        try:
+            stream.write(text)
+            stream.flush()
+        except ConnectionError:
+            # Python tries the buffer again as it exits, and would then exit with 120.
+            with Path(os.devnull).open("wb") as null:
+                os.dup2(null.fileno(), stream.fileno())
