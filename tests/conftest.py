@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from hypothesis import settings
 
@@ -7,6 +9,11 @@ from support import noisy, results, run
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+# Under `make test &` SIGINT is ignored, and each process that a test starts would inherit that. A
+# handler that does nothing keeps this process deaf to it, and exec gives the others the default.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, lambda *_: None)
 
 
 @pytest.fixture(scope="session")

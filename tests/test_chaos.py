@@ -72,9 +72,17 @@ def test_a_sound_trial_passes_with_a_bar_and_leaves_nothing(project, tmp_path_fa
     assert not list(temp.glob("trialog*"))
 
 
-def test_a_terminated_command_dies_of_the_signal_and_leaves_nothing(project, tmp_path_factory):
+@pytest.mark.parametrize("sigint", [signal.SIG_DFL, signal.SIG_IGN], ids=["plain", "behind &"])
+def test_a_terminated_command_dies_of_the_signal_and_leaves_nothing(
+    project, tmp_path_factory, sigint
+):
     temp = tmp_path_factory.mktemp("temp")
-    with in_background("chaos", "my trial.json", env=os.environ | {"TMPDIR": str(temp)}) as process:
+    with in_background(
+        "chaos",
+        "my trial.json",
+        env=os.environ | {"TMPDIR": str(temp)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, sigint),
+    ) as process:
         wait_for(lambda: list(temp.glob("trialog-chaos-*/calm/events.log")))
         process.terminate()
         assert (*process.communicate(), process.returncode) == ("", "", -signal.SIGTERM)

@@ -26,9 +26,29 @@ def in_good_order() -> Iterator[None]:
 
     before = signal.signal(signal.SIGTERM, interrupt)
     try:
-        yield
+        with _sigint_blocked_if_ignored():
+            yield
     finally:
         if deadline.is_alive():
             signal.raise_signal(signal.SIGTERM)
         if signal.getsignal(signal.SIGTERM) is interrupt:
             signal.signal(signal.SIGTERM, before)
+
+
+@contextlib.contextmanager
+def _sigint_blocked_if_ignored() -> Iterator[None]:
+    """Give an ignored SIGINT Python's handler, and block it so that it still has no effect.
+
+    trio installs its own handler only in place of Python's. Without trio's, the interrupt is raised
+    inside the event loop itself, which then abandons its tasks before they can clean up.
+    """
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        yield
+        return
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # This also discards one that is pending.
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
