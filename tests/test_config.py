@@ -5,13 +5,17 @@ import tracemalloc
 from math import inf, nan
 from pathlib import Path
 
+import attrs
 import pytest
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
 from trialog import Config, ConfigError
+from trialog._cli import main
 from trialog._core.parsing import recorded, unparse
-from trialog._store.config import MAX_FILE_BYTES, parse_value
+from trialog._store import config as reading
+from trialog._store.config import MAX_FILE_BYTES, as_config, parse_value
 from trialog_wire.codec import pack, same_bits, unpack
 
 BASE = "entrypoint: model:Trial\nsearcher: {max_length: 5}\n"
@@ -141,6 +145,51 @@ def test_a_huge_file_is_not_read_to_its_end(tmp_path):
         tracemalloc.stop()
 
 
+TOO_MANY = {
+    "a flow list": f"[{'0, ' * 100_001}]",
+    "a block list": "\n  - 0" * 100_001,
+    "a flow mapping": "{" + ", ".join(f"k{i}: 0" for i in range(50_001)) + "}",
+    "a block mapping": "".join(f"\n    k{i}: 0" for i in range(50_001)),
+    "a list and its alias": f"[&a [{'0, ' * 60_000}], *a]",
+}
+
+
+@pytest.fixture
+def no_slow_reader(monkeypatch):
+    monkeypatch.setattr(reading, "YAML", lambda **_: pytest.fail("ruamel.yaml was asked"))
+
+
+@pytest.mark.parametrize("form", TOO_MANY)
+def test_too_many_values_are_refused_before_they_are_read(load, no_slow_reader, form):
+    with pytest.raises(ConfigError, match=r"mnist\.yaml holds over 100,000 values"):
+        load(data(TOO_MANY[form]))
+
+
+def test_values_are_counted_across_all_the_set_options(no_slow_reader):
+    options = [f"--set=data.{name}=[{'0,' * 60_000}]" for name in "ab"]
+    result = CliRunner().invoke(main, ["fork", "old", "new", *options])
+    assert result.exit_code == 2
+    assert "--set holds over 100,000 values" in result.stderr
+
+
+def test_the_quick_count_stops_at_the_same_value_as_the_reader(monkeypatch):
+    text = "[&a {k: [1, 2], j: }, *a, {<<: *a}, &b 'x, y', *b, [k: 1]]  # [1, 2]"
+    monkeypatch.setattr(reading, "MAX_ITEMS", reading._count_values(text))
+    parse_value(text, "--set")
+    monkeypatch.setattr(reading, "MAX_ITEMS", reading.MAX_ITEMS - 1)
+    with pytest.raises(ConfigError, match="holds over"):
+        parse_value(text, "--set")
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("'" + "0, " * 100_001 + "'", "0, " * 100_001), ("[:a, no, 010]", [":a", "no", 10])],
+    ids=["commas in a text", "what only YAML 1.2 reads so"],
+)
+def test_a_long_config_reads_as_a_short_one_does(load, text, value):
+    assert load(data(text) + "#" * 20_000).data == {"x": value}
+
+
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_reads_the_same_however_it_was_saved(load, encoding, newline):
@@ -219,6 +268,77 @@ def test_an_override_of_an_alias_leaves_its_anchor_alone(load):
 def test_a_bad_override_is_refused_by_name(overrides, message):
     with pytest.raises(ConfigError, match=message):
         Config.from_dict(VALUES, overrides=overrides)
+
+
+@pytest.fixture(params=["path", "dict"])
+def unchecked(request, tmp_path):
+    def give(values):
+        (tmp_path / "c.json").write_text(json.dumps(values))
+        return tmp_path / "c.json" if request.param == "path" else values
+
+    return give
+
+
+@pytest.mark.parametrize(
+    ("values", "overrides"),
+    [
+        ({}, {"entrypoint": "a:B", "searcher.max_length": 5}),
+        (VALUES | {"max_restarts": "many"}, {"max_restarts": 1}),
+        (VALUES | {"data": {"x": 2**64}}, {"data.x": 1}),
+        (
+            VALUES | {"hyperparameters": {"a": {"type": "int", "minval": 1}}},
+            {"hyperparameters.a": 1},
+        ),
+    ],
+    ids=["missing", "of the wrong type", "unstorable", "a search space"],
+)
+def test_an_override_mends_a_config_before_it_is_checked(unchecked, values, overrides):
+    with pytest.raises(ConfigError):
+        as_config(unchecked(values))
+    assert as_config(unchecked(values), overrides).searcher.max_length.count == 5
+
+
+def test_a_class_overrides_the_entrypoint_and_stays_until_that_changes(unchecked):
+    class Local:
+        pass
+
+    for config in (unchecked(VALUES), as_config(unchecked(VALUES))):
+        with_class = as_config(config, {"entrypoint": Local})
+        assert with_class.entrypoint.endswith("<locals>.Local")
+        later = as_config(with_class, {"max_restarts": 1})
+        assert later._pickled_class == with_class._pickled_class is not None
+        assert (later.root, later.name) == (as_config(config).root, as_config(config).name)
+        assert as_config(later, {"entrypoint": "a:B"})._pickled_class is None
+
+
+@pytest.mark.parametrize(
+    ("recovery", "overrides", "is_set"),
+    [
+        (None, {"max_restarts": 1}, False),
+        ({"checkpoint_interval": None}, {"recovery.hang_timeout": 1}, False),
+        ({"checkpoint_interval": 600}, {"max_restarts": 1}, True),
+        ({}, {"recovery.checkpoint_interval": 0}, True),
+        ({}, {"recovery": {"checkpoint_interval": 600}}, True),
+        ({"checkpoint_interval": 5}, {"recovery": {}}, False),
+        ({"checkpoint_interval": 5}, {"recovery.checkpoint_interval": None}, False),
+    ],
+)
+def test_a_config_knows_whether_it_was_given_an_interval(unchecked, recovery, overrides, is_set):
+    given = unchecked(VALUES | {"recovery": recovery})
+    for config in (given, as_config(given)):
+        assert as_config(config, overrides)._sets_interval is is_set
+
+
+def test_an_override_keeps_an_interval_that_was_put_in_with_evolve():
+    config = as_config(VALUES)
+    config = attrs.evolve(config, recovery=attrs.evolve(config.recovery, checkpoint_interval=5))
+    assert as_config(config, {"max_restarts": 1}).recovery.checkpoint_interval == 5
+
+
+def test_overrides_that_are_no_mapping_are_refused(unchecked):
+    for config in (unchecked(VALUES), as_config(VALUES)):
+        with pytest.raises(ConfigError, match="Give a dict of dotted keys"):
+            as_config(config, "max_restarts=1")
 
 
 def test_a_config_shares_nothing_with_the_dict_it_came_from():

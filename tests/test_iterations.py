@@ -8,7 +8,7 @@ import pytest
 
 import trialog
 from embedding import troubled
-from support import events, noisy, results, run
+from support import NOISY, TRIALS, events, noisy, results, run
 from trialog._iterations import Iterations, Plan
 
 TUNED = noisy({"entrypoint": "tuned:Tuned", "hyperparameters.nest": {"a": 1, "b": 2}})
@@ -92,6 +92,25 @@ def test_threads_follow_the_cpus_granted_and_then_stay(begin, tmp_path):
     moved.save(tmp_path / "moved")
     (created,) = events(tmp_path / "moved", "TrialCreated", "TrialAmended")
     assert created.config["resources"]["threads"] == 2
+
+
+def test_parameters_complete_the_hyperparameters_before_they_are_checked(
+    begin, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(TRIALS)
+    space = {"lr": {"type": "log", "minval": -3}, "kept": {"type": "const", "val": 1}}
+    config = NOISY | {"hyperparameters": space, "min_validation_period": {"records": 48}}
+    given = {"lr": 0.5, "global_batch_size": 4}
+    begin(given, config).save(tmp_path / "saved")
+    assert trialog.read(tmp_path / "saved").state.hyperparameters == given | {"kept": 1}
+    with pytest.raises(trialog.ConfigError, match="lr is a search space"):
+        begin({"global_batch_size": 4}, config).step()
+
+
+@pytest.mark.parametrize("mistake", [{"max_restarts": -1}, {"hyperparameters": [1]}])
+def test_what_no_parameter_can_mend_is_refused_at_once(mistake):
+    with pytest.raises(trialog.ConfigError, match=f"{next(iter(mistake))} must be"):
+        Plan.of(NOISY | mistake)
 
 
 def test_an_unknown_metric_is_refused_in_the_first_iteration(begin):

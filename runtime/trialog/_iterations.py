@@ -3,7 +3,6 @@
 import contextlib
 import math
 import shutil
-import sys
 import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,15 +14,14 @@ from attrs import frozen
 from trialog import sync
 from trialog._coordinator.trial import Trial, Until
 from trialog._core.amendments import changes
-from trialog._core.parsing import parse_length
+from trialog._core.parsing import parse_length, simplify
 from trialog._core.schedule import resolve
 from trialog._core.settings import Length
 from trialog._errors import ConfigError, InvalidHP, TrialFailed
 from trialog._inspect.history import read
-from trialog._store.config import Config, ConfigLike, as_config
+from trialog._store.config import Config, ConfigLike, as_config, unchecked_values
 from trialog._store.disk import Disk
 from trialog._store.folder import Folder
-from trialog._store.opening import overridden
 from trialog._store.output import OutputTail
 from trialog._store.views import Outcome
 
@@ -31,6 +29,7 @@ Names = str | Iterable[str] | Mapping[str, str] | None
 
 _OWNER = "tune-trial-id"
 _RESERVED = ("done", "should_checkpoint", "status", "steps_completed", "training_iteration")
+_STAND_IN = {"global_batch_size": 1 << 62}
 _KEEP_ONE = {"checkpoint_storage.save_trial_latest": 1, "checkpoint_storage.save_trial_best": 0}
 
 
@@ -39,6 +38,9 @@ class Plan:
     """What all the trials of a sweep share."""
 
     config: Config
+    """Checked, with a stand-in for its hyperparameters."""
+    hyperparameters: Mapping[str, Any]
+    """Not yet checked, since Tune's parameters may complete them or replace a search space."""
     names: Mapping[str, str] | None
     """The trial's name for each metric to report. None reports them all."""
     every: Length | None
@@ -46,7 +48,13 @@ class Plan:
     @classmethod
     def of(cls, config: ConfigLike, metrics: Names = None, every: Until = None) -> Self:
         length = None if every is None else parse_length(every, "every")
-        return cls(as_config(config), None if metrics is None else _checked_names(metrics), length)
+        names = None if metrics is None else _checked_names(metrics)
+        shared = as_config(config, {"hyperparameters": _STAND_IN})
+        given = unchecked_values(config).get("hyperparameters")
+        if not isinstance(given, Mapping | None):
+            as_config(config)  # No parameter can mend that, so it is refused at once.
+        hyperparameters = simplify({"hyperparameters": given or {}})["hyperparameters"]
+        return cls(shared, hyperparameters, names, length)
 
 
 class Iterations:
@@ -64,7 +72,8 @@ class Iterations:
         self._runtime, self._plan, self._owner = runtime, plan, owner
         resources = plan.config.resources
         threads = resources.threads or max(1, int(cpus) // resources.slots_per_trial)
-        self._overrides = dict(_dotted(parameters, "hyperparameters"))
+        self._overrides: dict[str, Any] = {"hyperparameters": plan.hyperparameters}
+        self._overrides |= _dotted(parameters, "hyperparameters")
         self._overrides |= _KEEP_ONE | {"resources.threads": threads}
         self._home = Path(tempfile.mkdtemp(prefix="trialog-", dir=parent))
         self._folder = Folder(Disk(), self._home / "trial")
@@ -82,7 +91,7 @@ class Iterations:
             self._failed = True
             raise TrialFailed(f"{error}\nIts folder is {trial.path}.", error.failure) from None
         finally:
-            sys.stderr.writelines(output.new_lines(last=True))
+            output.relay(last=True)
         progress = {"status": outcome.status, "steps_completed": outcome.steps_completed}
         return metrics | progress | {"done": outcome.status != "paused"}
 
@@ -104,7 +113,7 @@ class Iterations:
         Disk().remove(self._folder.path)
         if not self._plan.config.resources.threads:  # The bits may depend on them.
             self._overrides["resources.threads"] = settings.resources.threads
-        wanted = overridden(self._plan.config, self._overrides)
+        wanted = as_config(self._plan.config, self._overrides)
         differs = any(key.startswith("hyperparameters") for key in changes(settings, wanted))
         if not differs and self._owns(saved):
             shutil.copytree(saved, self._folder.path)

@@ -26,6 +26,9 @@ def trainable(
 ) -> type[tune.Trainable]:
     """A `Trainable` that runs `config`, with Tune's parameters as hyperparameters.
 
+    The hyperparameters are checked in each trial, once Tune's parameters are among them. The rest
+    of the config is checked here.
+
     An iteration runs to the next validation, or for the length `every`, and ends with a report
     and a checkpoint. `metrics` chooses what is reported: a name, a list of names, or a dict from
     the name to report to the trial's name. By default it is all of them.

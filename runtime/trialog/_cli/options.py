@@ -6,12 +6,13 @@ import click
 
 from trialog._core.faults import FaultPlan
 from trialog._core.placement import Sole
-from trialog._store.config import parse_value
+from trialog._store.config import parse_value, refuse_too_many
 
 
 def _parse_overrides(
     _: click.Context, __: click.Parameter, pairs: tuple[str, ...]
 ) -> dict[str, Any]:
+    refuse_too_many([pair.partition("=")[2] for pair in pairs], "--set")
     overrides = {}
     for pair in pairs:
         key, equals, value = pair.partition("=")

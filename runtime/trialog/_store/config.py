@@ -1,10 +1,11 @@
 """A trial's config, from a file or a dict."""
 
+import contextlib
 import json
 import logging
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,12 +17,14 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.events import AliasEvent
 from ruamel.yaml.nodes import ScalarNode
 
-from trialog._core.parsing import override, parse, unparse
-from trialog._core.settings import Settings
+from trialog._core.parsing import override, parse, simplify, unparse
+from trialog._core.settings import Recovery, Settings
 from trialog._errors import ConfigError
 from trialog_wire.values import MAX_DEPTH, MAX_ITEMS
 
 MAX_FILE_BYTES = 1 << 20
+_LONG_TEXT = 10_000
+"""The length from which YAML is counted before it is read."""
 
 _log = logging.getLogger("trialog")
 
@@ -33,12 +36,14 @@ class Config(Settings):
     """The checked settings of one trial. Make one with `load` or `from_dict`."""
 
     root: Path
-    """The folder whose code is recorded, and the worker's working folder."""
+    """The config's folder, which is also the worker's working folder."""
     _pickled_class: bytes | None = attrs.field(default=None, repr=False, eq=False)
+    _sets_interval: bool = attrs.field(default=False, repr=False, eq=False)
+    """Whether `recovery.checkpoint_interval` was given a value, and is not just the default."""
 
     @classmethod
     def load(cls, path: StrPath, overrides: Mapping[str, Any] | None = None) -> Self:
-        """Read a YAML or JSON file. The keys of `overrides` are dotted."""
+        """Read a YAML or JSON file. `overrides` has dotted keys, and applies before any check."""
         path = Path(path)
         values = _read(path)
         if values.get("name") is None:
@@ -59,34 +64,92 @@ class Config(Settings):
         if not isinstance(values, Mapping):
             raise ConfigError(f"A config must be a dict, not {type(values).__name__}.")
         folder = Path(root or ".").resolve()
-        values, overrides, pickled = dict(values), dict(overrides or {}), None
+        values, overrides, pickled = dict(values), _copy_overrides(overrides), None
         entrypoint = overrides.pop("entrypoint", values.get("entrypoint"))
         if isinstance(entrypoint, type):
             entrypoint, pickled = _describe_class(entrypoint, folder)
-        settings, ignored = parse(override(values | {"entrypoint": entrypoint}, overrides))
+        values["entrypoint"] = entrypoint
+        for dotted in overrides:
+            values = _without_unstorable(values, str(dotted).split("."))
+        values = override(values, overrides)
+        settings, ignored = parse(values)
         if ignored:
             _log.warning("Ignoring keys that only a cluster uses: %s.", ", ".join(ignored))
-        return cls(**attrs.asdict(settings, recurse=False), root=folder, pickled_class=pickled)
+        return cls(
+            **attrs.asdict(settings, recurse=False),
+            root=folder,
+            pickled_class=pickled,
+            sets_interval=(values.get("recovery") or {}).get("checkpoint_interval") is not None,
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Every key, with its default filled in."""
         return unparse(self)
 
 
-def as_config(config: "ConfigLike") -> Config:
-    if isinstance(config, Config):
-        return config
-    return (
-        Config.load(config) if isinstance(config, str | os.PathLike) else Config.from_dict(config)
-    )
-
-
 ConfigLike = Config | Mapping[str, Any] | StrPath
+
+
+def as_config(config: ConfigLike, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Apply `overrides` to a file, a dict or a `Config`, and only then check the result."""
+    if isinstance(config, str | os.PathLike):
+        return Config.load(config, overrides)
+    if not isinstance(config, Config):
+        return Config.from_dict(config, overrides=overrides)
+    if not (overrides := _copy_overrides(overrides)):
+        return config
+    changed = Config.from_dict(unchecked_values(config), config.root, overrides)
+    if changed._pickled_class is None and changed.entrypoint == config.entrypoint:
+        return attrs.evolve(changed, pickled_class=config._pickled_class)
+    return changed
+
+
+def unchecked_values(config: ConfigLike) -> Mapping[str, Any]:
+    """The values that a file or a dict holds, or those that would make a `Config` again."""
+    if isinstance(config, str | os.PathLike):
+        return _read(Path(config))
+    if not isinstance(config, Config):
+        return config
+    values = config.to_dict()
+    is_default = config.recovery.checkpoint_interval == Recovery().checkpoint_interval
+    if is_default and not config._sets_interval:
+        del values["recovery"]["checkpoint_interval"]
+    return values
 
 
 def parse_value(text: str, source: str) -> Any:
     """Read a value as a config file would."""
     return _parse_yaml(text, source)
+
+
+def refuse_too_many(texts: Sequence[bytes | str], source: str) -> None:
+    """Raise `ConfigError` if these YAML texts together pass the limit on values.
+
+    ruamel.yaml takes seconds to read that far, and libyaml counts them 50 times as fast. libyaml
+    follows YAML 1.1, so it only counts, and what it cannot read is left for ruamel.yaml to judge.
+    """
+    if sum(map(len, texts)) > _LONG_TEXT and sum(map(_count_values, texts)) > MAX_ITEMS:
+        raise _too_many(source)
+
+
+def _copy_overrides(overrides: object) -> dict[str, Any]:
+    if overrides and not isinstance(overrides, Mapping):
+        raise ConfigError(f"overrides is {overrides!r:.60}. Give a dict of dotted keys.")
+    return dict(overrides) if isinstance(overrides, Mapping) else {}
+
+
+def _without_unstorable(values: Any, keys: Sequence[str]) -> Any:
+    """Empty the place that `keys` lead to, if its value cannot be stored, for an override."""
+    if not keys:
+        try:
+            simplify({"": values})
+        except ConfigError:
+            return None
+    elif isinstance(values, Mapping) and keys[0] in values:
+        inner = _without_unstorable(values[keys[0]], keys[1:])
+        if inner is not values[keys[0]]:
+            return {**values, keys[0]: inner}
+    return values
 
 
 def _describe_class(trial_class: type, root: Path) -> tuple[str, bytes | None]:
@@ -149,6 +212,30 @@ for _tag in ("timestamp", "value"):
     _Constructor.add_constructor(f"tag:yaml.org,2002:{_tag}", SafeConstructor.construct_yaml_str)
 
 
+def _count_values(text: bytes | str) -> int:
+    """Count as `_Composer` does, up to the first mistake or the first limit that is passed."""
+    import yaml
+
+    count, sizes = 0, dict[str | None, int]()
+    unfinished: list[tuple[str | None, int]] = []
+    with contextlib.suppress(yaml.YAMLError, UnicodeError):
+        for event in yaml.parse(text, yaml.CBaseLoader):
+            if isinstance(event, yaml.ScalarEvent):
+                count += 1
+                sizes[event.anchor] = 1
+            elif isinstance(event, yaml.AliasEvent):
+                count += sizes.get(event.anchor, 0)
+            elif isinstance(event, yaml.CollectionStartEvent):
+                unfinished.append((event.anchor, count))
+                count += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                anchor, before = unfinished.pop()
+                sizes[anchor] = count - before
+            if count > MAX_ITEMS or len(unfinished) > MAX_DEPTH:
+                break
+    return count
+
+
 class _TooMany(Exception):
     pass
 
@@ -190,6 +277,7 @@ class _Composer(Composer):
 
 
 def _parse_yaml(data: bytes | str, source: str) -> Any:
+    refuse_too_many([data], source)
     yaml = YAML(typ="safe", pure=True)
     yaml.Composer = _Composer  # type: ignore[assignment]
     yaml.Constructor = _Constructor
@@ -208,14 +296,18 @@ def _parse_yaml(data: bytes | str, source: str) -> Any:
     except RecursionError:
         raise _too_deep(source) from None
     except _TooMany:
-        raise ConfigError(
-            f"{source} holds over {MAX_ITEMS:,} values once its aliases are expanded. "
-            "Keep data of that size in a file of its own."
-        ) from None
+        raise _too_many(source) from None
 
 
 def _line(error: MarkedYAMLError) -> str:
     return f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+
+
+def _too_many(source: str) -> ConfigError:
+    return ConfigError(
+        f"{source} holds over {MAX_ITEMS:,} values once its aliases are expanded. "
+        "Keep data of that size in a file of its own."
+    )
 
 
 def _too_deep(source: str) -> ConfigError:
