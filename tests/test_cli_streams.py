@@ -176,14 +176,15 @@ sys.exit(outcome.status != "completed")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("redirection", "prelude"),
     [
         ("2>&$GONE", ""),
-        pytest.param("<&- >&- 2>&-", "", marks=pytest.mark.slow),
-        pytest.param("2>&-", "", marks=pytest.mark.slow),
-        pytest.param("", "os.close(2)", marks=pytest.mark.slow),
-        pytest.param("", "sys.stderr.close()", marks=pytest.mark.slow),
+        ("<&- >&- 2>&-", ""),
+        ("2>&-", ""),
+        ("", "os.close(2)"),
+        ("", "sys.stderr.close()"),
     ],
 )
 def test_a_host_with_a_closed_stderr_runs_its_trial(scene, redirection, prelude):
