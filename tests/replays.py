@@ -66,9 +66,7 @@ def _borrowing(runtime):
         mock.patch.object(_blocking, "block_on", block_on),
         mock.patch.object(replaying, "real_runtime", borrowed),
         mock.patch.object(weights, "open_runtime", borrowed),
-        mock.patch.multiple(
-            running, real_runtime=borrowed, Preemption=mock.DEFAULT, outlive_stderr=mock.DEFAULT
-        ),
+        mock.patch.multiple(running, real_runtime=borrowed, Preemption=mock.DEFAULT),
     ):
         yield
 

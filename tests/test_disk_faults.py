@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+import replays
 import trialog
 from support import cli, events, results, run
 from trialog._core import intervals
@@ -102,6 +103,13 @@ def test_a_preemption_says_whether_its_work_is_saved(runtime, scene, cue, words)
     ):
         trial.train(5)
     assert bool(trial.state.checkpoints) == (cue == "pass")
+
+
+def test_a_preempted_command_does_not_call_unsaved_work_saved(runtime, scene, capsys):
+    scene.create(runtime)
+    scene.cue(1, "limit_file_size(1000)")
+    assert replays.command(runtime, f"trialog resume {scene.folder} --fault preempt@batch=3") == 75
+    assert "No checkpoint holds the work from batch 0 on" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["ENOSPC", "EDQUOT"])

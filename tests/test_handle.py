@@ -1,6 +1,7 @@
 """The calls on a trial's handle: what they return, their order, and that `run` is idempotent."""
 
 import asyncio
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import attrs
@@ -182,3 +183,11 @@ def test_load_weights_gives_the_best_or_the_latest(runtime, undisturbed, tmp_pat
         assert weights["0.weight"].shape == torch.Size([8, 4])
     with pytest.raises(trialog.ConfigError, match="no state at 31"):
         trialog.load_weights(tmp_path, 31)
+
+
+def test_overrides_apply_before_the_config_is_checked(runtime, tmp_path):
+    config = {"entrypoint": "a:B", "scheduling_unit": 0}
+    overrides = {"searcher.max_length": 3, "scheduling_unit": 1, "code.root": "."}
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+    with runtime.open_trial(tmp_path / "trial", path, overrides=overrides) as trial:
+        assert trial.state.status == "paused"

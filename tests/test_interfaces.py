@@ -16,10 +16,11 @@ ELSEWHERE = "192.0.2.1"
 
 RANK = """
 import json, sys
+from contextlib import nullcontext
 import psutil, torch
 from trialog.pytorch._ranks import Group
 
-group = Group(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], torch.device("cpu"))
+group = Group(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], torch.device("cpu"), nullcontext)
 sockets = psutil.Process().net_connections()
 listening = sorted({each.laddr.ip for each in sockets if each.status == "LISTEN"})
 print(json.dumps(group.allgather(listening)))

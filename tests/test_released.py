@@ -115,3 +115,15 @@ def test_a_folder_of_format_1_goes_on_to_the_same_bits(runtime, recorded, checkp
     assert (state.status, state.diverged_at) == ("completed", None)
     assert state.validation_metrics == {"weight": -150.68359375}
     assert state.digest == "154164ee78aa9755ba6ca7c7a72dbe12"
+
+
+@pytest.mark.parametrize(("given", "amended"), [(None, []), ("auto", ["auto"])])
+def test_a_folder_of_format_1_keeps_its_interval_unless_told(
+    runtime, recorded, tmp_path, given, amended
+):
+    (fork,) = events(recorded, "TrialForked")
+    project = shutil.copytree(recorded / "code" / fork.code, tmp_path / "project")
+    config = trialog.Config.from_dict(fork.config, project, {"recovery.checkpoint_interval": given})
+    with runtime.open_trial(recorded, config):
+        logged = events(recorded, "TrialAmended")
+    assert [each.config["recovery"]["checkpoint_interval"] for each in logged] == amended

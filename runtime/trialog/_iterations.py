@@ -102,7 +102,7 @@ class Iterations:
         target.mkdir(exist_ok=True)
         shutil.copy2(source.log, target)
         for folder in (*kept, source.path / "code", source.worker_log.parent, source.output):
-            if folder.exists():
+            if source.disk.exists(folder):
                 shutil.copytree(folder, target / folder.relative_to(source.path))
         (target / _OWNER).write_text(self._owner)
 
@@ -146,7 +146,7 @@ class Iterations:
         self._closing.close()
 
     def _owns(self, saved: Path) -> bool:
-        return (saved / _OWNER).exists() and (saved / _OWNER).read_text() == self._owner
+        return Disk().exists(saved / _OWNER) and (saved / _OWNER).read_text() == self._owner
 
     def _metrics(self, outcome: Outcome) -> dict[str, Any]:
         found = {

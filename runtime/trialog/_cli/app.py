@@ -1,14 +1,23 @@
 """The group of commands, and what becomes of their errors."""
 
+import contextlib
 import importlib
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from trialog._cli import head_start, streams, termination
 from trialog._cli.text import say
-from trialog._errors import ConfigError, LogCorrupted, TrialFailed, TrialLocked, TrialogError
+from trialog._errors import (
+    ConfigError,
+    LogCorrupted,
+    StorageError,
+    TrialFailed,
+    TrialLocked,
+    TrialogError,
+)
 
 # Each is imported when it is used, so that reading a trial does not wait for trio.
 _COMMANDS = {
@@ -55,11 +64,23 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with termination.in_good_order():
+            with termination.in_good_order(), _naming_file_errors():
                 return super().invoke(ctx)
         except TrialogError as error:
             say(f"Error: {error}", style="red")
             ctx.exit(exit_code(error))
+
+
+@contextlib.contextmanager
+def _naming_file_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None:
+            raise
+        from trialog._store.disk import storage_advice
+
+        raise StorageError(storage_advice(error.filename, error, "use")) from None
 
 
 def exit_code(error: TrialogError) -> int:

@@ -28,7 +28,9 @@ from trialog._cli.status import summary
 from trialog._cli.text import say, show
 from trialog._coordinator.runtime import real_runtime
 from trialog._core.placement import Sole
-from trialog._errors import TrialFailed
+from trialog._core.restore import what_is_saved
+from trialog._core.state import State
+from trialog._errors import StorageError, TrialFailed
 from trialog._inspect.history import read
 from trialog._store.config import Config
 from trialog._store.views import TrialState
@@ -87,7 +89,11 @@ def _train(folder: Path, slots: Sole, preemption: Preemption, **opening: Any) ->
         return "\n".join(next_steps(read(folder)._folder.read_state(), folder, placement))
 
     try:
-        state = trio.run(functools.partial(_run_to_end, folder, slots, preemption, **opening))
+        state, logged = trio.run(
+            functools.partial(_run_to_end, folder, slots, preemption, **opening)
+        )
+    except StorageError:
+        raise  # One may be a `TrialFailed` too, but no advice on the code would help.
     except TrialFailed as error:
         raise TrialFailed(f"{error}\n{advice()}", error.failure) from None
     finally:
@@ -95,7 +101,7 @@ def _train(folder: Path, slots: Sole, preemption: Preemption, **opening: Any) ->
     for line in summary(state, folder):
         show(line)
     if state.status == "preempted":
-        say("The work is saved. Run the same command to go on.")
+        say(f"{what_is_saved(logged)} Run the same command to go on.")
     elif state.status == "out_of_memory":
         say(advice())
     sys.exit(_EXIT_CODES.get(state.status, 0))
@@ -103,7 +109,7 @@ def _train(folder: Path, slots: Sole, preemption: Preemption, **opening: Any) ->
 
 async def _run_to_end(
     folder: Path, slots: Sole, preemption: Preemption, launcher: str, **opening: Any
-) -> TrialState:
+) -> tuple[TrialState, State]:
     def crash(power_lost: bool) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -111,4 +117,4 @@ async def _run_to_end(
         async with runtime.open_trial(folder, retry=True, **opening) as trial, showing(trial):
             with preemption.forwarded_to(trial.preempt):
                 await trial.run()
-        return trial.state
+        return trial.state, trial._ledger.durable_state

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import stat
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -61,8 +62,8 @@ def status(folders: tuple[Path, ...], as_json: bool) -> None:
 def is_bystander(path: Path) -> bool:
     folder = Folder(Disk(), path)
     with contextlib.suppress(OSError, TrialogError):
-        if not path.is_dir():
-            return path.exists()
+        if not stat.S_ISDIR(path.stat().st_mode):
+            return True
         folder.require_vacant()
         return not folder.holds_trial()
     return False

@@ -32,6 +32,7 @@ from trialog._store.disk import writing
 from trialog._store.folder import Folder
 from trialog._store.log import LogWriter
 from trialog._store.opening import Opener, Opening
+from trialog._store.output import fill_closed_descriptors
 
 if TYPE_CHECKING:
     from trialog._coordinator.ray.launcher import RayLauncher
@@ -74,8 +75,10 @@ class Runtime:
         one. `retry` lets a failed trial run again. `current_code` records the code anew.
         `faults` is a `testing.FaultPlan`.
         """
-        checked = None if config is None else as_config(config)
-        opening = Opening(checked, overrides or {}, retry, current_code)
+        if config is None:
+            opening = Opening(None, overrides or {}, retry, current_code)
+        else:
+            opening = Opening(as_config(config, overrides), {}, retry, current_code)
         return self._open(path, opening, Manner(faults=as_plan(faults)))
 
     async def fork(
@@ -297,6 +300,7 @@ async def real_runtime(
     """`inherited` and `early` are for the local launcher. `seams` replace parts of the `World`."""
     if launcher not in ("local", "ray"):
         raise ConfigError(f"launcher is {launcher!r:.60}. Use local or ray.")
+    fill_closed_descriptors()
     with contextlib.ExitStack() as afterwards:
         async with services() as nursery, contextlib.AsyncExitStack() as stack:
             chosen = (

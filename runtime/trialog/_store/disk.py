@@ -176,7 +176,7 @@ def storage_advice(path: object, error: OSError, verb: str = "write") -> str:
 
 def remedy(error: OSError, verb: str) -> str:
     if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
-        return f"let this user {verb} there"
+        return f"let this user {'read and write' if verb == 'use' else verb} there"
     return "mend the disk" if verb == "read" else "free some space or mend the disk"
 
 

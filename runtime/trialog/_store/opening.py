@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from attrs import Factory, frozen
+from attrs import Factory, evolve, frozen
 
 from trialog._core.amendments import changes, check_amendment
 from trialog._core.fold import apply
@@ -23,6 +23,8 @@ from trialog._store.folder import Folder
 from trialog._store.log import LogWriter, create_log
 from trialog_wire import events
 from trialog_wire.frames import FORMAT
+
+_FORMAT_1_INTERVAL = 600
 
 _log = logging.getLogger("trialog")
 
@@ -110,6 +112,8 @@ class Opener:
     ) -> tuple[Settings, Code | None]:
         """The settings to go on with, and the code if it is to be recorded anew."""
         settings = overridden(opening.config or state.settings, opening.overrides)
+        if opening.config and not opening.config._sets_interval:
+            settings = _with_old_default(settings, state)
         check_amendment(state, settings)
         self.check(settings)
         failed = state.status in ("failed", "out_of_memory") and opening.retry
@@ -134,6 +138,14 @@ class Opener:
                 folder.path.name,
             )
         return settings, None
+
+
+def _with_old_default(settings: Settings, state: State) -> Settings:
+    """The config that began a trial of format 1 must not amend it just by being given again."""
+    old, new = state.settings.recovery.checkpoint_interval, settings.recovery.checkpoint_interval
+    if state.engine_scheme == 1 and (old, new) == (_FORMAT_1_INTERVAL, "auto"):
+        return evolve(settings, recovery=evolve(settings.recovery, checkpoint_interval=old))
+    return settings
 
 
 def _read(folder: Folder, lock: Lock) -> tuple[LogWriter, State]:

@@ -16,7 +16,9 @@ class OutputTail:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._offset = path.stat().st_size if path.exists() else 0
+        self._offset = 0
+        with contextlib.suppress(OSError):
+            self._offset = path.stat().st_size
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._unfinished = ""
 

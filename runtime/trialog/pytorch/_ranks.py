@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from trialog.pytorch._interfaces import choose_interface
+from trialog.pytorch._interfaces import NODE_ADDRESS, choose_interface
 
 T = TypeVar("T")
 Waiting = Callable[[], contextlib.AbstractContextManager[None]]
@@ -96,7 +96,8 @@ class Group(Ranks):
         rank, size = self.rank, self.size
         store = dist.FileStore(rendezvous, size)  # type: ignore[attr-defined]
         store.set_timeout(_NO_TIMEOUT)
-        store.set(f"place {rank}", f"{socket.gethostname()} {os.environ['CUDA_VISIBLE_DEVICES']}")
+        machine = f"{socket.gethostname()}/{os.environ.get(NODE_ADDRESS, '')}"
+        store.set(f"place {rank}", f"{machine} {os.environ['CUDA_VISIBLE_DEVICES']}")
         places = [store.get(f"place {each}") for each in range(size)]
         hosts = [place.partition(b" ")[0] for place in places]
         self.local_rank, self.local_size = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
