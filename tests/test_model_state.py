@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from driving import Driver, same_under_faults, same_when_restored
-from trialog.pytorch._weights import read_weights
+from trialog import ConfigError
+from trialog.pytorch._weights import as_safetensors, read_weights
 from trials import models
 
 WINDOWS_OF_TWO = {"optimizations": {"aggregation_frequency": 2}}
@@ -40,6 +41,14 @@ def test_a_compiled_model_resumes_and_exports_the_plain_models_keys(tmp_path, co
     plain.load_state_dict(read_weights(tmp_path, None), strict=True)
     pairs = zip(plain.parameters(), driver.trial.model.parameters(), strict=True)
     assert all(torch.equal(*pair) for pair in pairs)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf", "ignore:.*quantize")
+@pytest.mark.parametrize("dtype", ["complex128", "complex32", "bits8", "qint8"])
+def test_a_dtype_that_safetensors_lacks_is_named_with_a_way_out(dtype):
+    odd = torch.empty(2, dtype=getattr(torch, dtype))
+    with pytest.raises(ConfigError, match=rf"odd has the dtype torch.{dtype}.*load_weights"):
+        as_safetensors({"usual": torch.ones(2, dtype=torch.bool), "odd": odd})
 
 
 def test_real_faults_inside_a_window_change_nothing(runtime, tmp_path):

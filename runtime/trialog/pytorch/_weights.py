@@ -1,5 +1,6 @@
 """One model's weights out of a checkpoint."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 
 from trialog._errors import ConfigError
 from trialog.pytorch import _snapshot
+
+_WAY_OUT = "Read the weights in Python with trialog.load_weights, and save them with torch.save."
 
 
 def read_weights(checkpoint: Path, model: str | None) -> dict[str, Any]:
@@ -25,11 +28,28 @@ def read_weights(checkpoint: Path, model: str | None) -> dict[str, Any]:
 
 
 def as_safetensors(weights: dict[str, Any]) -> bytes:
+    """The file's bytes. Raises `ConfigError` for a value that the format cannot hold."""
     for key, value in weights.items():
         if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
             raise ConfigError(
-                f"The model's {key} is not a tensor with values, so safetensors cannot hold it."
+                f"The model's {key} is not a tensor with values, so safetensors cannot hold it. "
+                f"{_WAY_OUT}"
+            )
+        if value.is_quantized or not _holds(value.dtype):
+            raise ConfigError(
+                f"The model's {key} has the dtype {value.dtype}, which safetensors cannot hold. "
+                f"{_WAY_OUT}"
             )
     # The format has no place for tied or strided tensors.
     apart = {key: value.to_dense().contiguous().clone() for key, value in weights.items()}
     return safetensors.torch.save(apart, metadata={"format": "pt"})
+
+
+@functools.cache
+def _holds(dtype: torch.dtype) -> bool:
+    """The library is asked, since each of its versions knows more dtypes."""
+    try:
+        safetensors.torch.save({"probe": torch.zeros(16, dtype=torch.uint8).view(dtype)})
+    except (KeyError, ValueError, safetensors.SafetensorError):
+        return False
+    return True
