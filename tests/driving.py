@@ -9,6 +9,7 @@ from trialog.pytorch import _snapshot
 from trialog.pytorch._engine import Engine
 from trialog.pytorch._setup import Setup
 from trialog_wire.codec import batch_rows
+from trialog_wire.events import ENGINE_SCHEME
 from trialog_wire.workloads import Suspended, Workload
 
 LEAST = {"entrypoint": "in:process", "searcher": {"max_length": 100}}
@@ -17,14 +18,15 @@ LEAST = {"entrypoint": "in:process", "searcher": {"max_length": 100}}
 class Driver:
     """Runs a trial's engine with no worker. `config` has the top-level keys of a config."""
 
-    def __init__(self, trial_class, folder, **config):
-        self._class, self._folder = trial_class, folder
+    def __init__(self, trial_class, folder, scheme=ENGINE_SCHEME, **config):
+        self._class, self._folder, self._scheme = trial_class, folder, scheme
         self._settings, _ = parse(LEAST | config)
         self._start(0, None)
 
     def _start(self, batches, checkpoint):
         settings = self._settings
         setup = Setup("id", settings, settings, torch.device("cpu"), self._folder, batches)
+        setup = evolve(setup, engine_scheme=self._scheme)
         self.engine = Engine(self._class, setup, False, checkpoint and "uuid")
         self.engine.start(checkpoint)
         self.trial = self.engine._trial
@@ -33,7 +35,12 @@ class Driver:
         """Save, and go on with a trial that is built afresh from the file, as a fork if changed."""
         self._settings = evolve(self._settings, **changes)
         self.engine.snapshot().write(self._folder / _snapshot.file_name(0))
+        self.close()
         self._start(self.engine.moment.batches, self._folder)
+
+    def close(self):
+        """End the loader's children. If the garbage collector ends them, each takes 5 s."""
+        self.engine._training.data._batches = None
 
     def train(self, batches, restoring=False):
         """One step, with a restore before every batch if `restoring`. It sets `rows`."""
@@ -68,6 +75,7 @@ def same_when_restored(trial_class, folder, batches, **config):
     assert repr(restored.rows) == repr(calm.rows)
     assert repr(result) == repr(expected)
     assert restored.state() == calm.state()
+    calm.close()
     return restored
 
 

@@ -35,6 +35,8 @@ def runtime():
         ("Transformer", "fp32", "auto"),
         ("Recurrent", "fp32", "auto"),
         ("Compiled", "fp32", "auto"),
+        ("LoadsOnDevice", "fp32", "auto"),
+        ("Benchmarking", "fp32", "auto"),
     ],
 )
 def test_a_kill_and_a_preemption_leave_the_same_bits(
@@ -67,6 +69,12 @@ def test_an_operator_with_no_deterministic_kernel_runs(runtime, tmp_path, mode, 
 def test_such_an_operator_fails_a_strict_trial(runtime, tmp_path):
     with pytest.raises(trialog.TrialFailed, match="put_ does not have a deterministic"):
         run(runtime, tmp_path, unrepeatable("strict"), until=3)
+
+
+def test_memory_that_cuda_itself_refuses_is_out_of_memory(runtime, tmp_path):
+    with pytest.raises(trialog.TrialFailed):
+        run(runtime, tmp_path, noisy({"entrypoint": "accelerated:Greedy"}), until=1)
+    assert trialog.read(tmp_path).state.status == "out_of_memory"
 
 
 def test_a_worker_sees_only_its_own_device(runtime, tmp_path):

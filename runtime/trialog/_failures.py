@@ -78,7 +78,13 @@ def _kind(error: BaseException) -> FailureKind:
         return "misuse"
     message = str(error) if isinstance(error, RuntimeError) else ""
     names = {kind.__name__ for kind in type(error).__mro__}  # So as not to import torch.
-    if names & {"MemoryError", "OutOfMemoryError"} or "allocate memory" in message:
+    # Only torch's own allocator raises OutOfMemoryError. CUDA and its libraries say it in words.
+    on_device = "AcceleratorError" in names or re.search(r"(?i)\b(cuda|hip)\b", message)
+    if (
+        names & {"MemoryError", "OutOfMemoryError"}
+        or (on_device and "out of memory" in message)
+        or re.search(r"allocate memory|\b(CU|HIP)[A-Z_]+_ALLOC(ATION)?_FAILED\b", message)
+    ):
         return "out_of_memory"
     lost_peer = "DistError" in names or "gloo/transport" in message
     if isinstance(error, OSError) or lost_peer or message.startswith("DataLoader worker (pid"):

@@ -96,6 +96,35 @@ class Unrepeatable(Recurrent):
         return {"deterministic": torch.are_deterministic_algorithms_enabled()}
 
 
+class DeviceNoise(torch.utils.data.Dataset):
+    def __init__(self, device, length):
+        self.device, self.length = device, length
+
+    def __len__(self):
+        return 80
+
+    def __getitem__(self, index):
+        return torch.randint(50, (self.length,), device=self.device)
+
+
+class LoadsOnDevice(Recurrent):
+    def loader(self, count):
+        return pytorch.DataLoader(DeviceNoise(self.context.device, self.length), 8)
+
+
+class Benchmarking(Convolutional):
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        torch.backends.cudnn.benchmark = True
+        return super().train_batch(batch, epoch_idx, batch_idx)
+
+
+class Greedy(Recurrent):
+    """It asks CUDA itself for too much, so torch's allocator does not raise the error."""
+
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        torch.empty(1 << 50, dtype=torch.uint8, pin_memory=batch.is_cuda)
+
+
 class Placed(Recurrent):
     def train_batch(self, batch, epoch_idx, batch_idx):
         devices = self.context.device, batch.device, self.model[0].weight.device

@@ -224,6 +224,67 @@ class Uneven(Telling):
         return {"samples": self.ranks.allgather(batch.item()), "epoch": epoch_idx}
 
 
+class Gathering(pytorch.PyTorchCallback):
+    def __init__(self, ranks):
+        self.ranks = ranks
+
+    def on_validation_end(self, found):
+        metrics.log_scalar_sum("gathered", len(self.ranks.allgather(1)))
+
+
+class Answering(Gathering):
+    pass
+
+
+class Saving(pytorch.PyTorchCallback):
+    def __init__(self, ranks):
+        self.ranks = ranks
+
+    def on_checkpoint_save_start(self, checkpoint):
+        self.ranks.gather(1)
+
+
+class Unlike(pytorch.PyTorchTrial):
+    """Each rank builds what its entry of `data.built` names. Validation never improves."""
+
+    def __init__(self, context):
+        self.context, ranks = context, context.distributed
+        self.model = context.wrap_model(nn.Linear(1, 1))
+        self.optimizer = context.wrap_optimizer(torch.optim.SGD(self.model.parameters(), 0.1))
+        self.built = context.get_data_config()["built"][ranks.rank]
+        self.callbacks = {
+            "stop": pytorch.EarlyStopping(2, metric="error"),
+            "other stop": pytorch.EarlyStopping(9, metric="other"),
+            "cut": pytorch.ReduceLROnPlateau(0.5, 1, metric="error"),
+            "deeper cut": pytorch.ReduceLROnPlateau(0.1, 1, metric="error"),
+            "warm": pytorch.LearningRateWarmup(updates=4),
+            "gather": Gathering(ranks),
+            "answer": Answering(ranks),
+            "save": Saving(ranks),
+        }
+        for name in self.built:
+            if name.startswith("sum"):
+                context.wrap_reducer(sum, name, for_training=name != "sum of validation")
+
+    def build_callbacks(self):
+        return {name: self.callbacks[name] for name in self.built if name in self.callbacks}
+
+    def build_training_data_loader(self):
+        return pytorch.DataLoader(torch.ones(8, 1))
+
+    build_validation_data_loader = build_training_data_loader
+
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        if "late sum" in self.built and batch_idx == 1:
+            self.context.wrap_reducer(sum, "late sum")
+        self.context.backward(self.model(batch).sum())
+        self.context.step_optimizer(self.optimizer)
+        return {"rates": self.context.distributed.allgather(self.optimizer.param_groups[0]["lr"])}
+
+    def evaluate_batch(self, batch):
+        return {"error": 1.0, "other": 2.0}
+
+
 class SecondCued(Cued):
     """Only rank 1 obeys the cues."""
 

@@ -1,5 +1,6 @@
 """Hooks into a trial's life."""
 
+import contextlib
 import inspect
 import math
 import numbers
@@ -7,8 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from trialog._errors import InvalidTrial
+from trialog.pytorch._agreement import require_alike
 from trialog.pytorch._context import Parts
 from trialog.pytorch._seeding import Seeds
+
+_ON_FIRST_RANK = ("on_checkpoint_save_start", "on_checkpoint_end", "on_checkpoint_write_end")
 
 
 class PyTorchCallback:
@@ -64,40 +68,89 @@ class PyTorchCallback:
     def _attach(self, parts: Parts, prefixes: Sequence[str]) -> None:
         """For the ready callbacks, before any restore. Each validation set has a prefix."""
 
+    def _rate_changes(self) -> str | None:
+        """For a ready callback that changes learning rates, its options, once it is attached."""
+        return None
+
 
 class Hooks:
     """Calls one hook of every callback, seeded by where the trial is."""
 
-    def __init__(self, callbacks: object, seeds: Seeds) -> None:
+    def __init__(self, callbacks: object, seeds: Seeds, parts: Parts) -> None:
         if not isinstance(callbacks, Mapping) or not all(
             isinstance(callback, PyTorchCallback) for callback in callbacks.values()
         ):
             raise InvalidTrial("build_callbacks must return a dict of names to PyTorchCallbacks.")
         self.callbacks: dict[str, PyTorchCallback] = dict(callbacks)
         self._seeds = seeds
+        self._parts = parts
+        self._unlike: dict[str, list[list[str]]] = {}
+        """Each rank's callbacks, for the hooks in which the ranks differ."""
         self.on_any_rank: set[str] = set()
         """The hooks that some rank listens to. All ranks must merge what those may have changed."""
+        self._survey()
 
-    def attach(self, parts: Parts, prefixes: Sequence[str]) -> None:
-        own = [name for name in vars(PyTorchCallback) if name.startswith("on_")]
-        self.on_any_rank.update(*parts.setup.ranks.allgather(list(filter(self.listeners, own))))
+    def attach(self, prefixes: Sequence[str]) -> None:
+        setup = self._parts.setup
+        self._survey()
         for callback in self.callbacks.values():
-            callback._attach(parts, prefixes)
+            callback._attach(self._parts, prefixes)
+        changes = [each._rate_changes() for each in self.callbacks.values()]
+        require_alike(
+            setup.ranks.allgather(sorted(filter(None, changes))),
+            "callbacks that change the learning rate",
+            "Their weights would drift apart, so build the same ones on every rank.",
+            refuse=setup.scheme.refuses_unlike_ranks,
+        )
 
     def listeners(self, hook: str) -> list[Callable[..., None]]:
-        methods = [getattr(callback, hook) for callback in self.callbacks.values()]
-        unused = getattr(PyTorchCallback, hook)
-        return [method for method in methods if getattr(method, "__func__", None) is not unused]
+        return list(self._listeners(hook).values())
 
     def run(self, hook: str, batches: int, *arguments: object) -> None:
         listeners = self.listeners(hook)
-        if listeners:
-            self._seeds.stream(hook)(batches)
-        for listener in reversed(listeners) if hook == "on_trial_shutdown" else listeners:
-            if hook == "on_training_epoch_start" and not inspect.signature(listener).parameters:
-                listener()
-            else:
-                listener(*arguments)
+        if not listeners:
+            return
+        self._seeds.stream(hook)(batches)
+        with self._checking_calls(hook):
+            for listener in reversed(listeners) if hook == "on_trial_shutdown" else listeners:
+                if hook == "on_training_epoch_start" and not inspect.signature(listener).parameters:
+                    listener()
+                else:
+                    listener(*arguments)
+
+    def _listeners(self, hook: str) -> dict[str, Callable[..., None]]:
+        methods = {name: getattr(callback, hook) for name, callback in self.callbacks.items()}
+        unused = getattr(PyTorchCallback, hook)
+        return {
+            n: each for n, each in methods.items() if getattr(each, "__func__", 0) is not unused
+        }
+
+    def _survey(self) -> None:
+        """Learn which callbacks each rank has for each hook. All ranks must call this."""
+        own = {
+            hook: [f"{name} {type(self.callbacks[name])}" for name in self._listeners(hook)]
+            for hook in vars(PyTorchCallback)
+            if hook.startswith("on_")
+        }
+        everyone, self._unlike = self._parts.setup.ranks.allgather(own), {}
+        for hook in own:
+            by_rank = [theirs[hook] for theirs in everyone]
+            if any(by_rank):
+                self.on_any_rank.add(hook)
+            if hook in _ON_FIRST_RANK:
+                by_rank[1:] = [[] for _ in by_rank[1:]]
+            if by_rank.count(by_rank[0]) < len(by_rank):
+                self._unlike[hook] = by_rank
+
+    def _checking_calls(self, hook: str) -> contextlib.AbstractContextManager[None]:
+        """Turn a call that other ranks would never answer into an error."""
+        by_rank = self._unlike.get(hook)
+        if by_rank and self._parts.setup.scheme.refuses_unlike_ranks:
+            if [] in by_rank:
+                return self._parts.distributed._without(hook, by_rank.index([]))
+            if hook != "on_trial_shutdown":  # By then another rank may be gone.
+                return self._parts.distributed._voting(hook)
+        return contextlib.nullcontext()
 
 
 def require_number(
@@ -127,3 +180,9 @@ def chosen_optimizers(callback: PyTorchCallback, parts: Parts, optimizer: Any) -
             "Pass it to context.wrap_optimizer first."
         )
     return wrapped if optimizer is None else [optimizer]
+
+
+def described(kind: str, parts: Parts, optimizers: list[Any], **options: object) -> str:
+    """A ready callback and its options, in words that are the same on every rank."""
+    options["optimizers"] = list(map(parts.optimization.optimizers.index, optimizers))
+    return f"{kind}({', '.join(f'{name}={value}' for name, value in options.items())})"

@@ -14,7 +14,9 @@ from trialog._core.lengths import global_batch_size
 from trialog._core.parsing import unparse
 from trialog._core.settings import Length
 from trialog._errors import InvalidTrial
+from trialog.pytorch._agreement import CheckedRanks
 from trialog.pytorch._batches import to_device
+from trialog.pytorch._modes import LastingModes, ModesByStep
 from trialog.pytorch._optimization import ClipGrads, Optimization
 from trialog.pytorch._ranks import Ranks
 from trialog.pytorch._reducers import Collector, MetricReducer, Reducers
@@ -38,6 +40,8 @@ class Parts:
     moment: Moment
     optimization: Optimization
     reducers: Reducers
+    modes: ModesByStep
+    distributed: CheckedRanks
     choices: Choices = Factory(Choices)
     writers: list[Any] = Factory(list)
 
@@ -45,7 +49,9 @@ class Parts:
     def of(cls, setup: Setup, replaying: bool) -> Self:
         optimization = Optimization(setup.settings.optimizations, setup.ranks, setup.device)
         moment = Moment(setup.initial_batch, replaying)
-        return cls(setup, moment, optimization, Reducers(setup.ranks))
+        modes = (LastingModes if setup.scheme.keeps_modes else ModesByStep)(optimization.models)
+        reducers = Reducers(setup.ranks, setup.scheme)
+        return cls(setup, moment, optimization, reducers, modes, CheckedRanks(setup.ranks))
 
     def flush(self) -> None:
         """A workload that the log holds is never reported again, so its reports must be out."""
@@ -85,7 +91,7 @@ class PyTorchTrialContext:
 
     @property
     def distributed(self) -> Ranks:
-        return self._setup.ranks
+        return self._parts.distributed
 
     @property
     def experimental(self) -> Experimental:

@@ -1,5 +1,6 @@
 """Batches from a stock DataLoader, each seeded by its index wherever it is fetched."""
 
+import contextlib
 import itertools
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from trialog._failures import Reported, describe
 from trialog.pytorch._order import Order
 from trialog.pytorch._seeding import Seeds, Stream
 from trialog.pytorch._setup import Setup
+from trialog.pytorch._threads import iterating_on_one_thread, on_all_threads, on_one_thread
 
 
 class Batch(NamedTuple):
@@ -25,18 +27,19 @@ class IndexedData:
 
     def __init__(self, loader: DataLoader[Any], seeds: Seeds, setup: Setup, shard: bool) -> None:
         self._setup = setup
-        self._order = Order(loader, seeds.stream("order", host_only=True), setup.ranks, shard)
-        seed = seeds.own(setup.ranks.rank).stream("fetch", host_only=True)
+        seed = seeds.own(setup.ranks.rank).for_loading("fetch", setup.scheme)
         self._fetcher = _Fetcher(loader, seed, setup, frozenset(setup.settings.skip_batches))
         self._indices: Iterator[Any] | None = None
         self._batches: Iterator[Batch] = iter(())
         self._until = 0
         try:
-            self._pass_length = self._order.own_length(len(loader))
+            batches = len(loader)
         except TypeError:
             raise InvalidTrial(
                 "The training loader has no length. Give its sampler a __len__: that is one epoch."
             ) from None
+        self._order = Order(loader, seeds.for_loading("order", setup.scheme), setup, shard, batches)
+        self._pass_length = self._order.own_length(batches)
         self.length = setup.ranks.broadcast(self._pass_length)  # A trial's own shards may differ.
         if self._pass_length == 0:
             raise InvalidTrial(
@@ -52,9 +55,12 @@ class IndexedData:
                 self._indices = self._order.endless(
                     batch_idx, self._pass_length, -(-in_order // self._pass_length)
                 )
-            self._until = epochs.start(epochs.containing(batch_idx) + 1)
+            epoch = epochs.containing(batch_idx)
+            self._until = epochs.start(epoch + 1)
             keys = zip(range(batch_idx, self._until), self._indices, strict=False)
-            self._batches = self._fetcher.load(map(self._observed, keys))
+            by_epoch = self._setup.scheme.seeds_children_by_epoch
+            place = (epoch, batch_idx - epochs.start(epoch)) if by_epoch else (0, 0)
+            self._batches = self._fetcher.load(map(self._observed, keys), *place)
         return next(self._batches)
 
     def state_dict(self) -> dict[str, Any]:
@@ -79,14 +85,20 @@ class ValidationData:
             )
         make_repeatable(loader)
         self._loader = loader
-        seed = seeds.stream("validation order", host_only=True)
+        self._on_one_thread = setup.scheme.loads_on_one_thread
+        seed = seeds.for_loading("validation order", setup.scheme)
         shard &= not isinstance(loader.dataset, IterableDataset)
-        self._order = Order(loader, seed, setup.ranks, shard)
-        self._fetcher = _Fetcher(loader, seeds.stream("validation fetch", host_only=True), setup)
+        self._order = Order(loader, seed, setup, shard)
+        self._fetcher = _Fetcher(loader, seeds.for_loading("validation fetch", setup.scheme), setup)
 
-    def whole(self) -> DataLoader[Any]:
+    @contextlib.contextmanager
+    def whole(self) -> Iterator[DataLoader[Any]]:
+        """The loader itself, seeded and ready for one validation."""
         self._order.reseed(0)
-        return self._loader
+        with contextlib.ExitStack() as stack:
+            if self._on_one_thread:
+                stack.enter_context(iterating_on_one_thread(self._loader))
+            yield self._loader
 
     def count_samples(self) -> int:
         loader = self._loader
@@ -99,14 +111,15 @@ class ValidationData:
         """This rank's, each with its place among those of all ranks. None is added as padding."""
         share = self._order.rank, None, self._order.size
         if not is_indexed(self._loader):
-            whole = map(Batch, itertools.repeat(None), self.whole())
+            with self.whole() as loader:
+                whole = map(Batch, itertools.repeat(None), loader)
             return itertools.islice(enumerate(whole), *share)
         keys = itertools.islice(enumerate(self._order.one_pass(0)), *share)
         places = itertools.count(self._order.rank, self._order.size)
         return zip(places, self._fetcher.load(keys), strict=False)
 
 
-class _Fetcher(Dataset[Batch | Reported]):
+class _Fetcher(Dataset[Batch | Reported | None]):
     """The user's data set and collation, indexed by (position, sample indices)."""
 
     def __init__(
@@ -116,8 +129,12 @@ class _Fetcher(Dataset[Batch | Reported]):
         self._seed = seed
         self._skipped = skipped
         self._in_process = setup.observer.loads_in_process
+        self._call = on_one_thread if setup.scheme.loads_on_one_thread else on_all_threads
 
-    def __getitem__(self, key: tuple[int, Any]) -> Batch | Reported:
+    def __getitem__(self, key: tuple[int, Any] | None) -> Batch | Reported | None:
+        return None if key is None else self._call(self._fetch, key)
+
+    def _fetch(self, key: tuple[int, Any]) -> Batch | Reported:
         position, indices = key
         if position in self._skipped:
             return Batch(indices, None)
@@ -142,28 +159,34 @@ class _Fetcher(Dataset[Batch | Reported]):
         if self._loader.worker_init_fn:
             self._loader.worker_init_fn(child)
 
-    def load(self, keys: Iterable[tuple[int, Any]]) -> Iterator[Batch]:
+    def load(
+        self, keys: Iterable[tuple[int, Any]], epoch: int = 0, done: int = 0
+    ) -> Iterator[Batch]:
+        """`done` batches of the epoch came before the first of `keys`."""
         loader = self._loader
-        results: Iterable[Batch | Reported] = map(self.__getitem__, keys)
+        results: Iterable[Batch | Reported | None] = map(self.__getitem__, keys)
         pin_memory = loader.pin_memory and torch.cuda.is_initialized()
         if (loader.num_workers or pin_memory) and not self._in_process:
+            # Children take keys in turn, so blanks keep each batch with its child after a restore.
+            blanks = [None] * (done % max(loader.num_workers, 1))
             results = DataLoader(
                 self,
                 batch_size=None,
-                sampler=keys,
+                sampler=itertools.chain(blanks, keys),
                 collate_fn=lambda fetched: fetched,
                 num_workers=loader.num_workers,
                 pin_memory=pin_memory,
                 timeout=loader.timeout,
                 worker_init_fn=self._start_child,
                 multiprocessing_context="fork" if loader.num_workers else None,
-                generator=torch.Generator().manual_seed(self._seed.private(0, 0)),
+                generator=torch.Generator().manual_seed(self._seed.private(epoch, 0)),
                 prefetch_factor=loader.prefetch_factor,
             )
         for result in results:
             if isinstance(result, Reported):
                 raise result
-            yield result
+            if result is not None:
+                yield result
 
 
 def make_repeatable(loader: DataLoader[Any]) -> None:

@@ -11,9 +11,11 @@ from torch.utils._pytree import tree_leaves
 from trialog._errors import ConfigError, InvalidTrial
 from trialog._meters.board import BOARD
 from trialog.pytorch import _snapshot
+from trialog.pytorch._autotuning import Autotuning
 from trialog.pytorch._callbacks import Hooks
 from trialog.pytorch._context import Parts, PyTorchTrialContext
 from trialog.pytorch._evaluation import Evaluation
+from trialog.pytorch._plateaus import pair_watchers
 from trialog.pytorch._seeding import Seeds
 from trialog.pytorch._setup import Setup
 from trialog.pytorch._state import TrialState, own_part, read_state
@@ -25,12 +27,14 @@ from trialog_wire.workloads import Shape, Suspended, Trained, Validated, Workloa
 class Engine:
     def __init__(self, trial_class: Any, setup: Setup, replaying: bool, uuid: str | None) -> None:
         self._setup = setup
-        BOARD.allgather = setup.ranks.allgather
+        self._autotuning = Autotuning(setup)
+        self._autotuning.guard_benchmark()
         self._parts = Parts.of(setup, replaying)
+        BOARD.allgather = self._parts.distributed.allgather
         self._seeds = Seeds(setup.settings.reproducibility.experiment_seed, setup.device)
         self._trial = self._build(trial_class)
         self.moment = self._parts.moment
-        self.hooks = Hooks(self._trial.build_callbacks(), self._seeds)
+        self.hooks = Hooks(self._trial.build_callbacks(), self._seeds, self._parts)
         self._state = TrialState(
             self._trial, self._parts.optimization, self.hooks.callbacks, setup.settings
         )
@@ -39,12 +43,14 @@ class Engine:
         self._training = Training(self._trial, self._parts, self.hooks, self._seeds)
         self._seeds.stream("build validation data")(0)
         self._evaluation = Evaluation.of(self._trial, self._parts, self.hooks)
-        self.hooks.attach(self._parts, self._evaluation.prefixes if self._evaluation else ())
+        self.hooks.attach(self._evaluation.prefixes if self._evaluation else ())
+        pair_watchers(self.hooks.callbacks.values(), setup)
         self._snapshots = _snapshot.Snapshots()
         self.shape = Shape(self._training.data.length, self._evaluation is not None)
 
     def start(self, checkpoint: Path | None) -> None:
         optimization = self._parts.optimization
+        self._parts.modes.start()
         if checkpoint is not None:
             self._restore(read_state(checkpoint, self._setup))
         optimization.follow(self._training.updates)
@@ -52,11 +58,15 @@ class Engine:
         if checkpoint is None:
             optimization.replicas.start_alike()
         self.hooks.run("on_training_start", 0)
+        self._parts.reducers.check(training=True)
+        if all(self._setup.ranks.allgather(self._evaluation is not None)):
+            self._parts.reducers.check(training=False)
 
     def train(
         self, workload: Workload, suspend_at: int | None, wants_pause: Callable[[int], bool]
     ) -> Trained | Suspended:
         result = self._training.run(workload, suspend_at, wants_pause)
+        self._autotuning.check_compiler()
         self._parts.flush()
         return result
 
@@ -64,6 +74,7 @@ class Engine:
         assert self._evaluation, "the coordinator knows that this trial has no validation"
         result = self._evaluation.run(tick)
         self._parts.optimization.replicas.share_newly_made()
+        self._autotuning.check_compiler()
         self._parts.flush()
         return result
 
@@ -87,6 +98,7 @@ class Engine:
         training = self._training
         state = self._state.gather() | {
             "ranks": self._setup.ranks.size,
+            "training_modes": self._parts.modes.state_dict(),
             "step": training.step.state_dict(),
             "reducers": self._parts.reducers.state_dict() if training.step.rows else {},
             "meters": training.logged.state_dict(),
@@ -131,6 +143,7 @@ class Engine:
         self.hooks.run("on_checkpoint_load_start", moment.batches, saved)
         if saved["data"]:
             self._training.data.load_state_dict(saved["data"])
+        self._parts.modes.restore(saved)
         self._state.restore(saved, self._setup.device)
         self._training.step.load_state_dict(saved["step"])
         self._parts.reducers.load_state_dict(saved["reducers"])

@@ -96,14 +96,14 @@ class Evaluation:
 
     def _one_set(self, data: ValidationData, tick: Tick) -> tuple[Metrics, int]:
         found, count = self._each_batch(data, tick) if self._by_batch else self._whole(data)
+        self._parts.reducers.check(training=False)
         return found | self._parts.reducers.reduce(training=False), count
 
     def _whole(self, data: ValidationData) -> tuple[Metrics, int]:
         result: tuple[Metrics, int] = {}, 0
         if self._setup.ranks.rank == 0:
-            loader = data.whole()
-            self._seed(0)
-            with self._parts.optimization.precision.casting():
+            with data.whole() as loader, self._parts.optimization.precision.casting():
+                self._seed(0)
                 metrics = named(self._trial.evaluate_full_dataset(loader), "evaluate_full_dataset")
             result = storable(metrics), data.count_samples()
         return self._setup.ranks.broadcast(result)

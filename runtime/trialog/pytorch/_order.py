@@ -1,17 +1,21 @@
 """Which samples make up each batch, as a function of its index."""
 
+import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.utils import data
 
 from trialog._errors import InvalidTrial
-from trialog.pytorch._ranks import Ranks
 from trialog.pytorch._seeding import Stream
+from trialog.pytorch._setup import Setup
 
 _CHUNK = 256
+# A position has 32 bits: the pass in the low 20, and the chunk in the rest.
+_PASSES = 1 << 20
+_CHUNKS = 1 << 12
 _MEMORYLESS = (
     data.BatchSampler,
     data.SequentialSampler,
@@ -26,8 +30,10 @@ class Order:
     """Draws from a loader's sampler without loading any data."""
 
     def __init__(
-        self, loader: data.DataLoader[Any], seed: Stream, ranks: Ranks, shard: bool
+        self, loader: data.DataLoader[Any], seed: Stream, setup: Setup, shard: bool, length: int = 0
     ) -> None:
+        """`length` is the batches in a pass, which matters only if there are several passes."""
+        ranks, self._scheme = setup.ranks, setup.scheme
         self._layers = layers_of(loader)
         self._sampler = self._layers[0]
         self._seed = seed
@@ -35,6 +41,8 @@ class Order:
         self.rank, self.size = (ranks.rank, ranks.size) if shard else (0, 1)
         self._drops_last = bool(getattr(self._sampler, "drop_last", False))
         self._generators = generators_of(loader)
+        self._memoryless = all(type(layer) in _MEMORYLESS for layer in self._layers)
+        self._last_chunk = max(length - 1, 0) // _CHUNK
 
     def own_length(self, batches: int) -> int:
         """This rank's share of a pass."""
@@ -43,32 +51,43 @@ class Order:
     def endless(self, start: int, pass_length: int, sorted_passes: int) -> Iterator[Any]:
         """This rank's indices for batch `start` and for all after it, pass after pass."""
         # A sampler of the user's own may keep state, which drawing its earlier passes rebuilds.
-        memoryless = all(type(layer) in _MEMORYLESS for layer in self._layers)
-        first, skip = divmod(start, pass_length) if memoryless else (0, start)
+        first, skip = divmod(start, pass_length) if self._memoryless else (0, start)
         passes = (self._own_pass(n, n < sorted_passes) for n in itertools.count(first))
         return itertools.islice(itertools.chain.from_iterable(passes), skip, None)
 
     def one_pass(self, number: int) -> Iterator[Any]:
         self.reseed(number)
-        batches = iter(self._sampler)
+        batches = self._draw(self._sampler)
         # A lazy sampler draws as it goes. In seeded chunks, it cannot tell what ran in between.
         for chunk_number in itertools.count(1):
             chunk = list(itertools.islice(batches, _CHUNK))
             yield from chunk
             if len(chunk) < _CHUNK:
                 return
-            self._seed_all(number + (chunk_number << 20))
+            self._seed_chunk(number, chunk_number)
 
     def reseed(self, number: int) -> None:
-        self._seed_all(number)
+        self._seed_chunk(number, 0)
         for layer in self._layers:
             if hasattr(layer, "set_epoch"):
                 layer.set_epoch(number)
 
-    def _seed_all(self, position: int) -> None:
-        self._seed(position)
+    def _draw(self, sampler: Iterable[Any]) -> Iterator[Any]:
+        """Indices wait in a chunk, so those of a sampler that may reuse its list are copied."""
+        copies = self._scheme.copies_indices and not self._memoryless
+        return map(_copied, sampler) if copies else iter(sampler)
+
+    def _seed_chunk(self, number: int, chunk: int) -> None:
+        seed, position = self._seed, number + chunk * _PASSES
+        wraps = position >= _PASSES * _CHUNKS
+        # A late pass runs into the chunks of the pass 2**20 before it, with all but its last.
+        overlaps = number >= _PASSES and chunk != self._last_chunk
+        if (wraps or overlaps) and self._scheme.unique_chunk_seeds:
+            seed = seed.branch(f"lap {number // _PASSES} {chunk // _CHUNKS}")
+            position = number % _PASSES + chunk % _CHUNKS * _PASSES
+        seed(position)
         for generator, own_seed in self._generators.items():
-            generator.manual_seed(self._seed.private(position, own_seed))
+            generator.manual_seed(seed.private(position, own_seed))
 
     def _own_pass(self, number: int, in_order: bool) -> Iterator[Any]:
         """Ranks take batches in turn. A last round that is short is filled from the first."""
@@ -91,8 +110,21 @@ class Order:
         if not (is_stock and isinstance(sampler, data.BatchSampler)):
             return sorted(self.one_pass(number))
         self.reseed(number)
-        samples = sorted(sampler.sampler)
+        samples = sorted(self._draw(sampler.sampler))
         return list(data.BatchSampler(samples, sampler.batch_size, sampler.drop_last))
+
+
+def _copied(indices: Any) -> Any:
+    """A copy of whatever in `indices` can change. What has a hash is taken not to."""
+    if type(indices) in (list, tuple):
+        return type(indices)([each if type(each) is int else _copied(each) for each in indices])
+    if isinstance(indices, tuple) and hasattr(indices, "_make"):
+        return indices._make(map(_copied, indices))
+    if type(indices) is dict:
+        return {key: _copied(each) for key, each in indices.items()}
+    if isinstance(indices, torch.Tensor):
+        return indices.clone()
+    return indices if isinstance(indices, Hashable) else copy.copy(indices)
 
 
 def layers_of(loader: data.DataLoader[Any]) -> list[Any]:

@@ -1,15 +1,18 @@
 """Ready callbacks that act when a validation metric has stopped improving."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from attrs import asdict, define
 
 from trialog._errors import InvalidTrial
-from trialog.pytorch._callbacks import PyTorchCallback, chosen_optimizers, require_number
+from trialog.pytorch._agreement import require_alike
+from trialog.pytorch._callbacks import PyTorchCallback, chosen_optimizers, described, require_number
 from trialog.pytorch._context import Parts
+from trialog.pytorch._setup import Setup
 from trialog_wire.values import plain
 
 
@@ -25,6 +28,7 @@ class _Record:
 
 class _Watcher(PyTorchCallback):
     _record: _Record
+    _on_all_ranks = True
 
     def __init__(
         self, patience: int, min_delta: float, metric: str | None, smaller_is_better: bool | None
@@ -73,8 +77,10 @@ class _Watcher(PyTorchCallback):
                 f"{who} follows {record.metric}, but validation gave {list(metrics)}. "
                 "Name one of those in metric=."
             )
-        # An earlier callback may have edited the metrics, and differently on each rank.
-        value = self._parts.setup.ranks.broadcast(plain(metrics[record.metric], record.metric))
+        value = plain(metrics[record.metric], record.metric)
+        if self._on_all_ranks:
+            # An earlier callback may have edited the metrics, and differently on each rank.
+            value = self._parts.distributed.broadcast(value)
         if not isinstance(value, int | float | None):
             raise InvalidTrial(
                 f"{who} follows {record.metric}, which is {value!r:.60}. Make it a single number."
@@ -154,9 +160,55 @@ class ReduceLROnPlateau(_Watcher):
         super()._attach(parts, prefixes)
         self._optimizers = chosen_optimizers(self, parts, self._optimizer)
 
+    def _rate_changes(self) -> str:
+        return described(
+            "ReduceLROnPlateau",
+            self._parts,
+            self._optimizers,
+            factor=self._factor,
+            patience=self._patience,
+            min_delta=self._min_delta,
+            cooldown=self._cooldown,
+            min_lr=self._min_lr,
+            metric=self._record.metric,
+            smaller_is_better=self._record.smaller_is_better,
+        )
+
     def _cut(self) -> None:
         for group in (group for each in self._optimizers for group in each.param_groups):
             if (rate := float(group["lr"])) > self._min_lr:
                 lower = float(max(rate * self._factor, self._min_lr))
                 is_tensor = torch.is_tensor(group["lr"])
                 group["lr"] = group["lr"].fill_(lower) if is_tensor else lower
+
+
+def pair_watchers(callbacks: Iterable[PyTorchCallback], setup: Setup) -> None:
+    """Find the watchers that every rank has. Those follow rank 0's value, and the rest their own.
+
+    One rank is enough to stop a trial, so `EarlyStopping` may be on any of them.
+    """
+    watchers = [each for each in callbacks if isinstance(each, _Watcher)]
+    kinds = [
+        f"{'ReduceLROnPlateau' if isinstance(each, ReduceLROnPlateau) else 'EarlyStopping'} "
+        f"of {each._record.metric}"
+        for each in watchers
+    ]
+    by_rank = setup.ranks.allgather(kinds)
+    if not setup.scheme.refuses_unlike_ranks and len(set(map(len, by_rank))) == 1:
+        return  # An older trial pairs them by their order alone.
+    unpaired = Counter({kind: min(theirs.count(kind) for theirs in by_rank) for kind in kinds})
+    for watcher, kind in zip(watchers, kinds, strict=True):
+        watcher._on_all_ranks = unpaired[kind] > 0
+        unpaired[kind] -= 1
+    require_alike(
+        [sorted(kind for kind in theirs if kind.startswith("Reduce")) for theirs in by_rank],
+        "callbacks that change the learning rate",
+        "Their weights would drift apart, so build the same ones on every rank.",
+        refuse=True,
+    )
+    require_alike(
+        setup.ranks.allgather([each._record.metric for each in watchers if each._on_all_ranks]),
+        "order of the metrics that their ready callbacks follow",
+        "Return those callbacks in the same order on every rank.",
+        refuse=True,
+    )

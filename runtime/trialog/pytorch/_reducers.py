@@ -8,8 +8,10 @@ from typing import Any
 from attrs import frozen
 
 from trialog._errors import InvalidTrial
+from trialog.pytorch._agreement import require_alike
 from trialog.pytorch._metrics import storable
 from trialog.pytorch._ranks import Ranks
+from trialog.pytorch._scheme import Scheme
 from trialog.pytorch._snapshot import is_savable
 from trialog_wire.values import Metrics
 
@@ -68,8 +70,9 @@ class _Wrapped:
 
 
 class Reducers:
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: Ranks, scheme: Scheme) -> None:
         self._ranks = ranks
+        self._scheme = scheme
         self._all: list[_Wrapped] = []
 
     def add(self, reducer: Any, name: str | None, training: bool, validation: bool) -> Any:
@@ -89,8 +92,25 @@ class Reducers:
         for each in self._all:
             each.reducer.reset()
 
+    def names(self, *, training: bool) -> list[str]:
+        return [each.name or "one with no name" for each in self._chosen(training)]
+
+    def check(self, *, training: bool) -> None:
+        """Refuse ranks that wrap different reducers. All ranks must call this."""
+        self.compare(self._ranks.allgather(self.names(training=training)), training=training)
+
+    def compare(self, by_rank: list[list[str]], *, training: bool) -> None:
+        """As `check`, for `names` that were gathered already."""
+        require_alike(
+            by_rank,
+            f"reducers for {'training' if training else 'validation'}",
+            "Each reducer combines the values of all ranks, so wrap the same ones in the same "
+            "order on every rank. A rank need not feed them.",
+            refuse=self._scheme.refuses_unlike_ranks or len(set(map(len, by_rank))) > 1,
+        )
+
     def reduce(self, *, training: bool) -> Metrics:
-        chosen = [r for r in self._all if (r.for_training if training else r.for_validation)]
+        chosen = self._chosen(training)
         if not chosen:
             return {}
         by_rank = self._ranks.allgather([each.reducer.per_slot_reduce() for each in chosen])
@@ -107,7 +127,7 @@ class Reducers:
 
     def can_be_saved(self) -> bool:
         fed = sum(each.for_training for each in self._all)
-        return not fed or all(self._ranks.allgather(len(self.state_dict()) == fed))
+        return all(self._ranks.allgather(len(self.state_dict()) == fed))
 
     def state_dict(self) -> dict[int, Any]:
         states = {
@@ -122,6 +142,9 @@ class Reducers:
         for index, each in enumerate(self._all):
             if index in states:
                 each.reducer.load_state_dict(states[index])
+
+    def _chosen(self, training: bool) -> list[_Wrapped]:
+        return [r for r in self._all if (r.for_training if training else r.for_validation)]
 
 
 def interleaved(by_rank: list[list[Any]]) -> list[Any]:

@@ -10,6 +10,7 @@ from attrs import Factory, define, frozen
 from trialog._core.settings import Settings
 from trialog._core.updates import Calendar
 from trialog.pytorch._ranks import Ranks
+from trialog.pytorch._scheme import SCHEMES, Scheme
 from trialog_wire.events import ENGINE_SCHEME
 
 
@@ -38,6 +39,11 @@ class Setup:
     ranks: Ranks = Factory(Ranks)
     observer: Observer = Factory(Observer)
     engine_scheme: int = ENGINE_SCHEME
+
+    @property
+    def scheme(self) -> Scheme:
+        """What `engine_scheme` stands for. Nothing else in the engine looks at the number."""
+        return SCHEMES[self.engine_scheme]
 
 
 @define

@@ -11,6 +11,7 @@ import torch
 from trialog._core.settings import Settings
 from trialog._errors import InvalidTrial
 from trialog.pytorch._callbacks import PyTorchCallback
+from trialog.pytorch._modes import modules_of
 from trialog.pytorch._optimization import Optimization, Window, parameters_of
 from trialog.pytorch._setup import Setup
 from trialog.pytorch._snapshot import file_name, read, thaw
@@ -22,6 +23,7 @@ _BY_RANK = (
     "tensors",
     "unlisted",
     "modes",
+    "training_modes",
     "callbacks",
     "trial",
     "reducers",
@@ -141,11 +143,7 @@ class TrialState:
         return {name: (tensor, covered) for name, tensor, covered in found.values()}
 
     def _modules(self) -> dict[str, torch.nn.Module]:
-        return {
-            name: module
-            for i, model in enumerate(self._parts.models)
-            for name, module in model.named_modules(prefix=f"model{i}")
-        }
+        return modules_of(self._parts.models)
 
 
 def own_part(state: dict[str, Any], models: list[torch.nn.Module]) -> dict[str, Any]:

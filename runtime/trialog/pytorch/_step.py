@@ -1,10 +1,12 @@
 """The metrics of the step in hand, over all ranks and across suspensions."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from trialog.pytorch._metrics import Columns, first_non_finite
 from trialog.pytorch._ranks import Ranks
 from trialog_wire.codec import pack, unpack
+
+T = TypeVar("T")
 
 
 class Step:
@@ -18,10 +20,10 @@ class Step:
         self.overflows = 0
         self.nan_row: int | None = None
 
-    def merge(self, ranks: Ranks, averaged: bool, stop_requested: bool) -> bool:
-        """Return whether any rank asks to stop."""
-        by_rank, inputs, stops = zip(
-            *ranks.allgather((self.own.values(), self.own_inputs, stop_requested)), strict=True
+    def merge(self, ranks: Ranks, averaged: bool, extra: T) -> tuple[T, ...]:
+        """Return every rank's `extra`, which travels with the metrics to save a message."""
+        by_rank, inputs, extras = zip(
+            *ranks.allgather((self.own.values(), self.own_inputs, extra)), strict=True
         )
         nans = [first_non_finite(columns.get("loss", [0.0])) for columns in by_rank]
         if self.nan_row is None and (found := [row for row in nans if row is not None]):
@@ -33,7 +35,7 @@ class Step:
         self.rows += self.own.rows
         self.inputs += sum(inputs)
         self.own, self.own_inputs = Columns(), 0
-        return any(stops)
+        return extras
 
     def state_dict(self) -> dict[str, Any]:
         counts = {key: getattr(self, key) for key in ("rows", "inputs", "overflows", "nan_row")}

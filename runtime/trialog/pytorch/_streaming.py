@@ -19,6 +19,7 @@ from trialog.pytorch._data import Batch, make_repeatable
 from trialog.pytorch._order import generators_of, layers_of
 from trialog.pytorch._seeding import Seeds
 from trialog.pytorch._setup import Setup
+from trialog.pytorch._threads import on_all_threads, on_one_thread
 
 _END = object()
 
@@ -47,7 +48,8 @@ class StreamedData:
             )
         self._ranks = setup.ranks
         self._loader = loader
-        self._seed = seeds.own(setup.ranks.rank).stream("stream", host_only=True)
+        self._seed = seeds.own(setup.ranks.rank).for_loading("stream", setup.scheme)
+        self._call = on_one_thread if setup.scheme.loads_on_one_thread else on_all_threads
         self._stateful = _knows_its_place(loader)
         self._generators = generators_of(loader) if isinstance(loader, DataLoader) else {}
         self._batches: Iterator[Any] | None = None
@@ -64,7 +66,7 @@ class StreamedData:
 
     def fetch(self, batch_idx: int, epochs: Calendar) -> Batch | None:
         """None ends an epoch that is one pass of unknown length: for all ranks, if for any."""
-        batch = self._next(batch_idx)
+        batch = self._call(self._next, batch_idx)
         if epochs is self.passes:
             if any(self._ranks._any([batch is _END])):
                 self._end_pass()

@@ -42,6 +42,7 @@ class Training:
         self._hooks = hooks
         self._moment = parts.moment
         self._optimization = parts.optimization
+        self._modes = parts.modes
         self._seed = seeds.own(setup.ranks.rank).stream("train")
         self._skipped = frozenset(setup.settings.skip_batches)
         self._train_batch = setup.observer.around(trial.train_batch, parts.optimization.models)
@@ -56,11 +57,13 @@ class Training:
     ) -> Trained | Suspended:
         """Run a step, or the rest of one. `wants_pause` is asked before each batch."""
         with self.logged.listening(alone=False):
-            return self._run(workload, suspend_at, wants_pause)
+            with self._modes.training():
+                suspended = self._run(workload, suspend_at, wants_pause)
+            return suspended or self._finish(workload.total_batches_processed)
 
     def _run(
         self, workload: Workload, suspend_at: int | None, wants_pause: Callable[[int], bool]
-    ) -> Trained | Suspended:
+    ) -> Suspended | None:
         step, first, reducers = self.step, workload.total_batches_processed, self._parts.reducers
         assert first + step.rows == self._moment.batches, "the worker is not at this step"
         may_pause = True
@@ -75,10 +78,9 @@ class Training:
                 return Suspended(step.rows, pack(step.columns))
             if batch_idx == first:
                 reducers.reset()
-                for model in self._optimization.models:
-                    model.train()
+                self._modes.before_step()
             self._batch(batch_idx)
-        return self._finish(first)
+        return None
 
     def _calendar(self) -> Calendar:
         settings, data = self._setup.settings, self.data
@@ -98,20 +100,27 @@ class Training:
             self.step.own.add({} if skipped else self._train(batch, epoch, batch_idx))
             self._moment.batches = batch_idx + 1
             if batch_idx + 1 == epochs.start(epoch + 1):
-                self._hooks.run("on_training_epoch_end", batch_idx, epoch)
+                self._end_epoch(batch_idx, epoch)
         except (Exception, SystemExit) as error:
             raise Reported(describe(error, batch_idx, indices)) from error
 
     def _fetch(self, batch_idx: int) -> tuple[int, Batch]:
         while True:
             epoch = self._epochs.containing(batch_idx)
+            self._modes.before_batch()
             if batch_idx == self._epochs.start(epoch):
                 self._hooks.run("on_training_epoch_start", batch_idx, epoch)
+                self._modes.before_batch()
                 self._optimization.replicas.survey()
             if fetched := self.data.fetch(batch_idx, self._epochs):
                 return epoch, fetched
             self._optimization.end_epochs(epoch, epoch + 1)
-            self._hooks.run("on_training_epoch_end", batch_idx - 1, epoch)
+            self._end_epoch(batch_idx - 1, epoch)
+
+    def _end_epoch(self, last_batch: int, epoch: int) -> None:
+        if self._hooks.listeners("on_training_epoch_end"):
+            with self._modes.ending_epoch():
+                self._hooks.run("on_training_epoch_end", last_batch, epoch)
 
     def _train(self, batch: Any, epoch: int, batch_idx: int) -> Any:
         optimization = self._optimization
@@ -132,14 +141,17 @@ class Training:
         """Return whether any rank asks to stop."""
         step, settings, moment = self.step, self._setup.settings, self._moment
         averaged = settings.optimizations.average_training_metrics
-        stop_requested = step.merge(self._setup.ranks, averaged, moment.stop_requested)
+        reducers = self._parts.reducers
+        own = moment.stop_requested, reducers.names(training=True)
+        by_rank = step.merge(self._setup.ranks, averaged, own)
+        reducers.compare([names for _, names in by_rank], training=True)
         step.overflows += self._optimization.overflows
         self._optimization.overflows = 0
         if step.nan_row is not None and settings.recovery.on_nan == "fail":
             batch_idx = first + step.nan_row
             message = f"The loss of batch {batch_idx} is not finite, and recovery.on_nan is fail."
             raise Reported(Failure("misuse", "NonFiniteLoss", message, batch_idx))
-        return stop_requested
+        return any(stop_requested for stop_requested, _ in by_rank)
 
     def _finish(self, first: int) -> Trained:
         self._moment.stop_requested = self._merge(first)

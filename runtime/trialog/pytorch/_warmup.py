@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from trialog._errors import InvalidTrial
-from trialog.pytorch._callbacks import PyTorchCallback, chosen_optimizers, require_number
+from trialog.pytorch._callbacks import PyTorchCallback, chosen_optimizers, described, require_number
 from trialog.pytorch._context import Parts
 from trialog.pytorch._streaming import Passes
 
@@ -52,9 +52,14 @@ class LearningRateWarmup(PyTorchCallback):
                 "Give it updates instead, or set records_per_epoch."
             )
         self._parts = parts
-        for optimizer in chosen_optimizers(self, parts, self._optimizer):
+        self._optimizers = chosen_optimizers(self, parts, self._optimizer)
+        for optimizer in self._optimizers:
             optimizer.register_step_pre_hook(self._lower)
             optimizer.register_step_post_hook(self._put_back)
+
+    def _rate_changes(self) -> str:
+        options = {"epochs": self._epochs, "updates": self._updates, "start": self._start}
+        return described("LearningRateWarmup", self._parts, self._optimizers, **options)
 
     def _progress(self) -> tuple[float, float]:
         moment = self._parts.moment

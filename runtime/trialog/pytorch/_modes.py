@@ -1,0 +1,135 @@
+"""Which parts of the models are in train mode while batches run."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+_log = logging.getLogger("trialog")
+
+
+def modules_of(models: list[torch.nn.Module]) -> dict[str, torch.nn.Module]:
+    """Every module by the name that a checkpoint gives it, each before its own parts."""
+    return {
+        name: module
+        for i, model in enumerate(models)
+        for name, module in model.named_modules(prefix=f"model{i}")
+    }
+
+
+class ModesByStep:
+    """The older rule, and the calls that the engine makes: each step begins with `train()`."""
+
+    def __init__(self, models: list[torch.nn.Module]) -> None:
+        self._models = models
+
+    def start(self) -> None:
+        """The trial is built, and nothing is restored yet."""
+
+    def training(self) -> contextlib.AbstractContextManager[None]:
+        """Around a run of batches and their epoch hooks."""
+        return contextlib.nullcontext()
+
+    def before_step(self) -> None:
+        for model in self._models:
+            model.train()
+
+    def before_batch(self) -> None:
+        pass
+
+    def ending_epoch(self) -> contextlib.AbstractContextManager[None]:
+        """Around the epoch-end hook."""
+        return contextlib.nullcontext()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """Call this with the whole checkpoint, before its weights are loaded."""
+
+
+class LastingModes(ModesByStep):
+    """A run of batches begins with the modes that the last one ended with.
+
+    So whatever runs between them, such as a validation, has no lasting effect on modes, and it
+    does not matter where steps end.
+    """
+
+    def __init__(self, models: list[torch.nn.Module]) -> None:
+        super().__init__(models)
+        self._as_built: dict[str, bool] = {}
+        self._lasting: dict[str, bool] = {}
+        self._gave_notice = False
+
+    def start(self) -> None:
+        for model in self._models:
+            model.train()
+        self._as_built = self._lasting = self._read()
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        self._apply(self._lasting)
+        yield
+        self._lasting = self._read()
+
+    def before_step(self) -> None:
+        pass
+
+    def before_batch(self) -> None:
+        for model in self._models:
+            if not model.training:
+                model.train()
+
+    @contextlib.contextmanager
+    def ending_epoch(self) -> Iterator[None]:
+        # A model in eval mode is about to get `train()`, so the modes of its parts do not last.
+        before = {
+            part: part.training or not model.training
+            for model in self._models
+            for part in model.modules()
+        }
+        yield
+        changed = [
+            f"the part {name!r} of {type(model).__name__} in {'eval' if before[part] else 'train'}"
+            for model in self._models
+            if model.training
+            for name, part in model.named_modules()
+            if part.training != before.get(part, part.training)
+        ]
+        if changed and not self._gave_notice:
+            self._gave_notice = True
+            _log.warning(
+                f"on_training_epoch_end left {changed[0]} mode, and that lasts for later batches. "
+                "If the hook needs the mode only for its own work, have it put the old one back."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"as_built": self._as_built, "lasting": self._lasting, "notice": self._gave_notice}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """A mode that this revision's own `train()` sets differently wins over the saved one."""
+        if state := saved.get("training_modes"):
+            self._gave_notice = state["notice"]
+            self._lasting = {
+                name: state["lasting"].get(name, built)
+                if state["as_built"].get(name, built) == built
+                else built
+                for name, built in self._as_built.items()
+            }
+        self._apply(saved["modes"])
+
+    def _read(self) -> dict[str, bool]:
+        return {name: module.training for name, module in modules_of(self._models).items()}
+
+    def _apply(self, modes: Mapping[str, bool]) -> None:
+        known = [(m, modes[name]) for name, m in modules_of(self._models).items() if name in modes]
+        # A module's own `train` may do more than set its flag, so it is called.
+        for module, mode in known:
+            if module.training != mode:
+                module.train(mode)
+        # That call may also have declined, or reached a part that another parent shares.
+        for module, mode in known:
+            if module.training != mode:
+                module.training = mode
