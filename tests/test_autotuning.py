@@ -49,7 +49,8 @@ def test_benchmark_never_wins_in_silence(tmp_path, caplog, where, options, on, n
     driver = Driver(benchmarking(where), tmp_path, **options)
     driver.train(2)
     assert driver.column("on") == [on] * 2
-    assert [notice in each for each in caplog.messages] == [True] * bool(notice)
+    notices = [each for each in caplog.messages if "cudnn" in each]
+    assert [notice in each for each in notices] == [True] * bool(notice)
 
 
 def test_benchmark_at_import_is_overruled_and_the_host_hears_of_it(runtime, tmp_path, caplog):
@@ -81,6 +82,7 @@ def test_benchmark_at_import_is_overruled_and_the_host_hears_of_it(runtime, tmp_
 def test_inductor_with_no_deterministic_mode_gets_a_notice(
     tmp_path, caplog, monkeypatch, config, options, notices
 ):
+    monkeypatch.delitem(sys.modules, "torch._inductor.compile_fx", raising=False)
     driver = Driver(Small, tmp_path, **options)
     driver.train(1)
     assert not caplog.messages

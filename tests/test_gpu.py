@@ -72,9 +72,8 @@ def test_such_an_operator_fails_a_strict_trial(runtime, tmp_path):
 
 
 def test_memory_that_cuda_itself_refuses_is_out_of_memory(runtime, tmp_path):
-    with pytest.raises(trialog.TrialFailed):
-        run(runtime, tmp_path, noisy({"entrypoint": "accelerated:Greedy"}), until=1)
-    assert trialog.read(tmp_path).state.status == "out_of_memory"
+    state = run(runtime, tmp_path, noisy({"entrypoint": "accelerated:Greedy"}), until=1)
+    assert state.status == "out_of_memory"
 
 
 def test_a_worker_sees_only_its_own_device(runtime, tmp_path):

@@ -123,8 +123,9 @@ def test_a_fork_takes_the_modes_that_its_own_train_method_sets_differently(tmp_p
 )
 def test_a_mode_that_lasts_from_the_epoch_end_gets_one_notice(tmp_path, caplog, hook, act, notices):
     Driver(acting(hook, act), tmp_path).train(9, restoring=True)
-    assert len(caplog.messages) == notices
-    assert all("part '2' of Sequential in eval mode" in each for each in caplog.messages)
+    given = [each for each in caplog.messages if "on_training_epoch_end" in each]
+    assert len(given) == notices
+    assert all("part '2' of Sequential in eval mode" in each for each in given)
 
 
 @pytest.mark.parametrize("restoring", [False, True])

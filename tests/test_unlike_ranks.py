@@ -34,6 +34,15 @@ def test_different_callbacks_may_answer_each_others_calls(runtime, tmp_path):
     assert results(tmp_path)["validation"][0]["metrics"]["gathered"] == 4
 
 
+def test_in_scheme_1_only_what_hung_is_refused(runtime, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("trialog_wire.events.ENGINE_SCHEME", 1)
+    state = run(runtime, tmp_path / "drifts", unlike(["sum a"], ["sum b", "warm"]), until=2)
+    assert state.steps_completed == 2
+    assert sum("The ranks differ" in each for each in caplog.messages) == 3
+    with pytest.raises(trialog.TrialFailed, match="ReduceLROnPlateau"):
+        run(runtime, tmp_path / "hung", unlike(["cut"], []))
+
+
 REFUSED = {
     "a cut": (["cut"], [], "rank 0 has ReduceLROnPlateau.*rank 1 has none.*on every rank"),
     "unlike cuts": (["cut"], ["deeper cut"], "factor=0.5.*factor=0.1.*drift apart"),

@@ -20,7 +20,7 @@ class Step:
         self.overflows = 0
         self.nan_row: int | None = None
 
-    def merge(self, ranks: Ranks, averaged: bool, extra: T) -> tuple[T, ...]:
+    def merge(self, ranks: Ranks, averaged: bool, extra: T) -> list[T]:
         """Return every rank's `extra`, which travels with the metrics to save a message."""
         by_rank, inputs, extras = zip(
             *ranks.allgather((self.own.values(), self.own_inputs, extra)), strict=True
@@ -35,7 +35,7 @@ class Step:
         self.rows += self.own.rows
         self.inputs += sum(inputs)
         self.own, self.own_inputs = Columns(), 0
-        return extras
+        return list(extras)
 
     def state_dict(self) -> dict[str, Any]:
         counts = {key: getattr(self, key) for key in ("rows", "inputs", "overflows", "nan_row")}
