@@ -8,13 +8,13 @@ from support import events, noisy, results, run
 pytestmark = pytest.mark.timeout(60)
 
 
-def unlike(*built):
+def unlike(*built, length=10):
     return noisy(
         {
             "entrypoint": "ranked:Unlike",
             "data.built": list(built),
             "resources.slots_per_trial": len(built),
-            "searcher.max_length": 10,
+            "searcher.max_length": length,
             "min_validation_period": 2,
             "min_checkpoint_period": 2,
         }
@@ -22,7 +22,7 @@ def unlike(*built):
 
 
 def test_early_stopping_on_one_rank_stops_all_and_survives_a_kill(runtime, tmp_path):
-    config = unlike(["cut"], ["stop", "cut"])
+    config = unlike(["cut", "other stop"], ["other stop", "stop", "cut"])
     state = run(runtime, tmp_path, config, faults=["kill-worker@batch=5"])
     assert (state.status, state.steps_completed, state.restarts) == ("stopped", 6, 1)
     assert results(tmp_path)["batch"][-1]["metrics"]["rates"] == [0.05, 0.05]
@@ -32,6 +32,11 @@ def test_different_callbacks_may_answer_each_others_calls(runtime, tmp_path):
     state = run(runtime, tmp_path, unlike(["gather", "stop"], ["answer"]))
     assert (state.status, state.steps_completed) == ("stopped", 6)
     assert results(tmp_path)["validation"][0]["metrics"]["gathered"] == 4
+
+
+def test_one_rank_alone_may_ask_for_the_total_updates(runtime, tmp_path):
+    config = unlike(["measure"], [], length={"epochs": 1})
+    assert run(runtime, tmp_path, config).status == "completed"
 
 
 def test_in_scheme_1_only_what_hung_is_refused(runtime, tmp_path, monkeypatch, caplog):
@@ -47,7 +52,7 @@ REFUSED = {
     "a cut": (["cut"], [], "rank 0 has ReduceLROnPlateau.*rank 1 has none.*on every rank"),
     "unlike cuts": (["cut"], ["deeper cut"], "factor=0.5.*factor=0.1.*drift apart"),
     "a warm-up": ([], ["warm"], "rank 0 has none, and rank 1 has LearningRateWarmup"),
-    "another order": (["stop", "other stop"], ["other stop", "stop"], "in the same order"),
+    "another order": (["cut", "other cut"], ["other cut", "cut"], "in the same order"),
     "a reducer": (["sum"], [], "reducers for training: rank 0 has sum, and rank 1 has none"),
     "for validation": ([], ["sum of validation"], "reducers for validation"),
     "crossed reducers": (["sum a", "sum b"], ["sum b", "sum a"], "in the same order"),

@@ -257,6 +257,7 @@ class Unlike(pytorch.PyTorchTrial):
             "other stop": pytorch.EarlyStopping(9, metric="other"),
             "cut": pytorch.ReduceLROnPlateau(0.5, 1, metric="error"),
             "deeper cut": pytorch.ReduceLROnPlateau(0.1, 1, metric="error"),
+            "other cut": pytorch.ReduceLROnPlateau(0.5, 1, metric="other"),
             "warm": pytorch.LearningRateWarmup(updates=4),
             "gather": Gathering(ranks),
             "answer": Answering(ranks),
@@ -267,6 +268,8 @@ class Unlike(pytorch.PyTorchTrial):
                 context.wrap_reducer(sum, name, for_training=name != "sum of validation")
 
     def build_callbacks(self):
+        if "measure" in self.built:
+            assert self.context.get_total_updates() == 4
         return {name: self.callbacks[name] for name in self.built if name in self.callbacks}
 
     def build_training_data_loader(self):

@@ -34,11 +34,14 @@ class Engine:
         self._seeds = Seeds(setup.settings.reproducibility.experiment_seed, setup.device)
         self._trial = self._build(trial_class)
         self.moment = self._parts.moment
-        self.hooks = Hooks(self._trial.build_callbacks(), self._seeds, self._parts)
+        callbacks = self._trial.build_callbacks()
+        self._help_to_measure()
+        self.hooks = Hooks(callbacks, self._seeds, self._parts)
         self._state = TrialState(
             self._trial, self._parts.optimization, self.hooks.callbacks, setup.settings
         )
         self.hooks.run("on_trial_startup", 0, setup.initial_batch, uuid)
+        self._help_to_measure()
         self._seeds.stream("build training data")(0)
         self._training = Training(self._trial, self._parts, self.hooks, self._seeds)
         self._seeds.stream("build validation data")(0)
@@ -135,7 +138,13 @@ class Engine:
     def _measure_loader(self, trial: PyTorchTrial) -> int:
         if hasattr(self, "_training"):  # Another loader would draw numbers, and wait for all ranks.
             return self._training.data.length
+        self._setup.ranks.allgather(True)  # Ranks that do not ask hear this in `_help_to_measure`.
         return training_data(trial, self._parts, self._seeds).length
+
+    def _help_to_measure(self) -> None:
+        """Measuring takes all ranks, but a callback that only some of them build may ask for it."""
+        while any(self._setup.ranks.allgather(False)):
+            training_data(self._trial, self._parts, self._seeds)
 
     def _restore(self, saved: dict[str, Any]) -> None:
         moment = self.moment

@@ -206,9 +206,14 @@ def pair_watchers(callbacks: Iterable[PyTorchCallback], setup: Setup) -> None:
         "Their weights would drift apart, so build the same ones on every rank.",
         refuse=True,
     )
-    require_alike(
-        setup.ranks.allgather([each._record.metric for each in watchers if each._on_all_ranks]),
-        "order of the metrics that their ready callbacks follow",
-        "Return those callbacks in the same order on every rank.",
-        refuse=True,
-    )
+    # Values are paired by their order, so in another order a watcher would get the wrong metric.
+    orders = setup.ranks.allgather([each._record.metric for each in watchers if each._on_all_ranks])
+    if orders.count(orders[0]) < len(orders):
+        for watcher in watchers:
+            watcher._on_all_ranks = isinstance(watcher, ReduceLROnPlateau)
+        require_alike(
+            [[kind for kind in theirs if kind.startswith("Reduce")] for theirs in by_rank],
+            "callbacks that change the learning rate",
+            "Return them in the same order on every rank.",
+            refuse=True,
+        )
