@@ -51,6 +51,7 @@ def exists(name):
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Those of the modules that it imports.
 def test_a_listed_name_exists_and_is_used_where_the_page_says(row):
     assert "may be absent" in row.why or exists(row.name)
     for file in row.where.split(", "):
