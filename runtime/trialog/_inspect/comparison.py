@@ -13,6 +13,7 @@ from trialog._inspect.following import turns
 from trialog._inspect.history import History
 from trialog._store.code import CLASS_FILE, read_recorded
 from trialog._store.folder import Folder
+from trialog._store.sources.layout import LAYOUT_FILE, stored_name
 from trialog_wire.events import WorkerStarted
 
 
@@ -69,9 +70,11 @@ def _read(folder: Folder) -> tuple[State, dict[str, list[str]]]:
 
 def _files(folder: Folder, state: State) -> dict[str, bytes]:
     try:
-        return dict(read_recorded(folder.disk, folder.code(state.revision.code)).files)
+        code = read_recorded(folder.disk, folder.code(state.revision.code))
     except OSError as error:
         raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    paths = {stored_name(path): path for path in code.layout.included}
+    return {paths.get(name, name): each for name, each in code.files.items() if name != LAYOUT_FILE}
 
 
 def _patch(name: str, old: bytes | None, new: bytes | None) -> list[str]:
@@ -79,6 +82,8 @@ def _patch(name: str, old: bytes | None, new: bytes | None) -> list[str]:
         return [f"only in the {'second' if old is None else 'first'} trial"]
     if name == CLASS_FILE:
         return ["the pickled class differs"]
+    if b"\0" in old or b"\0" in new:
+        return ["the binary files differ"]
     lines = (each.decode(errors="backslashreplace").splitlines() for each in (old, new))
     patch = difflib.unified_diff(next(lines), next(lines), lineterm="", n=1)
     return list(patch)[2:] or ["only its line ends differ"]

@@ -1,9 +1,10 @@
 """A trial's source files, as they were when it ran."""
 
 import contextlib
+import logging
 import os
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path, PurePosixPath
 
 import xxhash
 from attrs import frozen
@@ -12,28 +13,41 @@ from trialog._core.settings import Settings
 from trialog._core.state import State
 from trialog._errors import ConfigError
 from trialog._store.disk import Disk
+from trialog._store.sources import project
+from trialog._store.sources.globs import matches
+from trialog._store.sources.imported import imported_by, named_in_pickle
+from trialog._store.sources.layout import LAYOUT_FILE, Layout, stored_name
+from trialog._store.sources.walk import Link, Walker
 
 MAX_FILES = 10_000
 MAX_BYTES = 64 << 20
 
 ENTRYPOINT_FILE = ".entrypoint.py"
-"""Holds an entrypoint's file that the scan of the config's folder does not reach."""
+"""Holds an entrypoint's file that the scan of the root does not reach."""
 CLASS_FILE = ".class.pickle"
+SPECIAL_FILES = frozenset({ENTRYPOINT_FILE, CLASS_FILE, LAYOUT_FILE})
 
-_NOT_SOURCE = frozenset({"pyvenv.cfg", "conda-meta", "events.log", "trial.lock"})
-_SKIPPED = frozenset({"__pycache__", "site-packages", "node_modules"})
+_log = logging.getLogger("trialog")
 
 
 @frozen
 class Code:
+    """The files of a recording, by their paths from its root."""
+
     files: Mapping[str, bytes]
 
     @property
     def digest(self) -> str:
+        """The hash that names the recording."""
         hasher = xxhash.xxh3_64()
         for name, content in sorted(self.files.items()):
             hasher.update(b"%b\0%d\0%b" % (os.fsencode(name), len(content), content))
         return hasher.hexdigest()
+
+    @property
+    def layout(self) -> Layout:
+        """Where the config's folder and the included files lie."""
+        return Layout.decode(self.files.get(LAYOUT_FILE))
 
 
 @frozen
@@ -45,61 +59,250 @@ class Earlier:
 
 
 def read_recorded(disk: Disk, folder: Path) -> Code:
-    names = [name for name in disk.files(folder) if name.endswith(".py") or name == CLASS_FILE]
+    """The recording in a folder, without any stray files that have come there since."""
+    present = disk.files(folder)
+    layout = Layout.read(disk, folder) if LAYOUT_FILE in present else Layout()
+    listed = SPECIAL_FILES.union(map(stored_name, layout.included))
+    names = [name for name in present if name.endswith(".py") or name in listed]
     return Code({name: disk.read(folder / name) for name in names})
 
 
+def could_be_config_folder(disk: Disk, recording: Path, folder: Path) -> bool:
+    """Whether some of a recording's files lie where they would, were `folder` the config's."""
+    root = Layout.read(disk, recording).folders(folder)[-1]
+    return any(disk.exists(root / name) for name in disk.names(recording))
+
+
+class _TooMuch(ConfigError):
+    """The source files under a root pass the size limit."""
+
+    def __init__(self, root: Path) -> None:
+        super().__init__(
+            f"The code under {root} is over {_limit()}, too much to record. Give the config and "
+            "the trial's code a folder of their own, or name a smaller one in code.root, "
+            "and have the trial load its data from files."
+        )
+
+
+@frozen
+class _Request:
+    """What is to be recorded, whichever root it gets."""
+
+    folder: Path
+    settings: Settings
+    pickled_class: bytes | None
+
+    @property
+    def location(self) -> str:
+        return self.settings.entrypoint.rpartition(":")[0]
+
+    def folders(self, root: Path) -> list[Path]:
+        """The config's folder, then each above it that is in the root or in the project."""
+        in_root = [each for each in self.folder.parents if each.is_relative_to(root)]
+        return max([self.folder, *in_root], project.folders_above(self.folder), key=len)
+
+    def file(self, root: Path) -> Path | None:
+        """The entrypoint's file, if the entrypoint names one."""
+        if self.pickled_class is not None or not self.location.endswith(".py"):
+            return None
+        return project.entrypoint_file(self.location, self.folders(root))
+
+    def modules(self, files: Mapping[str, bytes]) -> set[str]:
+        """The modules that the entrypoint and these files may import."""
+        modules = set(named_in_pickle(self.pickled_class or b""))
+        if not self.location.endswith(".py"):
+            modules.add(self.location)
+        sources = (content for name, content in files.items() if name.endswith(".py"))
+        return modules.union(*map(imported_by, sources))
+
+
 class CodeScanner:
-    """Remembers which folders hold no source, so a sweep does not look into each trial again."""
+    """Reads the code of the trials of one runtime."""
 
     def __init__(self) -> None:
-        self._not_source: set[str] = set()
+        self._walker = Walker()
 
     def scan(
         self, root: Path, settings: Settings, pickled_class: bytes | None, earlier: Earlier | None
     ) -> Code:
-        files = {} if pickled_class is None else {CLASS_FILE: pickled_class}
-        room = MAX_BYTES - len(pickled_class or b"")
-        for path in self._sources(str(root), top=True):
-            if room < 0 or len(files) > MAX_FILES:
-                break
-            with contextlib.suppress(OSError):  # Python could not import it either.
-                if path.is_file():
-                    content = files[path.relative_to(root).as_posix()] = _read(path, room)
-                    room -= len(content)
-        location = settings.entrypoint.rpartition(":")[0]
-        if (
-            pickled_class is None
-            and location.endswith(".py")
-            and (name := os.path.relpath(root / location, root)) not in files
-        ):
-            files[ENTRYPOINT_FILE] = _read_entrypoint(root / name, room)
-            room -= len(files[ENTRYPOINT_FILE])
-        if room < 0 or len(files) > MAX_FILES:
+        """The code of a config whose folder is `root`, as it is now. Raises `ConfigError`."""
+        request = _Request(root, settings, pickled_class)
+        if settings.code.root is not None:
+            chosen = project.given_root(root, settings.code.root)
+            sources = self._sources(request, chosen)
+        elif earlier and (kept := _kept_root(request, earlier)):
+            chosen = kept
+            if kept != root:
+                sources = self._sources(request, kept)
+            elif earlier.state.engine_scheme == 1:  # Format 1 followed no link to a folder.
+                sources = self._sources(request, root, follow_links=False)
+            else:
+                sources = self._sources_beside_config(request)
+        else:
+            chosen, sources = self._default_sources(request)
+        included = self._included(request, chosen)
+        files = sources | {stored_name(path): content for path, content in included.items()}
+        if not _fits(files):
             raise ConfigError(
-                f"The code under {root} is over {MAX_FILES:,} files or {MAX_BYTES >> 20} MiB, too "
-                "much to record. Give the config and the trial's code a folder of their own, "
-                "and have the trial load its data from files."
+                f"The code under {chosen} and the files of code.include are over {_limit()} "
+                "together. Include fewer files, or name a smaller folder in code.root."
             )
-        return Code(files)
+        return Code(files | Layout(root.relative_to(chosen).as_posix(), tuple(included)).as_files())
 
-    def _sources(self, folder: str, *, top: bool = False) -> Iterator[Path]:
+    def _default_sources(self, request: _Request) -> tuple[Path, dict[str, bytes]]:
+        """Widen the root no further than the code needs, since a checkout may be very large."""
+        folder = request.folder
+        root = project.entrypoint_root(folder, request.location)
+        if root == folder:
+            sources = self._sources_beside_config(request)
+        else:
+            try:
+                sources = self._sources(request, root)
+            except _TooMuch:
+                if request.file(root) not in (None, _beside_config(request)):
+                    raise  # The entrypoint's path means nothing from the config's folder.
+                return folder, self._sources_beside_config(request)
+        top = project.project_root(folder, root)
+        if top != root and _reaches_out(request, sources, root, top):
+            with contextlib.suppress(_TooMuch):
+                return top, self._sources(request, top)
+        return root, sources
+
+    def _sources_beside_config(self, request: _Request) -> dict[str, bytes]:
         try:
-            with os.scandir(folder) as listing:
-                entries = list(listing)
-        except OSError:
-            return  # Python could not import from there either.
-        if not top and any(entry.name in _NOT_SOURCE for entry in entries):
-            self._not_source.add(folder)
-            return
-        for entry in entries:
-            if entry.name.startswith(".") or entry.name in _SKIPPED:
-                continue
-            if entry.is_dir(follow_symlinks=False):
-                if entry.path not in self._not_source:
-                    yield from self._sources(entry.path)
-            elif entry.name.endswith(".py"):
-                yield Path(entry.path)
+            return self._sources(request, request.folder)
+        except _TooMuch:
+            return self._sources(request, request.folder, follow_links=False)
+
+    def _sources(
+        self, request: _Request, root: Path, *, follow_links: bool = True
+    ) -> dict[str, bytes]:
+        files = {} if request.pickled_class is None else {CLASS_FILE: request.pickled_class}
+        file = request.file(root)
+        links = _read_sources(self._walk(request.folder, root), root, files)
+        while follow_links and (wanted := self._wanted(links, request, file, files)):
+            links -= wanted
+            for link in wanted:
+                links |= _read_sources(self._walker.beside_data(link.path), root, files)
+        if file and (name := os.path.relpath(file, root)) not in files:
+            if file == _beside_config(request):
+                name = ENTRYPOINT_FILE
+            elif not file.is_relative_to(root):
+                raise ConfigError(
+                    f"The entrypoint's file {file} lies outside the root of the code, {root}. "
+                    "Set code.root to a folder that holds it."
+                )
+            files[name] = _read_entrypoint(file)
+        if not _fits(files):
+            raise _TooMuch(root)
+        return files
+
+    def _walk(self, folder: Path, root: Path) -> Iterator[Path | Link]:
+        if root != folder:
+            yield from self._walker.beside_data(root, top=True)
+        yield from self._walker.everything(folder)
+
+    def _wanted(
+        self, links: set[Link], request: _Request, file: Path | None, files: Mapping[str, bytes]
+    ) -> set[Link]:
+        """The links that lead to code."""
+        to_source = [link for link in links if self._walker.holds_source(link.path)]
+        modules = request.modules(files) if to_source else set()
+        return {
+            link
+            for link in to_source
+            if not link.is_loop
+            and (link.is_imported(modules) or (file and file.is_relative_to(link.path)))
+        }
+
+    def _included(self, request: _Request, root: Path) -> dict[str, bytes]:
+        """The files of `code.include`, by their paths from the root."""
+        files: dict[str, bytes] = {}
+        room = MAX_BYTES
+        for glob in request.settings.code.include:
+            for path in self._matches(request, root, glob):
+                is_absolute = PurePosixPath(glob).is_absolute() and not path.is_relative_to(root)
+                if (name := str(path) if is_absolute else os.path.relpath(path, root)) in files:
+                    continue
+                files[name] = _read_included(path, room)
+                room -= len(files[name])
+                if room < 0 or len(files) > MAX_FILES:
+                    raise ConfigError(
+                        f"With {glob!r:.200}, the files of code.include are over {_limit()}, too "
+                        "much to record. Include only small files, and leave data where it is."
+                    )
+        return files
+
+    def _matches(self, request: _Request, root: Path, glob: str) -> Iterator[Path]:
+        """A glob is taken from the config's folder and the root, or else from one near them."""
+        first = dict.fromkeys([request.folder] if glob.startswith("..") else [request.folder, root])
+        others = [] if glob.startswith(("..", "**")) else request.folders(root)
+        for folders in (first, *([each] for each in others if each not in first)):
+            found = (path for folder in folders for path in matches(self._walker, folder, glob))
+            if path := next(found, None):
+                yield path
+                yield from found
+                return
+        _log.warning(
+            "The glob %.200r of code.include matches no file in %s, so it records nothing.",
+            glob,
+            " or ".join(map(str, first)),
+        )
+
+
+def _kept_root(request: _Request, earlier: Earlier) -> Path | None:
+    """The root that a trial has had so far, unless there is reason to look for one anew."""
+    state, disk = earlier.state, Disk()
+    layout = Layout.read(disk, earlier.recorded)
+    root = layout.folders(request.folder)[-1]
+    if root / layout.config != request.folder:  # The config has moved within its project.
+        return None
+    is_settled = (
+        state.steps_completed > 0
+        and state.settings.entrypoint == request.settings.entrypoint
+        and disk.exists(earlier.recorded)
+    )
+    return root if is_settled or state.engine_scheme == 1 else None
+
+
+def _reaches_out(request: _Request, sources: Mapping[str, bytes], root: Path, top: Path) -> bool:
+    """Whether the code under `root` seems to import from the rest of the project."""
+    if any(b"sys.path" in content for content in sources.values()):
+        return True
+    near = [request.folder, *([file.parent] if (file := request.file(root)) else []), root]
+    return project.imports_from_project(request.modules(sources), near, root, top)
+
+
+def _beside_config(request: _Request) -> Path:
+    return Path(os.path.normpath(request.folder / request.location))
+
+
+def _read_sources(found: Iterable[Path | Link], root: Path, files: dict[str, bytes]) -> set[Link]:
+    """Add the files to `files`, and return the links. Too many are refused before any is read."""
+    links, paths = set(), dict[str, Path]()
+    room = MAX_BYTES - sum(map(len, files.values()))
+    for each in found:
+        if isinstance(each, Link):
+            links.add(each)
+        elif (name := each.relative_to(root).as_posix()) not in paths:
+            with contextlib.suppress(OSError):
+                if each.is_file() and os.access(each, os.R_OK):
+                    room -= each.stat().st_size
+                    paths[name] = each
+            if room < 0 or len(files) + len(paths) > MAX_FILES:
+                raise _TooMuch(root)
+    for name, path in paths.items():
+        with contextlib.suppress(OSError):  # Python could not import it either.
+            files[name] = _read(path, MAX_BYTES)
+    return links
+
+
+def _fits(files: Mapping[str, bytes]) -> bool:
+    return len(files) <= MAX_FILES and sum(map(len, files.values())) <= MAX_BYTES
+
+
+def _limit() -> str:
+    return f"{MAX_FILES:,} files or {MAX_BYTES >> 20} MiB"
 
 
 def _read(path: Path, room: int) -> bytes:
@@ -108,11 +311,23 @@ def _read(path: Path, room: int) -> bytes:
         return file.read(min(path.stat().st_size, max(room, 0)) + 1)
 
 
-def _read_entrypoint(path: Path, room: int) -> bytes:
+def _read_entrypoint(path: Path) -> bytes:
+    try:
+        return _read(path, MAX_BYTES)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot read the entrypoint's file {path}: {error.strerror}. "
+            "Its path is taken from the config's folder, or else from one above it in the project."
+        ) from None
+
+
+def _read_included(path: Path, room: int) -> bytes:
+    if path.name in SPECIAL_FILES:
+        raise ConfigError(f"code.include matches {path}, a name that trialog uses. Rename it.")
     try:
         return _read(path, room)
     except OSError as error:
         raise ConfigError(
-            f"Cannot read the entrypoint's file {path}: {error.strerror}. "
-            "Its path is taken from the config's folder."
+            f"Cannot read {path}, which code.include matches: {error.strerror}. "
+            "Make it readable, or narrow the glob."
         ) from None

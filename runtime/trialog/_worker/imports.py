@@ -1,104 +1,119 @@
-"""Imports the trial from its recorded code, as if that still lay in the config's folder.
+"""Imports the trial from its recorded code, as if that still lay where it was recorded.
 
 So `__file__` and tracebacks name the user's own paths, and data beside the code is found.
 """
 
+import atexit
+import contextlib
 import functools
 import importlib
-import importlib.machinery
 import importlib.util
-import linecache
 import os
 import pickle
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from trialog._errors import ConfigError
-from trialog._store.code import CLASS_FILE, ENTRYPOINT_FILE, read_recorded
-from trialog._store.disk import Disk
+from trialog._store.code import CLASS_FILE
+from trialog._store.sources.imported import OWN_PACKAGES
+from trialog._worker import children, finders
+from trialog._worker.included import IncludedFiles
+from trialog._worker.recording import Recording
+from trialog._worker.relay import Relay
+from trialog._worker.unrecorded import ImportWatch
 
 
-class _RecordedLoader(importlib.machinery.SourceFileLoader):
-    def __init__(self, name: str, path: Path, source: bytes) -> None:
-        super().__init__(name, str(path))
-        self._source = source
+class _Overlay:
+    """Puts a recording in force in this process. Unpickled, it does the same in another."""
 
-    def get_data(self, path: str) -> bytes:
-        return self._source if path == self.path else super().get_data(path)
+    current: "_Overlay | None" = None
 
-    def path_stats(self, path: str) -> dict[str, float]:
-        raise OSError  # With no time stamp, no cached bytecode is read or written.
+    def __init__(self, recording: Recording, relay: Relay, entry_module: str | None) -> None:
+        self.recording = recording
+        self.relay = relay
+        self.included = IncludedFiles(recording, relay)
+        self._entry_module = entry_module
 
-    def exec_module(self, module: ModuleType) -> None:
-        lines = importlib.util.decode_source(self._source).splitlines(keepends=True)
-        linecache.cache[self.path] = (len(self._source), None, lines, self.path)
-        super().exec_module(module)
-
-
-class _RecordedFinder:
-    """Takes the place of the usual path finder, and defers to it for all that is not recorded."""
-
-    def __init__(self, sources: dict[Path, bytes]) -> None:
-        self._sources = sources
-        self._folders = {folder for path in sources for folder in path.parents}
+    def install(self) -> None:
+        _Overlay.current = self
+        sys.meta_path.insert(0, self)
+        finders.add_finders(self.recording)
+        finders.patch_loaders(self.recording, ImportWatch(self.recording, self.relay).loaded)
+        self.included.redirect()
+        children.send_ahead(self)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        namespace = []
-        for entry in sys.path if path is None else path:
-            folder = Path(os.path.abspath(entry))  # noqa: PTH100
-            if folder in self._folders:
-                stem = folder / name.rpartition(".")[2]
-                for file in (stem / "__init__.py", stem.with_name(f"{stem.name}.py")):
-                    if file in self._sources:
-                        return self.spec(name, file)
-                if stem in self._folders:
-                    namespace.append(str(stem))
-            live = importlib.machinery.PathFinder.find_spec(name, [entry], target)
-            if live is not None and live.loader is not None:
-                return live
-        if namespace and not importlib.machinery.PathFinder.find_spec(name, path):
-            spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
-            spec.submodule_search_locations = namespace
-            return spec
-        return None
+    ) -> ModuleSpec | None:
+        """Find the entrypoint's file, whose module may have a name that no search would give."""
+        if name != self._entry_module:
+            return None
+        return finders.source_spec(name, self.recording.entrypoint_file())
 
-    def spec(self, name: str, file: Path) -> importlib.machinery.ModuleSpec | None:
-        loader = _RecordedLoader(name, file, self._sources[file])
-        return importlib.util.spec_from_file_location(name, file, loader=loader)
+    def __reduce__(self) -> tuple[Any, ...]:
+        recording = self.recording
+        place = recording.location, recording.config_folder, recording.stored
+        return _install_in_child, (place, self.relay, self._entry_module)
 
 
 def load_entrypoint(entrypoint: str, root: Path, code: Path) -> object:
-    files = _read_recorded(code)
+    """Put the recording in `code` in force for a config in `root`, and import the trial's class."""
     location, _, attribute = entrypoint.rpartition(":")
-    file = Path(os.path.normpath(root / location))
-    sources = {root / name: source for name, source in files.items() if not name.startswith(".")}
-    if ENTRYPOINT_FILE in files:
-        sources[file] = files[ENTRYPOINT_FILE]
-    finder = _RecordedFinder(sources)
-    sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), finder)
+    recording = Recording(location, root, code)
+    is_pickled = CLASS_FILE in recording.files
+    file = recording.entrypoint_file() if location.endswith(".py") and not is_pickled else None
+    name = _module_name(file) if file else None
+    overlay = _Overlay(recording, Relay(), name)
+    overlay.install()
+    overlay.included.warn_of_changes()
+    atexit.register(overlay.included.warn_of_changes)
+    atexit.register(deliver_warnings)
     sys.path.insert(0, str(root))
-    os.chdir(root if root.is_dir() else code)
-    if CLASS_FILE in files:
-        return pickle.loads(files[CLASS_FILE])
-    module = _import_file(finder, file) if location.endswith(".py") else _import(location, root)
+    os.chdir(_working_folder(recording))
+    if is_pickled:
+        return pickle.loads(recording.files[CLASS_FILE])
+    module = _import_file(name, file) if name and file else _import(location, recording.root)
     try:
         return functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
         raise ConfigError(f"{location} defines no {attribute}. Correct the entrypoint.") from None
 
 
-def _read_recorded(code: Path) -> Mapping[str, bytes]:
-    recorded = read_recorded(Disk(), code)
-    if recorded.digest != code.name:
-        raise ConfigError(
-            f"The recorded code in {code} was changed or lost. Put it back; or, to run the code "
-            "that is beside the config now, remove that folder and use --current-code."
-        )
-    return recorded.files
+def deliver_warnings() -> None:
+    """On the main thread, pass on what the trial's other threads and processes have warned of."""
+    if _Overlay.current:
+        _Overlay.current.relay.deliver()
+
+
+def _install_in_child(
+    place: tuple[str, Path, Path], relay: Relay, entry_module: str | None
+) -> _Overlay:
+    if _Overlay.current:
+        return _Overlay.current
+    recording = Recording(*place)
+    # A fork server may have preloaded modules, from the files as they are now.
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if type(module) is ModuleType else None
+        if file and recording.name_of(file) and name.partition(".")[0] not in OWN_PACKAGES:
+            del sys.modules[name]
+    overlay = _Overlay(recording, relay, entry_module)
+    overlay.install()
+    return overlay
+
+
+def _working_folder(recording: Recording) -> Path:
+    """The config's folder, or if that is gone its counterpart in the recording."""
+    if recording.config_folder.is_dir():
+        return recording.config_folder
+    counterpart = recording.stored / recording.layout.config
+    with contextlib.suppress(OSError):
+        counterpart.mkdir(parents=True, exist_ok=True)
+        return counterpart
+    return recording.stored
 
 
 def _import(name: str, root: Path) -> ModuleType:
@@ -108,15 +123,19 @@ def _import(name: str, root: Path) -> ModuleType:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
         raise ConfigError(
-            f"There is no module {name}, in {root} or installed. Correct the entrypoint."
+            f"There is no module {name}, in {root} or installed. Correct the entrypoint, "
+            "or set code.root to a folder that holds the module."
         ) from None
 
 
-def _import_file(finder: _RecordedFinder, file: Path) -> ModuleType:
+def _module_name(file: Path) -> str:
+    return file.stem if file.stem not in sys.modules else f"{file.stem}_trial"
+
+
+def _import_file(name: str, file: Path) -> ModuleType:
     sys.path.insert(0, str(file.parent))
-    name = file.stem if file.stem not in sys.modules else f"{file.stem}_trial"
-    spec = finder.spec(name, file)
-    assert spec and spec.loader, "the loader is ours"
+    spec = finders.source_spec(name, file)
+    assert spec.loader, "the loader is ours"
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

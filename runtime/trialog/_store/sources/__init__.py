@@ -1,0 +1,1 @@
+"""Finding the files that make up a trial's code."""

@@ -1,0 +1,52 @@
+"""Which modules some code imports, judged from its text, and which modules are installed."""
+
+import contextlib
+import os
+import pickletools
+import re
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+import trialog_wire
+
+OWN_PACKAGES = {
+    "trialog": Path(__file__).resolve().parents[2],
+    "trialog_wire": Path(trialog_wire.__file__).resolve().parent,
+}
+"""A trial always runs under the trialog that opens it, so these are no part of its code."""
+
+_SITE_FOLDERS = frozenset({"site-packages", "dist-packages"})
+_STANDARD_LIBRARY = (Path(os.__file__).parent, Path(sysconfig.get_path("platstdlib")))
+_STATEMENT = re.compile(
+    r"(?:^|[;:])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import\b[ \t]*(\([^()]*\)|[^\n;#]*)", re.M
+)
+_CALL = re.compile(r"""(?:import_module|__import__)\(\s*f?["']\.*([\w.]+)""")
+_FIRST_OF_ITEM = re.compile(r"(?:^|[(,\n])\s*([\w.]+)")
+_DOTTED = re.compile(r"[\w.]+")
+
+
+def imported_by(source: bytes) -> Iterator[str]:
+    """Dotted names that may be modules. A pattern is far quicker than a parser, and takes typos."""
+    text = source.decode("utf-8-sig", errors="replace").replace("\\\n", " ")
+    for parent, items in _STATEMENT.findall(text):
+        for item in _FIRST_OF_ITEM.findall(items):
+            yield f"{parent}.{item}".lstrip(".")
+        if module := parent.lstrip("."):
+            yield module
+    yield from _CALL.findall(text)
+
+
+def named_in_pickle(pickled: bytes) -> Iterator[str]:
+    """The dotted names in a pickle, among which are the modules that it imports."""
+    with contextlib.suppress(ValueError):
+        for _, argument, _ in pickletools.genops(pickled):
+            if isinstance(argument, str) and _DOTTED.fullmatch(argument):
+                yield argument
+
+
+def is_library(path: Path) -> bool:
+    """Whether a path lies in the standard library or in a `site-packages` folder."""
+    return not _SITE_FOLDERS.isdisjoint(path.parts) or any(
+        map(path.is_relative_to, _STANDARD_LIBRARY)
+    )

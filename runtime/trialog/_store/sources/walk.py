@@ -1,0 +1,138 @@
+"""Walks a tree for its source files, and keeps out of its data."""
+
+# Unlike those of pathlib, the tests of os.path answer False for a path that cannot be read.
+# ruff: noqa: PTH112, PTH113
+
+import itertools
+import os
+from collections import deque
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from attrs import frozen
+
+from trialog._store.sources.imported import OWN_PACKAGES
+
+_NOT_SOURCE = frozenset({"pyvenv.cfg", "conda-meta", "events.log", "trial.lock"})
+_SKIPPED = frozenset({"__pycache__", "site-packages", "node_modules"})
+
+_SAMPLE_OF_FOLDER = 500
+_SAMPLE_OF_TREE = 3_000
+_SAMPLED_SIBLINGS = 50
+
+
+@frozen
+class Link:
+    """A link to a folder, which a walk has passed and not followed."""
+
+    path: Path
+
+    def is_imported(self, modules: Collection[str]) -> bool:
+        """Whether the link is a package, or one of these dotted names leads into it."""
+        if _is_package(self.path):
+            return True
+        parts = self.path.parts
+        own_names = tuple(f"{'.'.join(parts[start:])}." for start in range(1, len(parts)))
+        return any(f"{module}.".startswith(own_names) for module in modules) or any(
+            holds_module(self.path, module) for module in modules
+        )
+
+    @property
+    def is_loop(self) -> bool:
+        """Whether the link leads back to a folder on the way to it, or to one above those."""
+        target = os.path.realpath(self.path)
+        ways = (Path(os.path.realpath(each)) for each in self.path.parents)
+        return any(way.is_relative_to(target) for way in ways)
+
+
+class Walker:
+    """Remembers which folders hold no source, so a sweep does not look into each trial again."""
+
+    def __init__(self) -> None:
+        self._not_source: set[str] = set()
+
+    def everything(self, folder: Path, *, top: bool = True) -> Iterator[Path | Link]:
+        """The source files and the links at any depth."""
+        for entry in visible(listing(folder) if top else self.entries(folder)):
+            if entry.is_dir(follow_symlinks=False):
+                yield from self.everything(Path(entry), top=False)
+            else:
+                yield from _leaf(entry)
+
+    def beside_data(self, folder: Path, *, top: bool = False) -> Iterator[Path | Link]:
+        """As `everything`, but a folder is taken for data if a sample of it has no source."""
+        if Path(os.path.realpath(folder)) in OWN_PACKAGES.values():
+            return
+        data_folders = 0
+        for entry in visible(listing(folder) if top else self.entries(folder)):
+            if not entry.is_dir(follow_symlinks=False):
+                yield from _leaf(entry)
+            elif _is_package(path := Path(entry)) or (
+                data_folders < _SAMPLED_SIBLINGS and self.holds_source(path)
+            ):
+                yield from self.beside_data(path)
+            elif entry.path not in self._not_source:
+                data_folders += 1
+
+    def holds_source(self, folder: Path) -> bool:
+        """Whether a sample of the tree, nearest entries first, has a source file or a package."""
+        queue, left = deque([folder]), _SAMPLE_OF_TREE
+        while queue and left > 0:
+            entries = self.entries(current := queue.popleft(), _SAMPLE_OF_FOLDER)
+            if entries and _is_package(current):
+                return True
+            left -= len(entries) + 1
+            for entry in visible(entries):
+                if entry.is_dir(follow_symlinks=False):
+                    queue.append(Path(entry))
+                elif entry.name.endswith(".py") or (
+                    entry.is_symlink() and _is_package(Path(entry))
+                ):
+                    return True
+        return False
+
+    def entries(self, folder: Path, most: int | None = None) -> list[os.DirEntry[str]]:
+        """As `listing`, but an environment or a trial folder has no entries."""
+        if str(folder) in self._not_source:
+            return []
+        entries = listing(folder, most)
+        if any(entry.name in _NOT_SOURCE for entry in entries):
+            self._not_source.add(str(folder))
+            return []
+        return entries
+
+
+def listing(folder: Path, most: int | None = None) -> list[os.DirEntry[str]]:
+    """A folder's entries by name, or the first few that the file system gives."""
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(itertools.islice(entries, most), key=lambda entry: entry.name)
+    except OSError:
+        return []  # Python could not import from there either.
+
+
+def visible(entries: list[os.DirEntry[str]]) -> Iterator[os.DirEntry[str]]:
+    """The entries that are neither hidden nor a store of other people's code."""
+    return (each for each in entries if not each.name.startswith(".") and each.name not in _SKIPPED)
+
+
+def holds_module(folder: Path, module: str) -> bool:
+    """Whether importing the dotted name from this folder would run a source file in it."""
+    for part in module.split("."):
+        folder /= part
+        if os.path.isfile(f"{folder}.py") or _is_package(folder):
+            return True
+        if not os.path.isdir(folder):
+            break
+    return False
+
+
+def _is_package(folder: Path) -> bool:
+    return os.path.isfile(folder / "__init__.py")
+
+
+def _leaf(entry: os.DirEntry[str]) -> Iterator[Path | Link]:
+    if entry.is_symlink() and os.path.isdir(entry):
+        yield Link(Path(entry))
+    elif entry.name.endswith(".py"):
+        yield Path(entry)

@@ -1,0 +1,33 @@
+"""Prepares each process that a trial starts by spawn or forkserver, which inherits no memory."""
+
+import multiprocessing
+import multiprocessing.spawn
+import sys
+from typing import Any
+
+_KEY = "trialog"
+
+
+class _SearchPath:
+    """Sets `sys.path` as it is unpickled, so that the child finds the trialog that we run."""
+
+    def __init__(self) -> None:
+        self._path = list(sys.path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return exec, ("import sys; sys.path[:] = path", {"path": self._path})
+
+
+def send_ahead(preparation: object) -> None:
+    """Have each new process unpickle `preparation` before any of the trial's own objects.
+
+    Call this before the trial's folders join `sys.path`, where their files could shadow a library.
+    """
+    original, search_path = multiprocessing.spawn.get_preparation_data, _SearchPath()
+
+    def get_preparation_data(name: str) -> dict[str, Any]:
+        return original(name) | {_KEY: (search_path, preparation)}
+
+    multiprocessing.spawn.get_preparation_data = get_preparation_data
+    # joblib starts its processes in a way of its own, but they too are sent this dictionary.
+    multiprocessing.current_process()._config[_KEY] = preparation  # type: ignore[attr-defined]
