@@ -179,7 +179,7 @@ def test_forks_comparisons_and_checks_know_included_files(runtime, tmp_path, rea
 
 
 WANDERER = """
-import importlib, importlib.util, os, sys, tempfile, threading
+import importlib, importlib.util, os, sys, tempfile, threading, time
 sys.path += ["../out", "../out/zipped.zip", "../site", "../editable"]
 import outside.a, outside.b, compiled, zipped, targeted, linked_in
 import json.tool, numpy.polynomial, trialog.metrics, torch.distributed.nn
@@ -191,10 +191,12 @@ def load(name, path):
 load("hooked", "../hooked/hooked.py")
 load("kernel", "../torchinductor_me/kernel.py")
 with tempfile.NamedTemporaryFile(suffix=".py") as file:
+    os.utime(file.name, (time.time(), time.time()))  # The kernel's own clock is too coarse.
     load("generated", file.name)
 import _xxhash
 
 def seen():
+    open("../out/late.py", "w").close()
     import late
     open("new.py", "w").close()
     importlib.invalidate_caches()

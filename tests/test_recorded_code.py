@@ -148,10 +148,13 @@ ROOTS = {
         ".",
     ),
     "code that changes the search path": (
-        {"setup.py": "", "x/t.py": "sys.path.append(somewhere)"},
+        {"setup.py": "", "x/t.py": "import a.b", "x/a/b.py": "import c", "x/c.py": "sys.path"},
         "x",
         "t.py",
         ".",
+    ),
+    "a script that the trial never imports": (
+        {"setup.py": "", "x/t.py": "", "x/plot.py": "sys.path"}, "x", "t.py", "x"
     ),
     "configs beside src, with no marker": (
         {"src/a.py": "", "configs/t.py": "sys.path.append('../src')"},

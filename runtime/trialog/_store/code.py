@@ -15,7 +15,7 @@ from trialog._errors import ConfigError
 from trialog._store.disk import Disk
 from trialog._store.sources import project
 from trialog._store.sources.globs import matches
-from trialog._store.sources.imported import imported_by, named_in_pickle
+from trialog._store.sources.imported import imported_by, named_in_pickle, reached_from
 from trialog._store.sources.layout import LAYOUT_FILE, Layout, stored_name
 from trialog._store.sources.walk import Link, Walker
 
@@ -266,11 +266,16 @@ def _kept_root(request: _Request, earlier: Earlier) -> Path | None:
 
 
 def _reaches_out(request: _Request, sources: Mapping[str, bytes], root: Path, top: Path) -> bool:
-    """Whether the code under `root` seems to import from the rest of the project."""
-    if any(b"sys.path" in content for content in sources.values()):
+    """Whether the entrypoint, or what it imports, seems to import from the rest of the project."""
+    near, used = [request.folder, root], {}
+    if file := request.file(root):
+        name = ENTRYPOINT_FILE if ENTRYPOINT_FILE in sources else os.path.relpath(file, root)
+        near.append(file.parent)
+        used[name] = sources[name]
+    used |= reached_from(request.modules(used), sources)
+    if any(b"sys.path" in content for content in used.values()):
         return True
-    near = [request.folder, *([file.parent] if (file := request.file(root)) else []), root]
-    return project.imports_from_project(request.modules(sources), near, root, top)
+    return project.imports_from_project(request.modules(used), near, root, top)
 
 
 def _beside_config(request: _Request) -> Path:

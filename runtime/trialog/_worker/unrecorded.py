@@ -16,7 +16,6 @@ from trialog._worker.relay import Relay
 
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR")
 _CACHE_FOLDERS = ("torchinductor_", "torch_extensions", ".triton")
-_CLOCK_TICK = 0.02
 
 
 class ImportWatch:
@@ -25,7 +24,7 @@ class ImportWatch:
     def __init__(self, recording: Recording, relay: Relay) -> None:
         self._recording = recording
         self._relay = relay
-        self._began = time.time() - _CLOCK_TICK
+        self._began = time.time()
         self._settled = set(OWN_PACKAGES)
         """The top-level packages of which there is nothing more to say."""
         self._installed: set[tuple[str, Path]] = set()
@@ -59,8 +58,15 @@ class ImportWatch:
         )
 
     def _is_temporary(self, file: Path) -> bool:
+        """Whether it is new, and lies where `tempfile` would put it, apart from the project."""
+        folder, temporary = file.parent, Path(tempfile.gettempdir())
+        is_own_folder = (
+            folder.parent == temporary
+            and folder.name.startswith(tempfile.gettempprefix())
+            and not self._recording.root.is_relative_to(folder)
+        )
         try:
-            return file.is_relative_to(tempfile.gettempdir()) and file.stat().st_mtime > self._began
+            return (folder == temporary or is_own_folder) and file.stat().st_mtime > self._began
         except OSError:
             return False
 

@@ -1,11 +1,13 @@
 """Which modules some code imports, judged from its text, and which modules are installed."""
 
 import contextlib
+import itertools
 import os
 import pickletools
 import re
 import sysconfig
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import trialog_wire
@@ -35,6 +37,24 @@ def imported_by(source: bytes) -> Iterator[str]:
         if module := parent.lstrip("."):
             yield module
     yield from _CALL.findall(text)
+
+
+def reached_from(modules: Iterable[str], files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The files that these modules may import in the end, whichever folders are searched."""
+    by_module = defaultdict(list)
+    for name in files:
+        parts = name.removesuffix(".py").removesuffix("/__init__").split("/")
+        for start in range(len(parts) if name.endswith(".py") else 0):
+            by_module[".".join(parts[start:])].append(name)
+    reached: dict[str, bytes] = {}
+    waiting = list(modules)
+    while waiting:
+        for module in itertools.accumulate(waiting.pop().split("."), "{}.{}".format):
+            for name in by_module.pop(module, ()):
+                if name not in reached:
+                    reached[name] = files[name]
+                    waiting += imported_by(files[name])
+    return reached
 
 
 def named_in_pickle(pickled: bytes) -> Iterator[str]:
