@@ -85,17 +85,21 @@ def test_the_commands_and_their_flags_are_these():
     assert {name: flags(name) for name in main.list_commands(None)} == COMMANDS
 
 
-@pytest.fixture
-def recorded(tmp_path):
-    """Format 1, with a restart, a fork and a suspended step in an open accumulation window."""
-    return shutil.copytree(CHECKOUT / "tests" / "formats" / "1", tmp_path / "trial")
+def copy_of(version, tmp_path):
+    """It has a restart, a fork and a suspended step in an open accumulation window."""
+    return shutil.copytree(CHECKOUT / "tests" / "formats" / str(version), tmp_path / "trial")
+
+
+@pytest.fixture(params=[1, 2])
+def recorded(tmp_path, request):
+    return copy_of(request.param, tmp_path)
 
 
 def test_todays_format_has_a_recorded_folder():
     assert (CHECKOUT / "tests" / "formats" / str(FORMAT) / "events.log").exists()
 
 
-def test_a_folder_of_format_1_reads_whole(recorded):
+def test_a_recorded_folder_reads_whole(recorded):
     history = trialog.read(recorded)
     state = attrs.asdict(history.state)
     counters = [state[key] for key in ("status", "step_id", "steps_completed", "last_val")]
@@ -103,12 +107,16 @@ def test_a_folder_of_format_1_reads_whole(recorded):
     assert [row["metrics"] for row in history.metrics()] == [{"weight": -37.5}, {"weight": -90.875}]
     assert [row["metrics"]["noise"] for row in history.metrics("training")] == [52, 53]
     assert len(list(history.metrics("batch"))) == 11
-    assert len(events(recorded, "WorkerLost", "TrialForked", "WorkloadSuspended")) == 3
+    version = events(recorded, "TrialOpened")[0].format
+    suspensions = {1: 1, 2: 2}[version]
+    assert (
+        len(events(recorded, "WorkerLost", "TrialForked", "WorkloadSuspended")) == 2 + suspensions
+    )
     cli("verify", recorded)
 
 
 @pytest.mark.parametrize("checkpoints", ["kept", "lost"])
-def test_a_folder_of_format_1_goes_on_to_the_same_bits(runtime, recorded, checkpoints):
+def test_a_recorded_folder_goes_on_to_the_same_bits(runtime, recorded, checkpoints):
     if checkpoints == "lost":
         shutil.rmtree(recorded / "checkpoints")
     state = run(runtime, recorded)
@@ -118,9 +126,8 @@ def test_a_folder_of_format_1_goes_on_to_the_same_bits(runtime, recorded, checkp
 
 
 @pytest.mark.parametrize(("given", "amended"), [(None, []), ("auto", ["auto"])])
-def test_a_folder_of_format_1_keeps_its_interval_unless_told(
-    runtime, recorded, tmp_path, given, amended
-):
+def test_a_folder_of_format_1_keeps_its_interval_unless_told(runtime, tmp_path, given, amended):
+    recorded = copy_of(1, tmp_path)
     (fork,) = events(recorded, "TrialForked")
     project = shutil.copytree(recorded / "code" / fork.code, tmp_path / "project")
     config = trialog.Config.from_dict(fork.config, project, {"recovery.checkpoint_interval": given})

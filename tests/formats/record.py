@@ -1,6 +1,7 @@
 """Record a small trial folder in today's format: `python tests/formats/record.py`.
 
-Run it once for each new format, and never again for one that is released.
+Run it once for each new format, and never again for one that is released. Until then, remove the
+format's folder and run it again whenever the format changes.
 """
 
 import shutil
@@ -67,7 +68,8 @@ if __name__ == "__main__":
         with runtime.open_trial(parent, config, faults=["kill-worker@batch=6"]) as trial:
             trial.run(8)
         runtime.fork(parent, child, 8, overrides={"hyperparameters.lr": 0.5})
-        with runtime.open_trial(child, faults=["preempt@batch=11"]) as trial:
+        with runtime.open_trial(child, faults=["preempt@batch=9", "preempt@batch=11"]) as trial:
+            trial.run()
             trial.run()
         ignore = shutil.ignore_patterns("scratch", "logs", "trial.lock")
         shutil.copytree(child, HERE / str(FORMAT), ignore=ignore)

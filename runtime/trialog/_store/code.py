@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import stat
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
@@ -17,7 +18,7 @@ from trialog._store.sources import project
 from trialog._store.sources.globs import matches
 from trialog._store.sources.imported import imported_by, named_in_pickle, reached_from
 from trialog._store.sources.layout import LAYOUT_FILE, Layout, stored_name
-from trialog._store.sources.walk import Link, Walker
+from trialog._store.sources.walk import Link, Walker, unless_unimportable
 
 MAX_FILES = 10_000
 MAX_BYTES = 64 << 20
@@ -290,14 +291,14 @@ def _read_sources(found: Iterable[Path | Link], root: Path, files: dict[str, byt
         if isinstance(each, Link):
             links.add(each)
         elif (name := each.relative_to(root).as_posix()) not in paths:
-            with contextlib.suppress(OSError):
-                if each.is_file() and os.access(each, os.R_OK):
-                    room -= each.stat().st_size
+            with unless_unimportable():
+                if stat.S_ISREG((status := each.stat()).st_mode) and os.access(each, os.R_OK):
+                    room -= status.st_size
                     paths[name] = each
             if room < 0 or len(files) + len(paths) > MAX_FILES:
                 raise _TooMuch(root)
     for name, path in paths.items():
-        with contextlib.suppress(OSError):  # Python could not import it either.
+        with unless_unimportable():
             files[name] = _read(path, MAX_BYTES)
     return links
 

@@ -10,7 +10,7 @@ from attrs import frozen
 from trialog._core.fold import IDLE, apply, begin
 from trialog._core.state import State
 from trialog._errors import ConfigError, LogCorrupted, TrialogError
-from trialog._store.code import Code
+from trialog._store.code import Code, could_be_config_folder
 from trialog._store.disk import Disk, Lock, reading, writing
 from trialog._store.log import LogReader
 from trialog_wire.events import ENGINE_SCHEME, SCHEME, Event, TrialCreated, TrialOpened
@@ -174,8 +174,8 @@ class Folder:
             return self.path
         root = Path(state.opened.root)
         moved = Path(os.path.normpath(self.path / state.opened.root_from_trial))
-        names = self.disk.names(self.code(state.revision.code))
-        if not self.disk.exists(root) and any(self.disk.exists(moved / name) for name in names):
+        recording = self.code(state.revision.code)
+        if not self.disk.exists(root) and could_be_config_folder(self.disk, recording, moved):
             return moved
         return root
 

@@ -125,7 +125,9 @@ class Opener:
         try:
             code = self.current_code(folder, state, root, settings)
         except ConfigError:
-            if opening.current_code or settings.entrypoint != state.settings.entrypoint:
+            old = state.settings
+            is_asked_for = (settings.entrypoint, settings.code) != (old.entrypoint, old.code)
+            if opening.current_code or is_asked_for:
                 raise
             return settings, None
         if takes_code:

@@ -19,6 +19,7 @@ from typing import Any
 
 from trialog._errors import ConfigError
 from trialog._store.code import CLASS_FILE
+from trialog._store.disk import Disk
 from trialog._store.sources.imported import OWN_PACKAGES
 from trialog._worker import children, finders
 from trialog._worker.included import IncludedFiles
@@ -107,7 +108,7 @@ def _install_in_child(
 
 def _working_folder(recording: Recording) -> Path:
     """The config's folder, or if that is gone its counterpart in the recording."""
-    if recording.config_folder.is_dir():
+    if Disk().exists(recording.config_folder):
         return recording.config_folder
     counterpart = recording.stored / recording.layout.config
     with contextlib.suppress(OSError):

@@ -17,7 +17,7 @@ from trialog._store import checkpoints
 from trialog._store.disk import Disk
 from trialog._worker import lifetime
 from trialog._worker.activity import SharedActivity
-from trialog._worker.imports import load_entrypoint
+from trialog._worker.imports import deliver_warnings, load_entrypoint
 from trialog._worker.link import Link, Notices
 from trialog._worker.probe import Probe, ignore_breakpoint
 from trialog._worker.writer import BackgroundWrite
@@ -108,6 +108,7 @@ class _Worker:
                 self._probe.examine(error)
             result = describe(error)
         self._activity.set_batch(None)
+        deliver_warnings()
         lifetime.flush_output()
         return result
 

@@ -3,6 +3,8 @@
 # Unlike those of pathlib, the tests of os.path answer False for a path that cannot be read.
 # ruff: noqa: PTH112, PTH113
 
+import contextlib
+import errno
 import itertools
 import os
 from collections import deque
@@ -15,6 +17,15 @@ from trialog._store.sources.imported import OWN_PACKAGES
 
 _NOT_SOURCE = frozenset({"pyvenv.cfg", "conda-meta", "events.log", "trial.lock"})
 _SKIPPED = frozenset({"__pycache__", "site-packages", "node_modules"})
+
+_UNIMPORTABLE = (
+    errno.ENOENT,
+    errno.ENOTDIR,
+    errno.EACCES,
+    errno.EPERM,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+)
 
 _SAMPLE_OF_FOLDER = 500
 _SAMPLE_OF_TREE = 3_000
@@ -104,11 +115,19 @@ class Walker:
 
 def listing(folder: Path, most: int | None = None) -> list[os.DirEntry[str]]:
     """A folder's entries by name, or the first few that the file system gives."""
+    with unless_unimportable(), os.scandir(folder) as entries:
+        return sorted(itertools.islice(entries, most), key=lambda entry: entry.name)
+    return []
+
+
+@contextlib.contextmanager
+def unless_unimportable() -> Iterator[None]:
+    """Pass over what Python could not import either. A disk that errs must not shorten the code."""
     try:
-        with os.scandir(folder) as entries:
-            return sorted(itertools.islice(entries, most), key=lambda entry: entry.name)
-    except OSError:
-        return []  # Python could not import from there either.
+        yield
+    except OSError as error:
+        if error.errno not in _UNIMPORTABLE:
+            raise
 
 
 def visible(entries: list[os.DirEntry[str]]) -> Iterator[os.DirEntry[str]]:
