@@ -35,6 +35,10 @@ class Editable:
 sys.meta_path.append(Editable)
 import model
 """
+OPTIONAL = """
+import importlib.util, model
+assert importlib.util.find_spec("tracker") is None
+"""
 REAL_PATH = "import os; sys.path.append(os.path.realpath('../pkg')); import model"
 
 # The config's folder, the entrypoint, the file that holds V, and the other files.
@@ -54,6 +58,21 @@ LAYOUTS = {
     ),
     "a module loaded by path": ("configs", "../t.py", "src/model.py", {"t.py": seeing(BY_PATH)}),
     "an import hook": ("configs", "../t.py", "x/model.py", {"t.py": seeing(BY_HOOK)}),
+    "a folder of configs with a package's name": (
+        "configs", "../t.py", "src/model/__init__.py",
+        {"t.py": seeing("import model"), "configs/model/small.yaml": ""},
+    ),
+    "a folder of results with a library's name": (
+        "configs", "../src/t.py", "src/model.py",
+        {"src/t.py": seeing(OPTIONAL), "tracker/run-1/code/t.py": ""},
+    ),
+    "src behind many folders of data": (
+        "configs", "../t.py", "src/model.py",
+        {"t.py": seeing("import model")} | {f"checkpoint-{n}/weights": "" for n in range(55)},
+    ),
+    "a file that runpy runs": (
+        ".", "t.py", "model.py", {"t.py": seeing("import runpy", "runpy.run_path('model.py')['V']")}
+    ),
     "a linked namespace package": (
         ".", "t.py", "../out/model.py",
         {"t.py": seeing("from space import model"), "space": "-> ../out"},
@@ -295,3 +314,27 @@ def test_a_spawned_loader_finds_the_entrypoints_module_by_any_name(runtime, tmp_
     with runtime.open_trial(tmp_path / "r", config_in(project / "configs", "../zmq.py:T")) as trial:
         shutil.rmtree(project / "src")
         assert trial.train(1).avg_metrics == {"v": 1}
+
+
+@pytest.mark.parametrize(("first", "then"), [("conf", "conf/exp"), ("conf/exp", "conf")])
+def test_a_config_may_move_to_another_depth_of_its_project(runtime, tmp_path, first, then):
+    trial = seeing("import model, pathlib", "pathlib.Path(model.__file__).exists() * model.V")
+    project = lay_out(tmp_path / "p", {"src/t.py": trial, "src/model.py": "V = 1", ".git/a": ""})
+    one_batch(runtime, tmp_path / "r", config_in(project / first, "src/t.py:T"))
+    (project / "src/model.py").write_text("V = 22")
+    assert one_batch(runtime, tmp_path / "r", config_in(project / then, "src/t.py:T")) == {"v": 1}
+
+
+def test_a_projects_own_editable_install_gets_the_warning(runtime, tmp_path, caplog):
+    site = f"sys.path += [{str(tmp_path / 'site')!r}, {str(tmp_path / 'p/src')!r}]; import model"
+    files = {"p/exp/t.py": seeing(site), "p/src/model.py": "V = 1", "p/pyproject.toml": ""}
+    lay_out(tmp_path, files | {"site/a.dist-info/RECORD": "", "site/a.pth": f"{tmp_path}/p/src"})
+    one_batch(runtime, tmp_path / "r", config_in(tmp_path / "p/exp", "t.py:T", root="."))
+    assert "imports model from" in caplog.text and "set code.root" in caplog.text
+
+
+def test_a_project_may_hold_the_temporary_folder(runtime, tmp_path, monkeypatch):
+    files = {"src/t.py": seeing("", 1), "pyproject.toml": "", "tmp/a": ""}
+    project = lay_out(tmp_path / "p", files)
+    monkeypatch.setattr("tempfile.tempdir", str(project / "tmp"))
+    assert one_batch(runtime, tmp_path / "r", config_in(project / "conf", "src/t.py:T")) == {"v": 1}

@@ -1,6 +1,7 @@
 """Has Python's import system find and load the recorded source files."""
 
 import importlib.util
+import io
 import linecache
 import os
 import sys
@@ -72,7 +73,29 @@ class _ProjectFinder(_PathFinder):
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         folders = map(str, import_folders(self._recording.folders))
-        return self._search(name, folders, target) if path is None else None
+        spec = self._search(name, folders, target) if path is None else None
+        if spec and spec.loader is None:
+            # A folder of results, such as `wandb`, may hold copies of code and be no package.
+            portions = map(Path, spec.submodule_search_locations or ())
+            return spec if any(map(self._recording.is_namespace, portions)) else None
+        return spec
+
+
+class _HiddenModuleFinder(_ProjectFinder):
+    """Python would take a folder of configs, such as `configs/model`, for the package `model`."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        live = PathFinder.find_spec(name) if path is None else None
+        if live is None or live.loader is not None:
+            return None
+        portions = [Path(absolute(each)) for each in live.submodule_search_locations or ()]
+        is_empty = all(
+            each.is_relative_to(self._recording.root) and not self._recording.is_namespace(each)
+            for each in portions
+        )
+        return super().find_spec(name, path, target) if is_empty else None
 
 
 def source_spec(name: str, file: Path) -> ModuleSpec:
@@ -87,6 +110,7 @@ def add_finders(recording: Recording) -> None:
     """Find the recorded modules, whether or not their files are still there."""
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _PathFinder(recording))
     if recording.root != recording.config_folder:
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _HiddenModuleFinder(recording))
         sys.meta_path.append(_ProjectFinder(recording))
 
 
@@ -113,6 +137,10 @@ def patch_loaders(recording: Recording, on_unrecorded: Callable[[str, str], None
         linecache.cache[path] = (len(source), None, lines, path)
         return code
 
+    def open_code(path: str, open_live: Callable[[str], Any] = io.open_code) -> Any:
+        name = recording.name_of(path)
+        return open_live(f"{recording.stored}/{name}" if name else path)
+
     def report(kind: type, method: str, describe: Callable[[Any, Any], tuple[str, str]]) -> None:
         original = getattr(kind, method)
 
@@ -125,6 +153,7 @@ def patch_loaders(recording: Recording, on_unrecorded: Callable[[str, str], None
 
     SourceFileLoader.get_data = recorded_data  # type: ignore[method-assign, assignment]
     SourceFileLoader.get_code = recorded_code  # type: ignore[method-assign, assignment]
+    io.open_code = open_code  # `runpy.run_path` reads a file through this.
     report(ExtensionFileLoader, "create_module", lambda loader, _: (loader.name, loader.path))
     report(SourcelessFileLoader, "get_code", lambda loader, _: (loader.name, loader.path))
     report(zipimport.zipimporter, "get_code", lambda loader, name: (name, loader.archive))

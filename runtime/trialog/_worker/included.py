@@ -29,7 +29,7 @@ class IncludedFiles:
         """Replace Python's ways to open a file, for the rest of this process's life."""
         if not self._recording.included:
             return
-        for module, name in ((io, "open_code"), (os, "open"), (os, "stat")):
+        for module, name in ((os, "open"), (os, "stat")):
             self._replace(module, name)
         opener = self._replace(builtins, "open")
         # Modules such as `tarfile` keep `open` under a name of their own.

@@ -28,7 +28,7 @@ class Recording:
         self.stored = stored
         self.files = code.files
         self.layout = code.layout
-        self.folders = self.layout.folders(config_folder)
+        self.folders = self._folders_to_root()
         self.root = self.folders[-1]
         self.included = {stored_name(each): self._place(each) for each in self.layout.included}
         """Where each included file came from, by its recorded name."""
@@ -60,6 +60,24 @@ class Recording:
         raise ConfigError(
             f"The recorded code has no {location}. Correct the entrypoint, or use --current-code."
         )
+
+    def _folders_to_root(self) -> list[Path]:
+        """If the config has moved within its project, the root is where most files still lie."""
+        usual = self.layout.folders(self.config_folder)
+        if usual[-1] / self.layout.config == self.config_folder:
+            return usual
+        above = [self.config_folder, *self.config_folder.parents]
+
+        def files_under(folders: list[Path]) -> int:
+            return sum(os.path.lexists(folders[-1] / name) for name in self.files)
+
+        return max([usual, *(above[: n + 1] for n in range(len(above)))], key=files_under)
+
+    def is_namespace(self, folder: Path) -> bool:
+        """Whether an import could lead from a folder to a recorded source file under it."""
+        under = (Path(path) for path in self._names if path.startswith(f"{folder}/"))
+        ways = (path.relative_to(folder).with_suffix("") for path in under if path.suffix == ".py")
+        return any(all(map(str.isidentifier, way.parts)) for way in ways)
 
     def _place(self, path: str) -> str:
         """Reckoned from the config's folder, which may have another name by now."""

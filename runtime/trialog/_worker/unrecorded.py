@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trialog._store.sources.imported import OWN_PACKAGES, is_library
+from trialog._store.sources.project import marked_top
 from trialog._worker.recording import Recording, absolute
 from trialog._worker.relay import Relay
 
@@ -25,6 +26,7 @@ class ImportWatch:
         self._recording = recording
         self._relay = relay
         self._began = time.time()
+        self._project = marked_top(recording.root) or recording.root
         self._settled = set(OWN_PACKAGES)
         """The top-level packages of which there is nothing more to say."""
         self._installed: set[tuple[str, Path]] = set()
@@ -51,9 +53,9 @@ class ImportWatch:
         )
 
     def _belongs_to_project(self, file: Path, search_folder: Path) -> bool:
-        """Whether it lies among the recorded files, or is one of them in another checkout."""
+        """Whether it lies in the trial's project, or is a recorded file in another checkout."""
         tails = ("/".join(file.parts[start:]) for start in range(1, len(search_folder.parts) + 1))
-        return file.is_relative_to(self._recording.root) or any(
+        return file.is_relative_to(self._project) or any(
             tail in self._recording.files for tail in tails
         )
 
@@ -74,7 +76,9 @@ class ImportWatch:
         if file.suffix != ".py":
             return "Install it, or name it in code.include to be told when it changes."
         if file.is_relative_to(self._recording.root):
-            return "Record it with --current-code, and with code.include if that passes it over."
+            return "To record it, name it in code.include and use --current-code."
+        if file.is_relative_to(self._project):
+            return "To record it, set code.root to a folder that holds it."
         return "Install it, or set code.root to a folder that holds it."
 
 

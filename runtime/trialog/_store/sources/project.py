@@ -43,6 +43,11 @@ def folders_above(folder: Path) -> list[Path]:
     return folders[: next(marked, _LEVELS_WITH_NO_MARKER) + 1]
 
 
+def marked_top(folder: Path) -> Path | None:
+    """The top of the project that holds `folder`, if a file such as `pyproject.toml` marks it."""
+    return top if _is_marked(top := folders_above(folder)[-1]) else None
+
+
 def import_folders(folders: Iterable[Path]) -> list[Path]:
     """Where a module of the project may lie, in the order of the search."""
     return [each for folder in folders for each in (folder, folder / "src")]
@@ -75,9 +80,9 @@ def entrypoint_root(folder: Path, location: str) -> Path:
 
 def project_root(folder: Path, nearest: Path) -> Path:
     """The top of the project around `nearest`, which is the config's folder or one above it."""
+    if top := marked_top(nearest):
+        return top
     above = folders_above(nearest)
-    if _is_marked(above[-1]):
-        return above[-1]
     for child, parent in itertools.pairwise(folders_above(folder)):
         if parent in above and (child.name in _CONFIG_FOLDERS or os.path.isdir(parent / "src")):
             return parent
@@ -121,14 +126,16 @@ def _found_by_python(module: str) -> list[Path]:
 
 def _private_folders(folder: Path) -> list[Path]:
     """The folder and those above it, short of the first that many projects share."""
-    shared = [Path(os.path.realpath(each)) for each in (_expanded("~"), tempfile.gettempdir())]
+    home, temp = (Path(os.path.realpath(each)) for each in (_expanded("~"), tempfile.gettempdir()))
 
     def is_private(each: Path) -> bool:
         try:
             is_sticky = each.stat().st_mode & stat.S_ISVTX
         except OSError:
             return False
-        return not (is_sticky or is_library(each) or any(s.is_relative_to(each) for s in shared))
+        # Some projects hold the temporary folder, but that folder is never a project.
+        holds_temp = each == temp or (temp.is_relative_to(each) and not _is_marked(each))
+        return not (is_sticky or holds_temp or is_library(each) or home.is_relative_to(each))
 
     return [folder, *itertools.takewhile(is_private, folder.parents if is_private(folder) else ())]
 

@@ -7,6 +7,7 @@ import contextlib
 import errno
 import itertools
 import os
+import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -30,6 +31,8 @@ _UNIMPORTABLE = (
 _SAMPLE_OF_FOLDER = 500
 _SAMPLE_OF_TREE = 3_000
 _SAMPLED_SIBLINGS = 50
+_WORDS = re.compile(r"\D+")
+"""Folders of data that come in great numbers have digits in their names."""
 
 
 @frozen
@@ -79,7 +82,8 @@ class Walker:
             if not entry.is_dir(follow_symlinks=False):
                 yield from _leaf(entry)
             elif _is_package(path := Path(entry)) or (
-                data_folders < _SAMPLED_SIBLINGS and self.holds_source(path)
+                (data_folders < _SAMPLED_SIBLINGS or _WORDS.fullmatch(entry.name))
+                and self.holds_source(path)
             ):
                 yield from self.beside_data(path)
             elif entry.path not in self._not_source:
