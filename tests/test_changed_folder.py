@@ -1,14 +1,17 @@
 """A trial's folder changes under its writer, or under a reader."""
 
+import errno
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import xxhash
 
 import replays
 import trialog
+from embedding import under_trio
 from support import events, noisy, results, run
 from trialog._store import branch
 
@@ -140,3 +143,29 @@ def test_a_failure_to_give_way_reaches_that_trial_alone(runtime, undisturbed, tm
         idle.run()
     assert idle.state.digest == undisturbed["digest"]
     assert not events(idle.path, "WorkerLost")
+
+
+def test_an_answer_from_memory_is_refused_once_the_folder_is_gone(runtime, tmp_path):
+    with runtime.open_trial(tmp_path / "a", noisy({"searcher.max_length": 1})) as trial:
+        trial.run()
+        shutil.rmtree(tmp_path / "a")
+        with pytest.raises(trialog.StorageError, match="was removed"):
+            trial.run()
+
+
+def test_a_reader_on_another_file_system_copies_what_may_yet_be_pruned(
+    runtime, tmp_path, monkeypatch
+):
+    def across_file_systems(*_):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    async def rebuild(inner):
+        async with inner._rebuild(tmp_path, "latest") as checkpoint:
+            shutil.rmtree(tmp_path / "checkpoints")
+            return (checkpoint / "state.pt").read_bytes()
+
+    whole = (
+        run(runtime, tmp_path, noisy(), until=2).checkpoints[-1].path / "state.pt"
+    ).read_bytes()
+    monkeypatch.setattr(Path, "hardlink_to", across_file_systems)
+    assert under_trio(runtime, rebuild) == whole

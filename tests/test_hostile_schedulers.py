@@ -1,6 +1,7 @@
 """Crowds, late cancellations and streams that end badly, in the simulator."""
 
 import errno
+from pathlib import Path
 
 import pytest
 import trio
@@ -193,3 +194,40 @@ def test_what_is_no_path_is_refused(path):
 
     with pytest.raises(trialog.ConfigError, match="is not a path"):
         testing.simulate(scheduler)
+
+
+def test_an_idle_trial_whose_writes_stall_keeps_its_slot_for_one_hang_at_most(monkeypatch):
+    write = SimulatedWorker._write
+
+    def stalling(worker, save, *rest):
+        if "/stalled/" not in save.path:
+            write(worker, save, *rest)
+
+    async def scheduler(runtime):
+        async with runtime.open_trial("stalled", CONFIG) as idle:
+            await idle.train(1)
+            async with runtime.open_trial("next", CONFIG) as other:
+                await other.train(1)
+                return trio.current_time(), idle.state.status
+
+    monkeypatch.setattr(SimulatedWorker, "_write", stalling)
+    seconds, status = testing.simulate(scheduler).result
+    assert seconds < 2 * CONFIG["recovery"]["hang_timeout"] and status == "paused"
+
+
+def test_a_checkpoint_that_lacks_a_file_is_written_again_before_its_commit(monkeypatch):
+    write, lost = SimulatedWorker._write, []
+
+    def losing(worker, save, *rest):
+        write(worker, save, *rest)
+        if not lost and worker._rank == 0:
+            lost.append(Path(save.path, "0"))
+            worker._disk.remove(lost[0])
+
+    async def scheduler(runtime):
+        async with runtime.open_trial("a", CONFIG | {"resources": {"slots_per_trial": 2}}) as trial:
+            return runtime._world.disk.names((await trial.checkpoint()).path)
+
+    monkeypatch.setattr(SimulatedWorker, "_write", losing)
+    assert testing.simulate(scheduler, slots=2).result == ["0", "1"]
+    assert lost

@@ -2,11 +2,13 @@
 
 import itertools
 import math
+import shutil
 
 import pytest
 import trio
 
 import trialog
+from histories import Written
 from oracle import asked_for
 from paper import PaperTrial, failure, settings
 from support import events, noisy, results, run
@@ -15,7 +17,8 @@ from trialog._core.intervals import checkpoint_interval, urgent_save, young_daly
 from trialog._core.restarts import verdict
 from trialog._core.retention import expired
 from trialog_wire import events as facts
-from trialog_wire.workloads import Position
+from trialog_wire.codec import pack
+from trialog_wire.workloads import Position, Trained
 
 LONG = {"entrypoint": "any:Trial", "searcher": {"max_length": 1000}}
 
@@ -201,3 +204,29 @@ def test_a_new_trial_has_auto(runtime, tmp_path):
     with runtime.open_trial(tmp_path, noisy()):
         (created,) = events(tmp_path, "TrialCreated")
     assert created.config["recovery"]["checkpoint_interval"] == "auto"
+
+
+def test_a_checkpoint_after_a_validation_is_progress():
+    trial = Timed({"max_restarts": 1}).do("T9 V V V").live(1)
+    for seq in (5, 7, 9):
+        trial.save(position=Position(seq, 9)).live(1)
+        assert verdict(trial.state.streak, trial.state.settings) is None
+
+
+def test_a_batchs_row_does_not_depend_on_where_its_step_was_suspended(tmp_path):
+    trial = Written()
+    trial.suspend(step := trial.next("T3"), 1)
+    trial._finish(step, Trained({}, pack({"loss": [0.5] * 3, "late": [None, None, 7]}), 3))
+    rows = trialog.read(trial.save(tmp_path)).metrics("batch")
+    assert [row["metrics"] for row in rows] == [{"loss": 0.5, "late": n} for n in (None, None, 7)]
+
+
+def test_kills_never_hand_logged_batches_to_later_code(runtime, scene):
+    overrides = {"min_checkpoint_period": 0, "max_restarts": 1}
+    run(runtime, scene.folder, scene.config(overrides), until=4)
+    shutil.rmtree(scene.folder / "checkpoints")
+    scene.cue("build", "die()", "die()")
+    with pytest.raises(trialog.TrialFailed, match="signal 9"):
+        run(runtime, scene.folder, overrides={"name": "amended"})
+    run(runtime, scene.folder, until=8, retry=True)
+    assert [each.revision for each in events(scene.folder, "WorkerStarted")] == [0, 0, 1]

@@ -11,6 +11,7 @@ import pytest
 import trialog
 from support import CHECKOUT
 from trialog import StorageError, TrialLocked
+from trialog._store import lock
 from trialog._store.disk import Disk
 from trialog._store.log import LogReader, LogWriter, create_log
 from trialog_wire.events import Recorded
@@ -47,9 +48,9 @@ def path(tmp_path):
 
 
 @contextlib.contextmanager
-def writer_of(path, lock="lock", recover=True):
+def writer_of(path, name="lock", recover=True):
     """Writers with different locks are as one that has lost its lock and one that has taken it."""
-    taken = Disk().lock(path.with_name(lock), "The log")
+    taken = Disk().lock(path.with_name(name), "The log")
     with contextlib.closing(LogWriter(Disk(), path, taken, repr)) as writer:
         if recover:
             writer.recover()
@@ -89,6 +90,24 @@ def test_a_lock_whose_file_was_removed_is_taken_again(path):
         path.with_name("lock").unlink()
         tell(writer, "a")
         assert b"BlockingIOError" in python(OLD_LOCK, path.with_name("lock")).stderr
+
+
+def test_a_lock_whose_lease_ran_out_is_taken_again(path):
+    with writer_of(path) as writer:
+        lock._set(writer._lock._descriptor, held=False)
+        tell(writer, "a")
+        assert b"BlockingIOError" in python(OLD_LOCK, path.with_name("lock")).stderr
+
+
+def test_a_journal_that_was_deleted_keeps_its_decisions(tmp_path):
+    journal = tmp_path / "journal"
+    with trialog.sync.open_runtime(1, journal=journal) as runtime:
+        runtime.record("a", 1)
+        journal.unlink()
+        with pytest.raises(StorageError):
+            runtime.record("b", 2)
+    with trialog.sync.open_runtime(1, journal=journal) as runtime:
+        assert runtime.records == {"a": 1}
 
 
 def replace_with_a_copy(path):

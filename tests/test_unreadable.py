@@ -92,7 +92,17 @@ def test_a_checkpoint_that_turns_up_is_listed_again(runtime, folder, look):
     assert saved(folder) == saved(RECORDED)
 
 
+def test_a_checkpoint_of_format_1_that_is_half_copied_is_not_deleted(runtime, folder):
+    before = touch(runtime, folder)
+    os.truncate(before.checkpoints[-1].path / "state.pt", 1000)
+    for _ in range(2):
+        assert touch(runtime, folder).checkpoints == before.checkpoints[:-1]
+    assert before.checkpoints[-1].path.exists()
+
+
 FORBIDDEN = [
+    ("logs/worker.log", 0o400, "resume"),
+    (f"checkpoints/{min(RECORDED.glob('checkpoints/*')).name}/state.pt", 0o000, "resume"),
     (".", 0o400, "status"),
     (".", 0o400, "resume"),
     (".", 0o500, "resume"),
@@ -105,6 +115,8 @@ FORBIDDEN = [
 def test_a_forbidden_folder_gets_a_message(folder, name, mode, command):
     as_any_user = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"]
     line = [*(as_any_user if os.geteuid() == 0 else ()), *TRIALOG, command, folder]
+    (folder / "logs").mkdir()
+    (folder / "logs" / "worker.log").touch()
     (folder / name).chmod(mode)
     try:
         done = subprocess.run(line, capture_output=True, text=True)

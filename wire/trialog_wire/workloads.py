@@ -92,6 +92,8 @@ class Failure:
     sample_indices: list[object] | None = None
     rank: int = 0
     traceback: str = ""
+    signal: int | None = None
+    """The number of the signal that ended the worker, if one did."""
 
 
 @frozen(order=True)

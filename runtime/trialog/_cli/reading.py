@@ -95,12 +95,12 @@ def _list(
     folder: Folder, kind: MetricKind, follow: bool, write: Callable[[MetricRow], None]
 ) -> None:
     rows, is_empty = Rows(kind, folder.log), True
-    for event in _while_read(_events(folder, follow, _wait)):
-        for row in rows.of(event):
-            is_empty = False
-            write(row)
-            if follow:
-                sys.stdout.flush()
+    events = _while_read(_events(folder, follow, _wait))
+    for row in (row for each in events for row in rows.of(each)) if follow else rows.of_all(events):
+        is_empty = False
+        write(row)
+        if follow:
+            sys.stdout.flush()
     if is_empty:
         say(f"The trial has no {kind} metrics yet. --kind chooses others.")
 

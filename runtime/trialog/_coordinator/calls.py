@@ -1,5 +1,6 @@
 """Runs the calls on one trial in order, in a task that no caller can cancel."""
 
+import functools
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -148,7 +149,8 @@ class Calls:
             error, self._unreported = self._unreported, None
             if error and call is not self._last:
                 raise error
-            call.result = await self._guarded(call.action)
+            action = call.action if call is self._last else functools.partial(self._vouched, call)
+            call.result = await self._guarded(action)
         except trio.Cancelled:
             raise
         except BaseException as error:  # A stream may raise any.
@@ -159,6 +161,13 @@ class Calls:
         self._supervisor.abandoned = False
         if call is not self._last:
             call.done.set()
+
+    async def _vouched(self, call: _Call) -> Any:
+        """An answer that adds nothing to the log has no sync to show that the log is still ours."""
+        count, result = self._ledger.count, await call.action()
+        if self._ledger.count == count:
+            await self._ledger.confirm()
+        return result
 
     async def _guarded(self, action: Callable[[], Awaitable[T]]) -> T:
         """Whatever happens, the caller hears of it only once the log has it on disk."""

@@ -106,7 +106,7 @@ class Checkpointer:
     async def pass_over(self, checkpoint: Checkpoint, damage: str) -> None:
         path = self._ledger.folder.checkpoint(checkpoint.uuid)
         lack = await self._world.offload(
-            lambda: checkpoints.missing(self._world.disk, path, checkpoint.files, checkpoint.sizes)
+            lambda: checkpoints.missing(self._world.disk, path, checkpoint)
         )
         drop = events.CheckpointDropped(checkpoint.uuid, lack or damage)
         checkpoints.warn_of_damage(path, drop)
@@ -134,11 +134,12 @@ class Checkpointer:
         if isinstance(report, messages.WriteFailed):
             outcome = report.failure
         else:
-            outcome = await self._world.offload(lambda: self._move_into_place(write.uuid)) or {}
+            outcome = await self._world.offload(lambda: self._move_into_place(report)) or {}
         if isinstance(outcome, Failure):
             if outcome.type != checkpoints.REFUSED:
                 self._ledger.append(events.CheckpointFailed(write.uuid, outcome))
                 raise Setback(outcome)
+            await self._ledger.confirm()  # The whole folder may be gone.
             with contextlib.suppress(StorageError):  # The log may need the room.
                 await self._world.offload(lambda: self._world.disk.remove(self._draft()))
             self._note_refusal(write, outcome)
@@ -161,12 +162,12 @@ class Checkpointer:
             [events.CheckpointDropped(each.uuid) for each in expired(self._ledger.state)]
         )
 
-    def _move_into_place(self, uuid: str) -> dict[str, int] | Failure:
+    def _move_into_place(self, written: messages.Written) -> dict[str, int] | Failure:
         self._ledger.check()  # Another writer may have committed a checkpoint of this name.
         try:
-            return self._ledger.folder.commit(self._draft(), uuid)
+            return self._ledger.folder.commit(self._draft(), written.uuid, written.files)
         except OSError as error:
-            return checkpoints.write_failure(self._ledger.folder.checkpoint(uuid), error)
+            return checkpoints.write_failure(self._ledger.folder.checkpoint(written.uuid), error)
 
     def _note_refusal(self, write: Write, failure: Failure) -> None:
         self._ledger.append(events.CheckpointFailed(write.uuid, failure, fatal=False))

@@ -353,7 +353,8 @@ class Incarnation:
         raise Setback(failure)
 
     def _seconds_to_attention(self) -> float:
-        if self._manner.one_try and not self._writes.current:  # No successor could gain by it.
+        # A replay's worker is never replaced, so nothing would restore a timed checkpoint.
+        if self._manner.one_try and not self._writes.current:
             return math.inf
         return self._writes.seconds_to_attention(self._ledger.state)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from trialog._coordinator.ledger import AsyncLog
 from trialog._coordinator.world import World
-from trialog._errors import ConfigError
+from trialog._errors import ConfigError, TrialogError
 from trialog._store.disk import writing
 from trialog._store.log import LogReader, LogWriter, create_log
 from trialog_wire.events import Event, Recorded
@@ -19,7 +19,9 @@ class Journal:
     def __init__(self, world: World, path: Path) -> None:
         """This blocks on the disk."""
         self._values: dict[str, Any] = {}
+        self._world = world
         self._path = path
+        self._lock_file = path.with_name(f"{path.name}.lock")
         if world.disk.exists(path):  # Before a lock file is left beside somebody else's file.
             with contextlib.closing(LogReader(world.disk, path).read()) as events:
                 for event in itertools.islice(events, 1):
@@ -27,7 +29,7 @@ class Journal:
         with contextlib.ExitStack() as on_error:
             with writing(path):
                 world.disk.ensure_folder(path.parent)
-                lock = world.disk.lock(path.with_name(f"{path.name}.lock"), f"The journal {path}")
+                lock = world.disk.lock(self._lock_file, f"The journal {path}")
             on_error.callback(lock.release)
             if not world.disk.exists(path):
                 create_log(world.disk, path, bytes.fromhex(world.new_id()), [])
@@ -52,6 +54,17 @@ class Journal:
             self._remember(self.log.append(event))
         await self.log.seal()
         return copy.deepcopy(self._values[key])
+
+    async def close(self) -> None:
+        """A journal that was deleted by itself is put back, or its decisions would be made anew."""
+
+        def put_back() -> None:
+            if self._world.disk.exists(self._lock_file):
+                self._writer.put_back()
+
+        with contextlib.suppress(TrialogError):
+            await self._world.offload(put_back)
+        await self.log.close()
 
     def _remember(self, event: Event) -> None:
         if not isinstance(event, Recorded):

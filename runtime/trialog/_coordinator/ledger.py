@@ -43,6 +43,10 @@ class AsyncLog:
         """Raise unless the log is still this writer's. This blocks on the disk."""
         self._writer.check()
 
+    async def confirm(self) -> None:
+        """As `check`, off the event loop."""
+        await self._world.offload(self.check)
+
     def append(self, event: Event) -> Event:
         return self._writer.append(event, self._world.now())
 

@@ -219,7 +219,7 @@ class Runtime:
             with contextlib.suppress(TrialogError):
                 await self._close_trial(trial)
         if self._journal:
-            await self._journal.log.close()
+            await self._journal.close()
 
     @contextlib.asynccontextmanager
     async def _serve(self, journal: StrPath | None) -> AsyncIterator["Runtime"]:

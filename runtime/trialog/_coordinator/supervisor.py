@@ -141,6 +141,9 @@ class Supervisor:
                 return await attempt()
             except Setback as setback:
                 await self._recover(setback)
+                has_hung = setback.failure and setback.failure.kind == "hang"
+                if has_hung and self.claim and self.claim.giving_way:
+                    raise Interrupted from None  # Another trial must not wait for more hangs.
 
     async def _recover(self, setback: Setback) -> None:
         state, live = self._ledger.state, self.live
@@ -160,7 +163,7 @@ class Supervisor:
         outdated = live.plan.revision < len(state.revisions) - 1
         if self._manner.one_try:
             verdict, outdated = "failed", False
-        if verdict and outdated and failure.type != "Diverged":
+        if verdict and outdated and restarts.blames_code(failure):
             _log.warning("The earlier code or config fails, so its successor repeats its batches.")
             self._broken_revisions.add(live.plan.revision)
         elif verdict:

@@ -240,7 +240,8 @@ class Worker:
             how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
         message = f"{self._name(rank)} {how}."
         stack = without_our_frames(exited.stack)
-        return Failure("exit", "WorkerExit", message, exited.batch_idx, None, rank, stack)
+        number = -code if code < 0 else None
+        return Failure("exit", "WorkerExit", message, exited.batch_idx, None, rank, stack, number)
 
     def _describe_hang(self) -> Failure:
         fewest = min(each.activity.collectives for each in self._ranks)

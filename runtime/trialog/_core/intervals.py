@@ -37,8 +37,8 @@ def checkpoint_interval(state: State) -> float:
 def urgent_save(state: State, start: Position, saved: Position) -> int | None:
     """The batch count at which a trial that gets nowhere must save, whatever the interval.
 
-    Its worker began at `start` and last saved at `saved`. Any work beyond `saved` is enough where
-    the count is that of `saved` itself.
+    Its worker began at `start` and last saved at `saved`. If the result is the count at `saved`,
+    the worker saves after its next batch or validation.
     """
     if not state.settings.recovery.checkpoint_interval:
         return None
@@ -63,6 +63,6 @@ def after_death(lives: Lives, time: float) -> Lives:
 
 
 def after_commit(lives: Lives) -> Lives:
-    """An urgent save alone does not show that the next life could do without one."""
+    """If a life saves only after its first batch, the next one must do so as well."""
     was_urgent = lives.commits == 0 and lives.unsaved >= _REPEATED
     return evolve(lives, commits=lives.commits + 1, unsaved=lives.unsaved if was_urgent else 0)

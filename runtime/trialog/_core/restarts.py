@@ -1,5 +1,7 @@
 """When to replace a failed worker, and when to give up."""
 
+import signal
+
 from trialog._core.settings import Settings
 from trialog._core.state import Streak
 from trialog_wire.events import Halt
@@ -25,10 +27,10 @@ def extend(
 
 
 def _is_catching_up(streak: Streak, failure: Failure, saved: Position | None) -> bool:
-    """Whether the worker left a later checkpoint, and ended short of where others had failed."""
+    """Whether the worker left a later checkpoint, and did not die at the furthest batch again."""
     if saved is None or (streak.saved is not None and saved <= streak.saved):
         return False
-    return max(saved.batches, failure.batch_idx or 0) < streak.furthest
+    return failure.batch_idx is None or failure.batch_idx < streak.furthest
 
 
 def same(a: Failure, b: Failure) -> bool:
@@ -45,6 +47,12 @@ def verdict(streak: Streak, settings: Settings) -> Halt | None:
     if not reproducible and streak.count <= settings.max_restarts:
         return None
     return "out_of_memory" if kind == "out_of_memory" else "failed"
+
+
+def blames_code(failure: Failure) -> bool:
+    """Whether other code could mend it. Only then may a later revision repeat logged batches."""
+    is_ours = failure.type in ("Diverged", "StorageError", "ProtocolError")
+    return not is_ours and failure.signal != signal.SIGKILL
 
 
 def delay(streak: Streak) -> float:

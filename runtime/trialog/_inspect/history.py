@@ -1,6 +1,6 @@
 """A trial's log, for readers: no lock, no torch and none of the trial's code."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, TypedDict, get_args
 
@@ -47,8 +47,7 @@ class History:
         """One row for each validation, step or batch, however often it was repeated."""
         if kind not in get_args(MetricKind):
             raise ConfigError(f"kind is {kind!r}. Use one of {', '.join(get_args(MetricKind))}.")
-        rows = Rows(kind, self._folder.log)
-        return (row for event in self.events() for row in rows.of(event))
+        return Rows(kind, self._folder.log).of_all(self.events())
 
 
 def read(path: StrPath) -> History:
@@ -71,6 +70,23 @@ class Rows:
         self._seq = -1
         self._shown = 0
         self._shown_before_cut = -1
+
+    def of_all(self, events: Iterable[Event]) -> Iterator[MetricRow]:
+        """Each batch's row names every metric of its step, wherever that step was suspended."""
+        held: list[MetricRow] = []
+        for event in events:
+            response = event.response if isinstance(event, Answer) else None
+            if isinstance(response, Suspended):
+                held += self.of(event)
+                continue
+            if held and isinstance(event, Answer) and isinstance(response, Trained):
+                names = dict.fromkeys(batch_columns(event, self._log))
+                for row in held:
+                    row["metrics"] = names | row["metrics"]
+                yield from held
+                held = []
+            yield from self.of(event)
+        yield from held
 
     def of(self, event: Event) -> Iterator[MetricRow]:
         if event.seq <= self._seq:  # A followed log has lost its end, and is written anew.

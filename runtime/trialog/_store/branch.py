@@ -184,13 +184,15 @@ def _link_nearest(
     state = next(states)
     while True:
         batches = latest(state)
+        is_over = state.has_ended or state.status == "completed"
+        may_refer = temporary and is_over and not source.is_locked()
         candidates = (
             each
             for each in reversed(state.checkpoints)
             if each.position >= state.fresh and 0 < each.position.batches <= batches
         )
         nearest = next((each for each in candidates if each.uuid not in unusable), None)
-        if nearest is None or not (problem := _link(source, target, nearest, temporary)):
+        if nearest is None or not (problem := _link(source, target, nearest, may_refer)):
             return state, nearest
         unusable.add(nearest.uuid)
         target.disk.remove(target.checkpoint(nearest.uuid))
@@ -200,17 +202,16 @@ def _link_nearest(
             warn_of_damage(source.checkpoint(nearest.uuid), drop)
 
 
-def _link(source: Folder, target: Folder, checkpoint: Checkpoint, temporary: bool) -> str | None:
+def _link(source: Folder, target: Folder, checkpoint: Checkpoint, may_refer: bool) -> str | None:
     """Return what is wrong with the checkpoint, if anything."""
     disk = target.disk
     original, linked = source.checkpoint(checkpoint.uuid), target.checkpoint(checkpoint.uuid)
-    link = disk.refer if temporary and not source.is_locked() else disk.link
+    link = disk.refer if may_refer else disk.link
     with storage_errors("use", linked):
         disk.ensure_folder(linked)
         for name in checkpoint.files:
             try:
                 link(original / name, linked / name)
-                disk.size(linked / name)  # A symbolic link can be made to nothing.
             except (FileNotFoundError, NotADirectoryError):
                 return f"{name} is missing"
         disk.sync_folder(linked)

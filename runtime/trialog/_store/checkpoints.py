@@ -1,5 +1,6 @@
 """The files of a checkpoint, and their hashes."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Callable, Mapping
@@ -9,13 +10,14 @@ from typing import BinaryIO
 import xxhash
 
 from trialog._core.state import Checkpoint
-from trialog._store.disk import Disk, remedy
+from trialog._store.disk import Disk, File, remedy
 from trialog_wire.events import CheckpointCommitted, CheckpointDropped
 from trialog_wire.workloads import Failure
 
 REFUSED = "StorageError"
-"""The type of a failure that another try at the write may mend."""
+"""The type of a failure that is the disk's, so that another try may mend it."""
 _CHUNK = 8 << 20
+_ZIP_END, _ZIP_TAIL = b"PK\x05\x06", 22
 
 _log = logging.getLogger("trialog")
 
@@ -63,10 +65,10 @@ def write_failure(path: Path, error: OSError) -> Failure:
 
 def damage(disk: Disk, folder: Path, files: Mapping[str, str]) -> str | None:
     """What is wrong with a committed checkpoint, if anything. A disk that errs says nothing."""
-    if gone := missing(disk, folder, files):
-        return gone
     for name, expected in files.items():
-        hasher, file = xxhash.xxh3_128(), disk.open(folder / name)
+        if (file := _open_listed(disk, folder, name)) is None:
+            return f"{name} is missing"
+        hasher = xxhash.xxh3_128()
         try:
             for offset in range(0, file.size(), _CHUNK):
                 hasher.update(file.read_at(offset, _CHUNK))
@@ -77,16 +79,26 @@ def damage(disk: Disk, folder: Path, files: Mapping[str, str]) -> str | None:
     return None
 
 
-def missing(
-    disk: Disk, folder: Path, files: Mapping[str, str], sizes: Mapping[str, int] = {}
-) -> str | None:
+def missing(disk: Disk, folder: Path, checkpoint: Checkpoint) -> str | None:
     """What a checkpoint lacks that may yet arrive. `CheckpointDropped` knows it by its wording."""
-    present = disk.names(folder)
-    for name in files:
-        if name not in present:
+    for name in checkpoint.files:
+        if (file := _open_listed(disk, folder, name)) is None:
             return f"{name} is missing"
-        if name in sizes and disk.size(folder / name) < sizes[name]:
+        with contextlib.closing(file):
+            size = file.size()
+            if name in checkpoint.sizes:
+                is_short = size < checkpoint.sizes[name]
+            else:  # Format 1 logged no sizes, but its files are zip archives.
+                is_short = _ZIP_END not in file.read_at(max(size - _ZIP_TAIL, 0), _ZIP_TAIL)
+        if is_short:
             return f"the end of {name} is missing"
+    return None
+
+
+def _open_listed(disk: Disk, folder: Path, name: str) -> File | None:
+    """The name comes from a log, so it counts only if the folder itself lists it."""
+    with contextlib.suppress(FileNotFoundError):
+        return disk.open(folder / name) if name in disk.names(folder) else None
     return None
 
 

@@ -117,12 +117,8 @@ class Disk:
                 file.sync()
 
     def refer(self, source: Path, target: Path) -> None:
-        """As `link`, but it never copies, so the new name may not outlive the source."""
-        # A hard link changes the source's ctime, which is no gain where nobody can delete it.
-        if source.parent.stat().st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH):
-            with contextlib.suppress(OSError):
-                return target.hardlink_to(source)
-        return target.symlink_to(source)
+        """As `link`, at no cost, for a source that is not about to be deleted."""
+        target.symlink_to(source)
 
     def remove(self, path: Path) -> None:
         """Remove a file or a tree, as far as can be done: the next opening sweeps what is left."""

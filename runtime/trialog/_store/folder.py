@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from attrs import frozen
@@ -149,12 +149,13 @@ class Folder:
         with writing(self.scratch):
             for folder in (self.worker_log.parent, self.scratch, self.scratch / launch):
                 self.disk.make_folder(folder)
+            self.disk.open(self.worker_log, write=True).close()  # A worker could not say why not.
         return self.scratch / launch
 
-    def commit(self, written: Path, uuid: str) -> dict[str, int]:
+    def commit(self, written: Path, uuid: str, names: Iterable[str]) -> dict[str, int]:
         """Move a checkpoint into place, and return the length of each of its files."""
         target = self.checkpoint(uuid)
-        sizes = {name: self.disk.size(written / name) for name in self.disk.names(written)}
+        sizes = {name: self.disk.size(written / name) for name in names}
         self.disk.ensure_folder(target.parent)
         self.disk.remove(target)  # An earlier try may have failed after its rename.
         self.disk.publish(written, target)

@@ -18,6 +18,8 @@ from trialog._errors import ConfigError, TrialLocked
 
 _WHOLE_FILE = struct.Struct("hhqqi4x")  # A `struct flock`: type, whence, start, length and pid.
 
+_HELD_ELSEWHERE = (errno.EACCES, errno.EAGAIN)
+
 _guard = threading.RLock()
 _held: dict[Path, "Lock"] = {}
 
@@ -34,8 +36,13 @@ class Lock:
             _held[self._path] = self
 
     def retake(self) -> None:
-        """Hold the lock again, if it was loosened or its file was removed."""
+        """Hold the lock again, if it was loosened, its file was removed or its lease ran out."""
         if self._descriptor is not None and is_at(self._descriptor, self._path):
+            try:
+                _set(self._descriptor, held=True)
+            except OSError as error:  # A lock server that is away is no reason to stop.
+                if error.errno in _HELD_ELSEWHERE:
+                    raise self._refusal(error) from None
             return
         with _guard:
             self.loosen()
@@ -69,7 +76,7 @@ class Lock:
                 del _held[self._path]
 
     def _refusal(self, error: OSError) -> Exception:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
+        if error.errno in _HELD_ELSEWHERE:
             return TrialLocked(
                 f"{self._what} is in use by another process. Wait for that one or stop it; "
                 "the lock goes when it does."
@@ -88,7 +95,7 @@ def is_locked(path: Path) -> bool:
             try:
                 os.lockf(file.fileno(), os.F_TEST, 0)
             except OSError as error:
-                return error.errno in (errno.EACCES, errno.EAGAIN)
+                return error.errno in _HELD_ELSEWHERE
     return False
 
 

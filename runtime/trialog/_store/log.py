@@ -239,7 +239,10 @@ class LogWriter:
 
     def _existing(self) -> File:
         if not self._disk.exists(self.path):
-            raise self._taken_away()
+            raise StorageError(
+                f"{self.path} was removed while it was open. Put back a copy of it, or empty its "
+                "folder to start anew."
+            )
         return self._disk.open(self.path, write=True)
 
     def _require_own(self, file: File) -> None:

@@ -136,7 +136,7 @@ class Opener:
             _log.warning(
                 "The code in %s has changed since %s began. The recorded code runs; "
                 "use --current-code to take the changes.",
-                root,
+                code.layout.folders(root)[-1],
                 folder.path.name,
             )
         return settings, None
@@ -173,7 +173,7 @@ def _news(
         yield events.TrialHalted("paused")
     for checkpoint in (*state.checkpoints, *state.missing):
         path = folder.checkpoint(checkpoint.uuid)
-        lack = missing(folder.disk, path, checkpoint.files, checkpoint.sizes)
+        lack = missing(folder.disk, path, checkpoint)
         if checkpoint in state.missing:
             if not lack:
                 yield commit_of(checkpoint)

@@ -108,7 +108,7 @@ def _checkpoint_damage(folder: Folder, checkpoint: Checkpoint) -> str | None:
         for name in folder.disk.names(path):
             if name in checkpoint.files and not stat.S_ISREG((path / name).stat().st_mode):
                 return f"{name} is not a file"
-        lack = missing(folder.disk, path, checkpoint.files, checkpoint.sizes)
+        lack = missing(folder.disk, path, checkpoint)
         return lack or damage(folder.disk, path, checkpoint.files)
     except LogCorrupted:
         return "its name is not an id"

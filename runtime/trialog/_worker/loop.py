@@ -14,7 +14,7 @@ from trialog._core.bursts import sequel
 from trialog._core.parsing import recorded
 from trialog._failures import Reported, describe, injected
 from trialog._store import checkpoints
-from trialog._store.disk import Disk
+from trialog._store.disk import Disk, storage_advice
 from trialog._worker import lifetime
 from trialog._worker.activity import SharedActivity
 from trialog._worker.imports import deliver_warnings, load_entrypoint
@@ -138,8 +138,12 @@ class _Worker:
         if stored:
             names = {_snapshot.file_name(0), _snapshot.file_name(start.rank)}
             files = {name: sums for name, sums in stored.files.items() if name in names}
-            if damage := checkpoints.damage(Disk(), Path(stored.path), files):
-                return messages.Damaged(damage)
+            try:
+                if damage := checkpoints.damage(Disk(), Path(stored.path), files):
+                    return messages.Damaged(damage)
+            except OSError as error:
+                advice = storage_advice(error.filename or stored.path, error, "read")
+                raise Reported(Failure("transient", checkpoints.REFUSED, advice)) from None
         settings = recorded(start.config)
         reproducibility = settings.reproducibility
         if start.probe:  # Or else a kernel's error is raised in some later call, or a later batch.

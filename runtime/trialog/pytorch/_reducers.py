@@ -101,12 +101,14 @@ class Reducers:
 
     def compare(self, by_rank: list[list[str]], *, training: bool) -> None:
         """As `check`, for `names` that were gathered already."""
+        is_reordered = len({tuple(sorted(each)) for each in by_rank}) == 1
         require_alike(
             by_rank,
             f"reducers for {'training' if training else 'validation'}",
             "Each reducer combines the values of all ranks, so wrap the same ones in the same "
             "order on every rank. A rank need not feed them.",
-            refuse=self._scheme.refuses_unlike_ranks or len(set(map(len, by_rank))) > 1,
+            refuse=len(set(map(len, by_rank))) > 1
+            or (is_reordered and self._scheme.refuses_unlike_ranks),
         )
 
     def reduce(self, *, training: bool) -> Metrics:
