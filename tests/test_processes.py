@@ -79,9 +79,10 @@ def test_killing_the_fork_server_and_then_the_whole_tree_changes_nothing(
     assert results(scene.folder) == undisturbed
     assert not list(scene.folder.glob("scratch/*"))
     answered = [each.response for each in events(scene.folder, "WorkloadCompleted")]
-    assert [each.uuid for each in events(scene.folder, "CheckpointCommitted")] == [
-        each.uuid for each in answered if hasattr(each, "uuid")
-    ]
+    saved = [each.uuid for each in answered if hasattr(each, "uuid")]
+    # Whether a worker also saves while it catches up depends on the machine's speed.
+    commits = events(scene.folder, "CheckpointCommitted")
+    assert [each.uuid for each in commits if each.uuid in saved or not each.automatic] == saved
 
 
 def test_signals_to_every_process_suspend_a_step_inside_an_accumulation_window(

@@ -28,7 +28,7 @@ def extend(
 
 def _is_catching_up(streak: Streak, failure: Failure, saved: Position | None) -> bool:
     """Whether the worker left a later checkpoint, and did not die at the furthest batch again."""
-    if saved is None or (streak.saved is not None and saved <= streak.saved):
+    if saved is None or saved <= (streak.saved or Position(0, 0)):
         return False
     return failure.batch_idx is None or failure.batch_idx < streak.furthest
 
