@@ -116,6 +116,7 @@ def test_three_ranks_are_exact_under_kills_and_a_preemption_inside_a_window(runt
         "optimizations.aggregation_frequency": 3,
         "min_checkpoint_period": 4,
         "min_validation_period": 8,
+        "recovery.checkpoint_interval": 600,  # A slow machine would suspend more steps.
     }
     config, calm, shaken = ranked("Wide", 3, 15, overrides), tmp_path / "calm", tmp_path / "shaken"
     run(runtime, calm, config)
