@@ -113,6 +113,8 @@ FORBIDDEN = [
 
 @pytest.mark.parametrize(("name", "mode", "command"), FORBIDDEN)
 def test_a_forbidden_folder_gets_a_message(folder, name, mode, command):
+    if command == "resume":
+        pytest.importorskip("torch")
     as_any_user = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"]
     line = [*(as_any_user if os.geteuid() == 0 else ()), *TRIALOG, command, folder]
     (folder / "logs").mkdir()
