@@ -14,7 +14,7 @@ from paper import PaperTrial, failure, settings
 from support import events, noisy, results, run
 from trialog import testing
 from trialog._core.intervals import checkpoint_interval, urgent_save, young_daly
-from trialog._core.restarts import verdict
+from trialog._core.restarts import blames_code, verdict
 from trialog._core.retention import expired
 from trialog_wire import events as facts
 from trialog_wire.codec import pack
@@ -230,3 +230,19 @@ def test_kills_never_hand_logged_batches_to_later_code(runtime, scene):
         run(runtime, scene.folder, overrides={"name": "amended"})
     run(runtime, scene.folder, until=8, retry=True)
     assert [each.revision for each in events(scene.folder, "WorkerStarted")] == [0, 0, 1]
+
+
+def test_code_that_is_always_killed_gives_way_when_the_trial_is_tried_again(runtime, scene):
+    overrides = {"min_checkpoint_period": 0, "max_restarts": 0}
+    run(runtime, scene.folder, scene.config(overrides), until=4)
+    shutil.rmtree(scene.folder / "checkpoints")
+    scene.cue("build", "die()", "die()")
+    with pytest.raises(trialog.TrialFailed, match="signal 9"):
+        run(runtime, scene.folder, overrides={"name": "amended"})
+    run(runtime, scene.folder, until=8, retry=True)
+    assert [each.revision for each in events(scene.folder, "WorkerStarted")] == [0, 1]
+
+
+@pytest.mark.parametrize(("kind", "blamed"), [("exception", True), ("misuse", False)])
+def test_an_exception_is_not_trialogs_own_for_its_name(kind, blamed):
+    assert blames_code(PaperTrial().state, failure(kind, type="ProtocolError")) is blamed

@@ -70,8 +70,8 @@ LAYOUTS = {
         "configs", "../t.py", "src/model.py",
         {"t.py": seeing("import model")} | {f"checkpoint-{n}/weights": "" for n in range(55)},
     ),
-    "a file that runpy runs": (
-        ".", "t.py", "model.py", {"t.py": seeing("import runpy", "runpy.run_path('model.py')['V']")}
+    "a module whose name begins with a digit": (
+        "configs", "runs.01_base", "src/model.py", {"runs/01_base.py": seeing("import model")}
     ),
     "a linked namespace package": (
         ".", "t.py", "../out/model.py",
@@ -323,6 +323,28 @@ def test_a_config_may_move_to_another_depth_of_its_project(runtime, tmp_path, fi
     one_batch(runtime, tmp_path / "r", config_in(project / first, "src/t.py:T"))
     (project / "src/model.py").write_text("V = 22")
     assert one_batch(runtime, tmp_path / "r", config_in(project / then, "src/t.py:T")) == {"v": 1}
+
+
+@pytest.mark.parametrize("then", [".", "other"])
+def test_the_code_beside_a_config_moves_with_it(runtime, tmp_path, caplog, then):
+    files = {"conf/model.py": "V = 1", "model.py": "V = 2", "other/model.py": "V = 3", ".git/a": ""}
+    project = lay_out(tmp_path / "p", files | {"src/pkg/t.py": seeing("import model")})
+    assert one_batch(runtime, tmp_path / "r", config_in(project / "conf", "pkg.t:T")) == {"v": 1}
+    assert one_batch(runtime, tmp_path / "r", config_in(project / then, "pkg.t:T")) == {"v": 1}
+    assert "stands for the recorded conf/model.py" in caplog.text
+
+
+@pytest.mark.parametrize(("include", "value"), [([], 22), (["model.py"], 1)])
+def test_runpy_runs_the_file_that_is_there_unless_it_is_included(
+    runtime, tmp_path, caplog, include, value
+):
+    source = seeing("import runpy", "runpy.run_path('model.py')['V']")
+    project = lay_out(tmp_path / "p", {"t.py": source, "model.py": "V = 1"})
+    one_batch(runtime, tmp_path / "r", config_in(project, "t.py:T", include=include))
+    assert caplog.messages == []
+    (project / "model.py").write_text("V = 22")
+    assert one_batch(runtime, tmp_path / "r") == {"v": value}
+    assert ("name it in code.include" in caplog.text) == (not include)
 
 
 def test_a_projects_own_editable_install_gets_the_warning(runtime, tmp_path, caplog):

@@ -163,7 +163,7 @@ class Supervisor:
         outdated = live.plan.revision < len(state.revisions) - 1
         if self._manner.one_try:
             verdict, outdated = "failed", False
-        if verdict and outdated and restarts.blames_code(failure):
+        if verdict and outdated and restarts.blames_code(state, failure):
             _log.warning("The earlier code or config fails, so its successor repeats its batches.")
             self._broken_revisions.add(live.plan.revision)
         elif verdict:

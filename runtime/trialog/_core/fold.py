@@ -8,7 +8,7 @@ from attrs import evolve
 
 from trialog._core.intervals import after_commit, after_death
 from trialog._core.parsing import recorded
-from trialog._core.restarts import extend, verdict
+from trialog._core.restarts import extend, is_kill, verdict
 from trialog._core.settings import Searcher, Settings
 from trialog._core.state import Checkpoint, Lives, Revision, State, Stopwatch, Streak, Validation
 from trialog_wire import events
@@ -89,6 +89,7 @@ def apply(state: State, event: events.Event) -> State:
             return state._replace(
                 status=status,
                 failure=failure,
+                killed_at=state.position if is_kill(failure) else state.killed_at,
                 stopwatch=Stopwatch(state.stopwatch.read(event.time)),
                 lives=_alive_since(state, None),
             )

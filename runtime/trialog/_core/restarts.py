@@ -3,12 +3,13 @@
 import signal
 
 from trialog._core.settings import Settings
-from trialog._core.state import Streak
+from trialog._core.state import State, Streak
 from trialog_wire.events import Halt
 from trialog_wire.workloads import Failure, Position
 
 _FIRST_DELAY = 0.25
 _LONGEST_DELAY = 30.0
+_OWN_FAILURES = ("misuse", "Diverged"), ("misuse", "ProtocolError"), ("transient", "StorageError")
 
 
 def extend(
@@ -49,10 +50,15 @@ def verdict(streak: Streak, settings: Settings) -> Halt | None:
     return "out_of_memory" if kind == "out_of_memory" else "failed"
 
 
-def blames_code(failure: Failure) -> bool:
+def blames_code(state: State, failure: Failure) -> bool:
     """Whether other code could mend it. Only then may a later revision repeat logged batches."""
-    is_ours = failure.type in ("Diverged", "StorageError", "ProtocolError")
-    return not is_ours and failure.signal != signal.SIGKILL
+    if is_kill(failure):  # Code that takes too much memory is killed on every try.
+        return state.killed_at == state.position
+    return (failure.kind, failure.type) not in _OWN_FAILURES
+
+
+def is_kill(failure: Failure | None) -> bool:
+    return failure is not None and failure.signal == signal.SIGKILL
 
 
 def delay(streak: Streak) -> float:

@@ -115,6 +115,8 @@ class State(NamedTuple):
     skipped_updates: int = 0
     diverged_at: int | None = None
     failure: Failure | None = None
+    killed_at: Position | None = None
+    """Where the trial last failed because its workers were killed."""
     restarts: int = 0
     streak: Streak = Streak()
     starts: int = 0

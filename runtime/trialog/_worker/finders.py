@@ -1,7 +1,6 @@
 """Has Python's import system find and load the recorded source files."""
 
 import importlib.util
-import io
 import linecache
 import os
 import sys
@@ -109,7 +108,7 @@ def source_spec(name: str, file: Path) -> ModuleSpec:
 def add_finders(recording: Recording) -> None:
     """Find the recorded modules, whether or not their files are still there."""
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _PathFinder(recording))
-    if recording.root != recording.config_folder:
+    if recording.layout.config != ".":
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _HiddenModuleFinder(recording))
         sys.meta_path.append(_ProjectFinder(recording))
 
@@ -137,10 +136,6 @@ def patch_loaders(recording: Recording, on_unrecorded: Callable[[str, str], None
         linecache.cache[path] = (len(source), None, lines, path)
         return code
 
-    def open_code(path: str, open_live: Callable[[str], Any] = io.open_code) -> Any:
-        name = recording.name_of(path)
-        return open_live(f"{recording.stored}/{name}" if name else path)
-
     def report(kind: type, method: str, describe: Callable[[Any, Any], tuple[str, str]]) -> None:
         original = getattr(kind, method)
 
@@ -153,7 +148,6 @@ def patch_loaders(recording: Recording, on_unrecorded: Callable[[str, str], None
 
     SourceFileLoader.get_data = recorded_data  # type: ignore[method-assign, assignment]
     SourceFileLoader.get_code = recorded_code  # type: ignore[method-assign, assignment]
-    io.open_code = open_code  # `runpy.run_path` reads a file through this.
     report(ExtensionFileLoader, "create_module", lambda loader, _: (loader.name, loader.path))
     report(SourcelessFileLoader, "get_code", lambda loader, _: (loader.name, loader.path))
     report(zipimport.zipimporter, "get_code", lambda loader, name: (name, loader.archive))

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import itertools
 import os
 import pickle
 import sys
@@ -45,6 +46,12 @@ class _Overlay:
         finders.add_finders(self.recording)
         finders.patch_loaders(self.recording, ImportWatch(self.recording, self.relay).loaded)
         self.included.redirect()
+        for place, name in itertools.islice(self.recording.hiding(), 1):
+            self.relay.warn(
+                "moved config",
+                f"The config has moved, so {place} now stands for the recorded {name}, and not for "
+                "the file that was recorded there. If the trial needs both, move the config back.",
+            )
         children.send_ahead(self)
 
     def find_spec(

@@ -27,6 +27,7 @@ class IncludedFiles:
 
     def redirect(self) -> None:
         """Replace Python's ways to open a file, for the rest of this process's life."""
+        io.open_code = _Redirected(io.open_code, self._path_to_run)  # `runpy` reads through this.
         if not self._recording.included:
             return
         for module, name in ((os, "open"), (os, "stat")):
@@ -43,19 +44,32 @@ class IncludedFiles:
     def warn_of_changes(self) -> None:
         """Compiled code reads the file itself, so the user must know when that differs."""
         for name, place in self._recording.included.items():
-            recorded = self._recording.files[name]
-            try:
-                with _OPEN(place, "rb") as file:
-                    is_same = file.read(len(recorded) + 1) == recorded
-            except OSError:
-                is_same = False
-            if not is_same:
+            if self._differs(place, name):
                 self._relay.warn(
                     f"file {name}",
                     f"{place} differs from the recorded file. Python's `open` and `pathlib` read "
                     "the recorded one, but compiled code and other programs do not. Put it back, "
                     "or use --current-code to take the change.",
                 )
+
+    def _differs(self, path: str, name: str) -> bool:
+        recorded = self._recording.files[name]
+        try:
+            with _OPEN(path, "rb") as file:
+                return file.read(len(recorded) + 1) != recorded
+        except OSError:
+            return True
+
+    def _path_to_run(self, path: Any, mode: object) -> Any:
+        """Unless a script is included, the trial itself may have just written it."""
+        name = self._recording.name_of(path) if isinstance(path, str) else None
+        if name and name not in self._recording.included and self._differs(path, name):
+            self._relay.warn(
+                f"run {name}",
+                f"The trial runs {path}, which differs from the recorded file. To run the "
+                "recorded one in future, name it in code.include and use --current-code.",
+            )
+        return self._path_to_use(path, mode)
 
     def _replace(self, module: object, name: str) -> "_Redirected":
         original = getattr(module, name)

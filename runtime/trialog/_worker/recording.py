@@ -2,6 +2,8 @@
 
 import functools
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from trialog._errors import ConfigError
@@ -77,7 +79,18 @@ class Recording:
         """Whether an import could lead from a folder to a recorded source file under it."""
         under = (Path(path) for path in self._names if path.startswith(f"{folder}/"))
         ways = (path.relative_to(folder).with_suffix("") for path in under if path.suffix == ".py")
-        return any(all(map(str.isidentifier, way.parts)) for way in ways)
+        return any(re.fullmatch(r"[\w/]+", str(way)) for way in ways)
+
+    def hiding(self) -> Iterator[tuple[str, str]]:
+        """The place and name of each file that moved with the config onto another recorded one."""
+        for name in self._beside_config():
+            place = self._place(name)
+            other = os.path.relpath(place, self.root)
+            if self.files.get(other, self.files[name]) != self.files[name]:
+                yield place, name
+
+    def _beside_config(self) -> list[str]:
+        return [name for name in self.files if name.startswith(f"{self.layout.config}/")]
 
     def _place(self, path: str) -> str:
         """Reckoned from the config's folder, which may have another name by now."""
@@ -91,6 +104,7 @@ class Recording:
         names = {f"{top}/{name}": name for top in (self.stored, self.root) for name in plain}
         if self.root / self.layout.config != self.config_folder:
             names |= {self._place(name): name for name in plain}
+            names |= {self._place(name): name for name in self._beside_config()}
         names |= {place: name for name, place in self.included.items()}
         if ENTRYPOINT_FILE in self.files:
             names[absolute(self.config_folder / self.location)] = ENTRYPOINT_FILE
