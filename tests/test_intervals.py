@@ -221,26 +221,22 @@ def test_a_batchs_row_does_not_depend_on_where_its_step_was_suspended(tmp_path):
     assert [row["metrics"] for row in rows] == [{"loss": 0.5, "late": n} for n in (None, None, 7)]
 
 
-def test_kills_never_hand_logged_batches_to_later_code(runtime, scene):
-    overrides = {"min_checkpoint_period": 0, "max_restarts": 1}
+@pytest.mark.parametrize(
+    ("max_restarts", "revisions"),
+    [(1, [0, 0, 1]), (0, [0, 1])],
+    ids=["both kills in the first try", "a kill in each try"],
+)
+def test_killed_code_hands_over_its_batches_only_if_a_second_try_fails_too(
+    runtime, scene, max_restarts, revisions
+):
+    overrides = {"min_checkpoint_period": 0, "max_restarts": max_restarts}
     run(runtime, scene.folder, scene.config(overrides), until=4)
     shutil.rmtree(scene.folder / "checkpoints")
     scene.cue("build", "die()", "die()")
     with pytest.raises(trialog.TrialFailed, match="signal 9"):
         run(runtime, scene.folder, overrides={"name": "amended"})
     run(runtime, scene.folder, until=8, retry=True)
-    assert [each.revision for each in events(scene.folder, "WorkerStarted")] == [0, 0, 1]
-
-
-def test_code_that_is_always_killed_gives_way_when_the_trial_is_tried_again(runtime, scene):
-    overrides = {"min_checkpoint_period": 0, "max_restarts": 0}
-    run(runtime, scene.folder, scene.config(overrides), until=4)
-    shutil.rmtree(scene.folder / "checkpoints")
-    scene.cue("build", "die()", "die()")
-    with pytest.raises(trialog.TrialFailed, match="signal 9"):
-        run(runtime, scene.folder, overrides={"name": "amended"})
-    run(runtime, scene.folder, until=8, retry=True)
-    assert [each.revision for each in events(scene.folder, "WorkerStarted")] == [0, 1]
+    assert [each.revision for each in events(scene.folder, "WorkerStarted")] == revisions
 
 
 @pytest.mark.parametrize(("kind", "blamed"), [("exception", True), ("misuse", False)])
