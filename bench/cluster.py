@@ -13,16 +13,17 @@ from _figures import Effort, Figure, ratios
 from _sides import PERIOD, Job, Run, _prepare, milliseconds_a_batch
 
 import trialog
-from trialog._coordinator.runtime import Runtime, services
-from trialog._coordinator.world import World
+from trialog._coordinator.platform import Platform
+from trialog._coordinator.runtime import Coordinator
+from trialog._coordinator.tasks import background_tasks
 from trialog._store.disk import Disk
 from trialog.testing._clock import VirtualClock
-from trialog.testing._network import Network
-from trialog.testing._worker import Model
+from trialog.testing._launcher import SimulatedLauncher
+from trialog.testing._worker import SimulatedModel
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
-import loopback_ray
+from support import loopback_ray
 
 
 class _NoDelay(random.Random):
@@ -81,7 +82,7 @@ async def _crowd(folder: Path, workers: int, rounds: int, seconds: float) -> lis
     config, rates = trialog.Config.from_dict(values, folder), list[float]()
     started, answered, all_started = 0, 0, trio.Event()
 
-    async def keep_busy(runtime: Runtime, number: int) -> None:
+    async def keep_busy(runtime: Coordinator, number: int) -> None:
         nonlocal started, answered
         async with runtime.open_trial(folder / "runs" / str(number), config) as trial:
             await trial.train(1)
@@ -92,12 +93,12 @@ async def _crowd(folder: Path, workers: int, rounds: int, seconds: float) -> lis
                 await trial.train(1)
                 answered += 1
 
-    async with services() as nursery:
+    async with background_tasks() as nursery:
         disk = Disk()
-        model = Model(lambda *_: 0.0, batch_seconds=0)
-        network = Network(nursery, model, disk, _NoWait(), _NoDelay())
-        runtime = Runtime(World(network, nursery, disk), workers)
-        async with runtime._serve(None), trio.open_nursery() as trials:
+        model = SimulatedModel(lambda *_: 0.0, batch_seconds=0)
+        network = SimulatedLauncher(nursery, model, disk, _NoWait(), _NoDelay())
+        runtime = Coordinator(Platform(network, nursery, disk), workers)
+        async with runtime.serve(None), trio.open_nursery() as trials:
             for number in range(workers):
                 trials.start_soon(keep_busy, runtime, number)
             await all_started.wait()

@@ -29,8 +29,8 @@ from trialog_wire.events import Event
 from trialog_wire.workloads import Saved
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from oracle import check_seed
 from support import TRIALOG, TRIALS, events, noisy, results, run
+from support.oracle import check_seed
 
 _PATIENCE = 120
 _MOST_FAULTS_A_TRIAL = 12

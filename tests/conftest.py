@@ -4,8 +4,8 @@ import pytest
 from hypothesis import settings
 
 import trialog
-from disturbances import Scene
 from support import noisy, results, run
+from support.disturbances import Scene
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

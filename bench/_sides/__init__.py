@@ -18,7 +18,7 @@ from typing import NamedTuple
 from attrs import asdict, evolve, frozen
 
 from _sides import tune_client
-from trialog._coordinator.spawning import KEEP_FREED_MEMORY
+from trialog._coordinator.launch.server_process import KEEP_FREED_MEMORY
 
 BARE, TRIALOG, LIGHTNING, TUNE = "bare loop", "trialog", "Lightning", "Ray Tune"
 TUNED = "bare loop, tuned"

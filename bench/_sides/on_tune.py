@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from ray import tune
 from ray.tune.logger import CSVLoggerCallback
 
-import loopback_ray
+from support import loopback_ray
 
 
 class Trainable(tune.Trainable):

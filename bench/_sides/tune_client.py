@@ -13,7 +13,7 @@ from subprocess import CompletedProcess
 from typing import TextIO
 
 _HERE = Path(__file__).resolve().parent
-_LOOPBACK_RAY = _HERE.parents[1] / "tests" / "loopback_ray.py"
+_LOOPBACK_RAY = _HERE.parents[1] / "tests" / "support" / "loopback_ray.py"
 _VARIABLES = {"TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1"}
 _LIFETIME = 6 * 3600
 _cleanup = contextlib.ExitStack()

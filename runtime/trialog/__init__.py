@@ -16,22 +16,33 @@ from trialog._errors import (
 )
 
 if TYPE_CHECKING:
+    from trialog import aio, events, metrics, pytorch, sync, testing, workload  # noqa: F401
     from trialog._blocking import load_weights, replay, run
-    from trialog._coordinator.runtime import Runtime, open_runtime
-    from trialog._coordinator.trial import Trial
     from trialog._inspect.history import History, read
     from trialog._store.config import Config
-    from trialog._store.views import Outcome, TrialState
+    from trialog._store.views import (
+        Outcome,
+        SavedCheckpoint,
+        StepResult,
+        TrialState,
+        ValidationResult,
+    )
+    from trialog._trio import Runtime, Trial, open_runtime
+    from trialog.events import Event, Failure
 
 __all__ = [
     "Config",
     "ConfigError",
+    "Event",
+    "Failure",
     "History",
     "InvalidHP",
     "LogCorrupted",
     "Outcome",
     "Preempted",
     "Runtime",
+    "SavedCheckpoint",
+    "StepResult",
     "StorageError",
     "StreamDiverged",
     "Trial",
@@ -39,6 +50,7 @@ __all__ = [
     "TrialLocked",
     "TrialState",
     "TrialogError",
+    "ValidationResult",
     "load_weights",
     "open_runtime",
     "read",
@@ -46,30 +58,26 @@ __all__ = [
     "run",
 ]
 
-# Imported on first use: a worker needs no trio, and neither a host nor `status` needs torch.
-_HOMES = {
-    "Config": "_store.config",
-    "History": "_inspect.history",
-    "Outcome": "_store.views",
-    "Runtime": "_coordinator.runtime",
-    "Trial": "_coordinator.trial",
-    "TrialState": "_store.views",
-    "load_weights": "_blocking",
-    "open_runtime": "_coordinator.runtime",
-    "read": "_inspect.history",
-    "replay": "_blocking",
-    "run": "_blocking",
+# These are imported on first use, since a worker needs no trio, and a host needs no torch.
+_NAMES_BY_MODULE = {
+    "_blocking": ("load_weights", "replay", "run"),
+    "_inspect.history": ("History", "read"),
+    "_store.config": ("Config",),
+    "_store.views": ("Outcome", "SavedCheckpoint", "StepResult", "TrialState", "ValidationResult"),
+    "_trio": ("Runtime", "Trial", "open_runtime"),
+    "events": ("Event", "Failure"),
 }
-_SUBMODULES = ("aio", "metrics", "pytorch", "sync", "testing", "workload")
+_SUBMODULES = ("aio", "events", "metrics", "pytorch", "sync", "testing", "workload")
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in (*_SUBMODULES, "tune"):  # `dir` leaves that out, since it needs an extra.
+        if name in (*_SUBMODULES, "tune"):  # `dir` leaves `tune` out, since it needs an extra.
             return importlib.import_module(f"trialog.{name}")
-        if name in _HOMES:
-            return getattr(importlib.import_module(f"trialog.{_HOMES[name]}"), name)
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                return getattr(importlib.import_module(f"trialog.{module}"), name)
         raise AttributeError(f"module 'trialog' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_HOMES, *_SUBMODULES})
+        return sorted({*globals(), *__all__, *_SUBMODULES})

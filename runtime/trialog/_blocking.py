@@ -1,18 +1,19 @@
 """One-call entry points that work in a script, a notebook, or under any event loop."""
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
 import trio
 
-from trialog import sync
 from trialog._coordinator.portal import Portal
-from trialog._coordinator.runtime import open_runtime, services
-from trialog._coordinator.trial import Trial
-from trialog._core.placement import Sole
-from trialog._inspect import replay as replaying
-from trialog._inspect.weights import weights_at
+from trialog._coordinator.runtime import open_coordinator
+from trialog._coordinator.tasks import background_tasks
+from trialog._coordinator.trial.controller import TrialController
+from trialog._core.faults import Faults
+from trialog._core.slots import SingleTrialSlots
+from trialog._replay import replay as replaying
+from trialog._replay.branches import weights_at
 from trialog._store.branch import At
 from trialog._store.config import ConfigLike, StrPath
 from trialog._store.output import OutputTail, tolerating_closed_stderr
@@ -23,16 +24,25 @@ T = TypeVar("T")
 _RELAY_SECONDS = 0.2
 
 
-def run(config: ConfigLike, dir: StrPath, **options: Any) -> Outcome:
-    """Run one trial to its `max_length`, or resume it. What it prints goes to stderr.
+def run(
+    config: ConfigLike,
+    dir: StrPath,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    retry: bool = False,
+    current_code: bool = False,
+    faults: Faults = None,
+) -> Outcome:
+    """Run the trial in `dir` to its `max_length`, starting or resuming it as needed.
 
-    `options` are those of `open_trial`. An interrupt saves the trial before it is raised.
+    What the trial prints goes to stderr. An interrupt saves the trial before it is raised.
+    The keywords are those of `Runtime.open_trial`. Raises `TrialFailed` if the trial gives up.
     """
 
     async def run_trial() -> Outcome:
         async with (
-            open_runtime(Sole()) as runtime,
-            runtime.open_trial(dir, config, **options) as trial,
+            open_coordinator(SingleTrialSlots()) as runtime,
+            runtime.open_trial(dir, config, overrides, retry, current_code, faults) as trial,
             _relaying(trial),
         ):
             return await trial.run()
@@ -59,13 +69,13 @@ def replay(
     current_code: bool = False,
 ) -> replaying.Replay:
     """`trialog replay`, where `start` is --from and `end` is --to. It changes nothing in `dir`."""
-    wishes = replaying.Wishes(start, end, debug, rank, first_nan, current_code)
-    return block_on(lambda: replaying.replay(dir, wishes, _relaying))
+    options = replaying.ReplayOptions(start, end, debug, rank, first_nan, current_code)
+    return block_on(lambda: replaying.replay(dir, options, _relaying))
 
 
 @contextlib.asynccontextmanager
-async def _relaying(trial: Trial) -> AsyncIterator[None]:
-    output = OutputTail(trial._ledger.folder.worker_log)
+async def _relaying(trial: TrialController) -> AsyncIterator[None]:
+    output = OutputTail(trial.log.folder.worker_log)
 
     async def relay() -> None:
         while True:
@@ -73,7 +83,7 @@ async def _relaying(trial: Trial) -> AsyncIterator[None]:
             await trio.sleep(_RELAY_SECONDS)
 
     try:
-        async with services() as background:
+        async with background_tasks() as background:
             background.start_soon(relay)
             yield
     finally:
@@ -82,4 +92,4 @@ async def _relaying(trial: Trial) -> AsyncIterator[None]:
 
 def block_on(work: Callable[[], Awaitable[T]]) -> T:
     with tolerating_closed_stderr(), contextlib.closing(Portal()) as portal:
-        return sync._wait(portal, work)
+        return portal.call(work)

@@ -60,3 +60,6 @@ class CheckpointUnwritable(StorageError, TrialFailed):
 
     It is a `TrialFailed` as well, since the first release raised that here.
     """
+
+
+RUNTIME_IS_CLOSED = "This runtime is closed. Use it inside its open_runtime block."

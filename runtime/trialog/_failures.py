@@ -24,7 +24,7 @@ _LONGEST_MESSAGE = 4_000
 _LONGEST_TRACEBACK = 60_000
 
 
-class Reported(Exception):
+class DescribedError(Exception):
     """Carries a failure that was described where it happened."""
 
     def __init__(self, failure: Failure) -> None:
@@ -35,7 +35,7 @@ class Reported(Exception):
 def describe(
     error: BaseException, batch_idx: int | None = None, sample_indices: Any = None
 ) -> Failure:
-    if isinstance(error, Reported):
+    if isinstance(error, DescribedError):
         failure = error.failure
         return failure if failure.batch_idx is not None else evolve(failure, batch_idx=batch_idx)
     report = traceback.TracebackException.from_exception(error)

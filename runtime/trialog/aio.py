@@ -1,4 +1,4 @@
-"""The runtime for asyncio. Each method is the twin of `trialog.open_runtime`'s."""
+"""The runtime for asyncio. Each call is the twin of one in `trialog`, which uses trio."""
 
 import asyncio
 import contextlib
@@ -8,10 +8,14 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trialog._coordinator import runtime, trial
-from trialog._coordinator.portal import Manager, Portal, Stay
-from trialog._core.placement import SlotSpec
-from trialog._store.branch import At
+from trialog._coordinator.portal import Manager, OpenBlock, Portal
+from trialog._coordinator.runtime import Coordinator, open_coordinator
+from trialog._coordinator.trial.controller import TrialController, Until
+from trialog._core.faults import Faults
+from trialog._core.lifecycle import Goal
+from trialog._core.slots import LauncherName, SlotSpec
+from trialog._replay import branches
+from trialog._store.branch import At, BranchOptions
 from trialog._store.config import ConfigLike, StrPath
 from trialog._store.views import Outcome, SavedCheckpoint, StepResult, TrialState, ValidationResult
 from trialog_wire.events import Event
@@ -21,10 +25,160 @@ __all__ = ["Runtime", "Trial", "open_runtime"]
 _T = TypeVar("_T")
 
 
-async def _wait(
-    portal: Portal, work: Callable[..., Awaitable[_T]], *args: Any, **options: Any
-) -> _T:
-    job = portal.start(functools.partial(work, *args, **options))
+class Trial:
+    """A handle on an open trial. Get one from `Runtime.open_trial`.
+
+    Its calls run one at a time in the order made, and each returns once its result is on disk.
+    Cancelling a call ends only the wait: a workload that has been issued still completes.
+    """
+
+    def __init__(self, portal: Portal, trial: TrialController) -> None:
+        self._portal, self._trial = portal, trial
+
+    @property
+    def path(self) -> Path:
+        """The trial's folder."""
+        return self._trial.log.folder.path
+
+    @property
+    def state(self) -> TrialState:
+        """What the trial's log says, as far as it is on disk."""
+        return self._trial.state
+
+    async def run(self, until: Until = None) -> Outcome:
+        """Follow the built-in schedule to `until`, which is by default `searcher.max_length`.
+
+        `until` is a number of batches, or a length such as `{"epochs": 2}`. If the log has the
+        outcome already, no worker starts. A preemption returns the status `preempted`. Raises
+        `TrialFailed` if the trial gives up.
+        """
+        return await _call(self._portal, self._trial.run, until)
+
+    async def train(self, num_batches: int) -> StepResult:
+        """Train one step of `num_batches` batches, and return its metrics.
+
+        Raises `Preempted` if `preempt` interrupts it. The same call then finishes the step.
+        """
+        return await _call(self._portal, self._trial.train, num_batches)
+
+    async def validate(self) -> ValidationResult:
+        """Run one validation, and return its metrics. Raises `ConfigError` if there is none."""
+        return await _call(self._portal, self._trial.validate)
+
+    async def checkpoint(self) -> SavedCheckpoint:
+        """Save the trial. The checkpoint is on disk when this returns."""
+        return await _call(self._portal, self._trial.checkpoint)
+
+    async def drive(self, stream: Iterable[object], name: str = "main") -> Any:
+        """Run a generator of workloads from `trialog.workload`, and return what it returns.
+
+        The generator first gets the responses that the log holds under `name`, so it goes on where
+        a kill left it. Raises `StreamDiverged` if it now asks for other workloads than those.
+        """
+        return await _call(self._portal, self._trial.drive, stream, name)
+
+    async def pause(self) -> None:
+        """Save the trial and free its slots. The next call goes on from there."""
+        await _call(self._portal, self._trial.pursue, Goal.PAUSE)
+
+    async def stop(self) -> None:
+        """Save the trial and end it for good. Only a fork can go on from it."""
+        await _call(self._portal, self._trial.pursue, Goal.STOP)
+
+    def preempt(self) -> None:
+        """Have the current call, or else the next, save the trial and free its slots.
+
+        This returns at once, and the trial stops at its next batch boundary.
+        """
+        self._portal.soon(self._trial.preempt)
+
+    async def events(self, since: int = 0) -> AsyncIterator[Event]:
+        """Yield the logged events from number `since`, then new ones, until the trial is closed.
+
+        Each is an instance of a class in `trialog.events`, and is on disk already.
+        """
+        while events := await _call(self._portal, self._trial.log.next_events, since):
+            for event in events:
+                yield event
+            since = events[-1].seq + 1
+
+
+class Runtime:
+    """Slots for workers, shared by the trials that are open. Get one from `open_runtime`."""
+
+    def __init__(self, portal: Portal, coordinator: Coordinator) -> None:
+        self._portal, self._coordinator = portal, coordinator
+
+    @property
+    def records(self) -> Mapping[str, Any]:
+        """What `record` has kept, in the order in which it was first recorded."""
+        return self._coordinator.records
+
+    @contextlib.asynccontextmanager
+    async def open_trial(
+        self,
+        path: StrPath,
+        config: ConfigLike | None = None,
+        *,
+        overrides: Mapping[str, Any] | None = None,
+        retry: bool = False,
+        current_code: bool = False,
+        faults: Faults = None,
+    ) -> AsyncIterator[Trial]:
+        """Create the trial in the folder `path`, or resume it. Leaving the block pauses it.
+
+        `config` is a file, a dict or a `Config`, and is optional for a resume. `overrides` changes
+        its dotted keys, or those of the recorded config. `retry` lets a failed trial run again.
+        `current_code` records the code anew. `faults` is a `testing.FaultPlan`, or its specs.
+        Raises `ConfigError` for what cannot be used, and `TrialLocked` if the trial is open.
+        """
+        arguments = path, config, overrides, retry, current_code, faults
+        async with _enter(self._portal, lambda: self._coordinator.open_trial(*arguments)) as trial:
+            yield Trial(self._portal, trial)
+
+    async def fork(
+        self,
+        source: StrPath,
+        target: StrPath,
+        at: At = None,
+        *,
+        overrides: Mapping[str, Any] | None = None,
+        current_code: bool = False,
+    ) -> None:
+        """Make a trial in `target` from the state of `source`, which may be running.
+
+        `at` is a number of batches, "best", or by default the latest. `overrides` and
+        `current_code` are as for `open_trial`. If `target` is already that fork, nothing happens.
+        """
+        options = BranchOptions(at, overrides or {}, current_code)
+        await _call(self._portal, branches.fork, self._coordinator, source, target, options)
+
+    async def record(self, key: str, value: _T) -> _T:
+        """Keep a scheduler's decision in the journal, and return the first value for `key`.
+
+        So a scheduler that is started again gets the decisions that it made before. Raises
+        `ConfigError` if the runtime has no journal.
+        """
+        return await _call(self._portal, lambda: self._coordinator.record(key, value))
+
+
+@contextlib.asynccontextmanager
+async def open_runtime(
+    slots: SlotSpec = None, *, journal: StrPath | None = None, launcher: LauncherName = "local"
+) -> AsyncIterator[Runtime]:
+    """Open a runtime for asyncio. Leaving the block preempts the trials that are still open.
+
+    `slots` is how many workers run at once: a count, or devices such as `["cuda:0", "cuda:1"]`.
+    By default there is one for every GPU, or else one for every core. `journal` is a file in
+    which `record` keeps a scheduler's decisions. With `launcher="ray"` the slots are a cluster's.
+    """
+    with contextlib.closing(Portal()) as portal:
+        async with _enter(portal, lambda: open_coordinator(slots, journal, launcher)) as opened:
+            yield Runtime(portal, opened)
+
+
+async def _call(portal: Portal, work: Callable[..., Awaitable[_T]], *arguments: object) -> _T:
+    job = portal.start(functools.partial(work, *arguments))
     try:
         return await asyncio.wrap_future(job.future)
     finally:
@@ -32,7 +186,7 @@ async def _wait(
             job.cancel()
 
 
-async def _outlast(future: Future[None]) -> None:
+async def _wait_uncancelled(future: Future[None]) -> None:
     """Wait even if cancelled, so that a block that has been left holds no lock or process."""
     cancelled = None
     while not future.done():
@@ -46,87 +200,12 @@ async def _outlast(future: Future[None]) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _inside(portal: Portal, manager: Callable[[], Manager[_T]]) -> AsyncIterator[_T]:
-    stay = Stay(portal, manager)
+async def _enter(portal: Portal, manager: Callable[[], Manager[_T]]) -> AsyncIterator[_T]:
+    block = OpenBlock(portal, manager)
     try:
-        yield await asyncio.wrap_future(stay.entered)
+        yield await asyncio.wrap_future(block.entered)
     except BaseException as error:
-        await _outlast(stay.leave(error))
+        await _wait_uncancelled(block.leave(error))
         raise
-    await _outlast(left := stay.leave(None))
+    await _wait_uncancelled(left := block.leave(None))
     left.result()
-
-
-class Trial:
-    def __init__(self, portal: Portal, inner: trial.Trial) -> None:
-        self._portal = portal
-        self._inner = inner
-
-    @property
-    def path(self) -> Path:
-        return self._inner.path
-
-    @property
-    def state(self) -> TrialState:
-        return self._inner.state
-
-    async def run(self, until: trial.Until = None) -> Outcome:
-        return await _wait(self._portal, self._inner.run, until)
-
-    async def train(self, num_batches: int) -> StepResult:
-        return await _wait(self._portal, self._inner.train, num_batches)
-
-    async def validate(self) -> ValidationResult:
-        return await _wait(self._portal, self._inner.validate)
-
-    async def checkpoint(self) -> SavedCheckpoint:
-        return await _wait(self._portal, self._inner.checkpoint)
-
-    async def drive(self, stream: Iterable[object], name: str = "main") -> Any:
-        return await _wait(self._portal, self._inner.drive, stream, name)
-
-    async def pause(self) -> None:
-        await _wait(self._portal, self._inner.pause)
-
-    async def stop(self) -> None:
-        await _wait(self._portal, self._inner.stop)
-
-    def preempt(self) -> None:
-        self._portal.soon(self._inner.preempt)
-
-    async def events(self, since: int = 0) -> AsyncIterator[Event]:
-        while events := await _wait(self._portal, self._inner._ledger.next_events, since):
-            for event in events:
-                yield event
-            since = events[-1].seq + 1
-
-
-class Runtime:
-    def __init__(self, portal: Portal, inner: runtime.Runtime) -> None:
-        self._portal = portal
-        self._inner = inner
-
-    @property
-    def records(self) -> Mapping[str, Any]:
-        return self._inner.records
-
-    @contextlib.asynccontextmanager
-    async def open_trial(
-        self, path: StrPath, config: ConfigLike | None = None, **options: Any
-    ) -> AsyncIterator[Trial]:
-        opening = functools.partial(self._inner.open_trial, path, config, **options)
-        async with _inside(self._portal, opening) as inner:
-            yield Trial(self._portal, inner)
-
-    async def fork(self, source: StrPath, target: StrPath, at: At = None, **options: Any) -> None:
-        await _wait(self._portal, self._inner.fork, source, target, at, **options)
-
-    async def record(self, key: str, value: _T) -> _T:
-        return await _wait(self._portal, self._inner.record, key, value)
-
-
-@contextlib.asynccontextmanager
-async def open_runtime(slots: SlotSpec = None, **options: Any) -> AsyncIterator[Runtime]:
-    with contextlib.closing(Portal()) as portal:
-        async with _inside(portal, lambda: runtime.open_runtime(slots, **options)) as inner:
-            yield Runtime(portal, inner)

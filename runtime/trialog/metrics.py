@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from trialog._errors import ConfigError
-from trialog._meters.aggregate import Derived, Formula, Meters
-from trialog._meters.board import BOARD, DEFAULT
-from trialog._meters.kinds import Mean, Speed, Sum, Tally, Timer
-from trialog._meters.numbers import taken
+from trialog._meters.aggregate import Aggregate, Derived, Formula, Meters
+from trialog._meters.kinds import Accumulator, Mean, Speed, Sum, Timer
+from trialog._meters.numbers import capture
+from trialog._meters.registry import DEFAULT, REGISTRY
 
 __all__ = [
     "Meters",
@@ -45,8 +45,8 @@ def aggregate(name: str | None = None, new_root: bool = False) -> Iterator[Meter
     """
     if name == DEFAULT or not isinstance(name, str | None):
         raise ConfigError(f"An aggregate is named {name!r:.60}. Use text other than {DEFAULT!r}.")
-    meters = Meters() if name is None else BOARD.named.setdefault(name, Meters())
-    with BOARD.entered(meters, new_root):
+    meters = Aggregate() if name is None else REGISTRY.named.setdefault(name, Aggregate())
+    with REGISTRY.entered(meters, new_root):
         yield meters
 
 
@@ -70,32 +70,32 @@ def log_derived(key: str, fn: Formula, priority: float = 20, round: int | None =
     """Have `fn(meters)` worked out at each read. The first function for a key stays."""
     if not callable(fn):
         raise ConfigError(f"The metric {key} is derived by {fn!r:.60}. Give a function of meters.")
-    for meters in BOARD.active:
-        meter = meters._meter(key, Derived, priority, round)
+    for meters in REGISTRY.active:
+        meter = meters.meter(key, Derived, priority, round)
         meter.formula = meter.formula or fn
         meter.times_logged += 1
 
 
 def log_start_time(key: str, priority: float = 40, round: int | None = None) -> None:
     now = time.perf_counter()
-    for meters in BOARD.active:
-        meters._meter(key, Timer, priority, round).start(now)
+    for meters in REGISTRY.active:
+        meters.meter(key, Timer, priority, round).start(now)
 
 
 def log_stop_time(key: str, weight: Any = 0, prehook: Callable[[], object] | None = None) -> None:
     """End an interval, if one began. `prehook` runs first, and may wait for a device."""
-    timers = [meters._meter(key, Timer, 0, None) for meters in BOARD.active if key in meters]
+    timers = [meters.meter(key, Timer, 0, None) for meters in REGISTRY.active if key in meters]
     if prehook and any(timer.elapsed_time is not None for timer in timers):
         prehook()
-    now, weight = time.perf_counter(), taken(weight, key)
+    now, weight = time.perf_counter(), capture(weight, key)
     for timer in timers:
         timer.stop(now, weight)
 
 
 def get_smoothed_values(name: str, *, all_ranks: bool = False) -> dict[str, Any]:
     """A named aggregate's values on this rank. With `all_ranks`, every rank must call this."""
-    if all_ranks and any(BOARD.allgather(name in BOARD.named)):
-        return BOARD.read_all_ranks(BOARD.named.get(name, Meters())).values
+    if all_ranks and any(REGISTRY.allgather(name in REGISTRY.named)):
+        return REGISTRY.read_all_ranks(REGISTRY.named.get(name, Aggregate())).values
     return _named(name).get_smoothed_values()
 
 
@@ -104,16 +104,16 @@ def get_smoothed_value(name: str, key: str) -> Any:
 
 
 def get_meters(name: str) -> Meters | None:
-    return BOARD.named.get(name)
+    return REGISTRY.named.get(name)
 
 
 def get_meter(name: str, key: str) -> Any:
-    return BOARD.named.get(name, Meters()).get(key)
+    return REGISTRY.named.get(name, Aggregate()).get(key)
 
 
 def reset_meters(name: str) -> None:
     """Clear a named aggregate's values, and keep its keys."""
-    BOARD.named.get(name, Meters()).reset()
+    REGISTRY.named.get(name, Aggregate()).reset()
 
 
 def reset_meter(name: str, key: str) -> None:
@@ -123,36 +123,33 @@ def reset_meter(name: str, key: str) -> None:
 
 def reset() -> None:
     """Forget every named aggregate. One that is open stays open, and is empty."""
-    BOARD.load_state_dict({})
+    REGISTRY.load_state_dict({})
 
 
 def state_dict() -> dict[str, Any]:
     """The named aggregates, as plain values. A trial's checkpoints hold this already."""
-    return BOARD.state_dict()
+    return REGISTRY.state_dict()
 
 
 def load_state_dict(state: Mapping[str, Any]) -> None:
-    BOARD.load_state_dict(state)
+    REGISTRY.load_state_dict(state)
 
 
 def _add(
-    kind: type[Tally], key: str, value: Any, weight: Any, priority: float, digits: int | None
+    kind: type[Accumulator], key: str, value: Any, weight: Any, priority: float, digits: int | None
 ) -> None:
     if type(value) not in _NUMBERS:
         if value is None:
             return
-        value = taken(value, key)
+        value = capture(value, key)
     if type(weight) not in _NUMBERS:
-        weight = taken(weight, key)
+        weight = capture(weight, key)
     on_host = type(value) in _NUMBERS and type(weight) in _NUMBERS
-    for meters in BOARD.active:
-        meter = meters._meters.get(key)
-        if type(meter) is not kind:
-            meter = meters._meter(key, kind, priority, digits)
-        meter.add(value, weight, on_host)
+    for meters in REGISTRY.active:
+        meters.meter(key, kind, priority, digits).add(value, weight, on_host)
 
 
 def _named(name: str) -> Meters:
-    if name not in BOARD.named:
-        raise KeyError(f"There is no aggregate {name}. The names are {list(BOARD.named)}.")
-    return BOARD.named[name]
+    if name not in REGISTRY.named:
+        raise KeyError(f"There is no aggregate {name}. The names are {list(REGISTRY.named)}.")
+    return REGISTRY.named[name]

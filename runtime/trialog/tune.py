@@ -12,11 +12,12 @@ except ImportError as error:
         f"trialog.tune needs Ray Tune ({error}). Install it with: pip install 'trialog[ray]'"
     ) from error
 
-from trialog import sync
-from trialog._coordinator.trial import Until
-from trialog._core.placement import Sole
-from trialog._iterations import Iterations, Names, Plan
+from trialog._coordinator.portal import Portal
+from trialog._coordinator.runtime import open_coordinator
+from trialog._coordinator.trial.controller import Until
+from trialog._core.slots import SingleTrialSlots
 from trialog._store.config import ConfigLike
+from trialog._tune_iterations import Iterations, Names, SweepPlan
 
 __all__ = ["trainable"]
 
@@ -35,13 +36,13 @@ def trainable(
     """
 
     class Trialog(_Trainable):
-        _plan = Plan.of(config, metrics, every)
+        _plan = SweepPlan.of(config, metrics, every)
 
     return Trialog
 
 
 class _Trainable(tune.Trainable):
-    _plan: ClassVar[Plan]
+    _plan: ClassVar[SweepPlan]
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
@@ -53,7 +54,9 @@ class _Trainable(tune.Trainable):
         # Ray leaves every GPU visible to an actor that has asked for none.
         device = "cuda" if self._granted("GPU") else "cpu"
         self._closing = contextlib.ExitStack()
-        self._runtime = self._closing.enter_context(sync.open_runtime(Sole(device)))
+        self._portal = self._closing.enter_context(contextlib.closing(Portal()))
+        block = self._portal.enter(lambda: open_coordinator(SingleTrialSlots(device)))
+        self._coordinator = self._closing.enter_context(block)
         self._begin(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -77,7 +80,7 @@ class _Trainable(tune.Trainable):
     def _begin(self, parameters: dict[str, Any]) -> None:
         folder, cpus = Path(self.logdir), self._granted("CPU")
         self._iterations = Iterations(
-            self._runtime, self._plan, parameters, folder, self.trial_id, cpus
+            self._portal, self._coordinator, self._plan, parameters, folder, self.trial_id, cpus
         )
 
     def _granted(self, resource: str) -> float:

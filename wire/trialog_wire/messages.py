@@ -90,7 +90,7 @@ class Save:
 
 
 @frozen
-class Announce:
+class RunCommitHooks:
     """Run the hooks that follow a checkpoint's commit."""
 
     uuid: str
@@ -102,7 +102,7 @@ class Terminate:
     """Run the shutdown hooks."""
 
 
-Command = Start | Execute | Save | Announce | Terminate
+Command = Start | Execute | Save | RunCommitHooks | Terminate
 
 
 @frozen
@@ -245,7 +245,7 @@ class Kill:
 
 
 @frozen
-class Sweep:
+class RemoveOnExit:
     """Remove this folder if the coordinator dies."""
 
     folder: str
@@ -284,5 +284,5 @@ class Exited:
     activity: Activity = Activity()
 
 
-ToServer = Fork | Kill | Sweep
+ToServer = Fork | Kill | RemoveOnExit
 FromServer = Serving | Forked | Exited

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from trialog._cli import head_start, streams, termination
+from trialog._cli import early_server, stdio, termination
 from trialog._cli.text import say
 from trialog._errors import (
     ConfigError,
@@ -45,7 +45,7 @@ class _Notices(logging.Handler):
 
 class _Commands(click.Group):
     def main(self, *args: Any, **options: Any) -> Any:
-        with streams.guarded():
+        with stdio.guarded():
             return super().main(*args, **options)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -59,7 +59,7 @@ class _Commands(click.Group):
         return command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        ctx.with_resource(head_start.given(args))
+        ctx.with_resource(early_server.given(args))
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:

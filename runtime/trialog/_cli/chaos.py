@@ -12,10 +12,10 @@ from rich import progress
 
 from trialog._cli.options import device_option, fault_option, json_option, set_option
 from trialog._cli.text import console, jsonable, say, show, show_json
-from trialog._coordinator.runtime import services
-from trialog._coordinator.trial import Trial
+from trialog._coordinator.tasks import background_tasks
+from trialog._coordinator.trial.controller import TrialController
 from trialog._core.faults import FaultPlan
-from trialog._core.placement import SlotSpec, Sole
+from trialog._core.slots import SingleTrialSlots, SlotSpec
 from trialog._store.config import Config
 from trialog.testing._chaos import Finding, open_chaos
 
@@ -36,7 +36,7 @@ def chaos(
     seed: int,
     overrides: dict[str, Any],
     faults: FaultPlan,
-    slots: Sole,
+    slots: SingleTrialSlots,
     as_json: bool,
 ) -> None:
     """Test that a trial survives faults with the same bits.
@@ -47,7 +47,7 @@ def chaos(
     words = ["trialog", "chaos", str(config_file)]
     for key, value in overrides.items():
         words += ["--set", f"{key}={json.dumps(value)}"]
-    if slots != Sole():
+    if slots != SingleTrialSlots():
         words += ["--device", slots.device]
     verdicts = trio.run(_search, config, slots, faults, seed, runs)
     findings = [finding for finding in verdicts if finding]
@@ -67,7 +67,7 @@ async def _search(
     config: Config, slots: SlotSpec, faults: FaultPlan, seed: int, runs: int
 ) -> list[Finding | None]:
     bar, verdicts = _Bar(), []
-    async with open_chaos(config, slots, bar.watch) as trials, services() as nursery:
+    async with open_chaos(config, slots, bar.watch) as trials, background_tasks() as nursery:
         nursery.start_soon(bar.keep_fresh)
         say(f"in peace: digest {(await trials.run_in_peace()).state.digest}")
         plans = [faults] if faults else list(trials.plans(seed, runs))
@@ -84,9 +84,9 @@ async def _search(
 
 class _Bar:
     def __init__(self) -> None:
-        self._watched: tuple[str, Trial] | None = None
+        self._watched: tuple[str, TrialController] | None = None
 
-    def watch(self, label: str, trial: Trial) -> None:
+    def watch(self, label: str, trial: TrialController) -> None:
         self._watched = label, trial
 
     async def keep_fresh(self) -> None:
@@ -98,7 +98,7 @@ class _Bar:
         with bar:
             while True:
                 if self._watched:
-                    done, total, _ = self._watched[1]._progress()
+                    done, total, _ = self._watched[1].progress()
                     bar.update(task, description=self._watched[0], completed=done, total=total)
                 bar.refresh()
                 await trio.sleep(_REFRESH_SECONDS)

@@ -17,8 +17,8 @@ import click
 from rich.console import Console
 from rich.text import Text
 
+from trialog._cli.event_text import describe_event
 from trialog._cli.starter import write_starter
-from trialog._cli.story import tell
 from trialog._errors import TrialogError
 from trialog._inspect.history import read
 from trialog._store.views import TrialState
@@ -106,7 +106,7 @@ class _Narrator:
             for event in itertools.islice(read(self.folder).events(), self._told, None):
                 self._told += 1
                 if style := self._note(event):
-                    self._print(event.time, tell(event) or "", style)
+                    self._print(event.time, describe_event(event) or "", style)
 
     def _note(self, event: events.Event) -> str | None:
         """The style in which to tell an event, or None to pass over it."""

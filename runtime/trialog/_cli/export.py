@@ -8,7 +8,7 @@ import trio
 from trialog._cli.options import at_option
 from trialog._cli.text import one_line, show
 from trialog._errors import ConfigError
-from trialog._inspect.weights import weights_at
+from trialog._replay.branches import weights_at
 from trialog._store.branch import At
 from trialog._store.disk import write_whole
 
@@ -26,7 +26,7 @@ def export(folder: Path, out: Path, at: At, model: str | None) -> None:
         )
     weights = trio.run(weights_at, folder, at, model)
 
-    from trialog.pytorch._weights import as_safetensors
+    from trialog._engine.state.weights import as_safetensors
 
     write_whole(out, as_safetensors(weights))
     show(f"Wrote {len(weights)} tensors to {one_line(out)}")

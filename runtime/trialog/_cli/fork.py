@@ -9,10 +9,11 @@ import trio
 
 from trialog._cli.options import at_option, current_code_option, set_option
 from trialog._cli.text import one_line, say, show
-from trialog._coordinator.runtime import open_runtime
-from trialog._core.placement import Sole
+from trialog._coordinator.runtime import open_coordinator
+from trialog._core.slots import SingleTrialSlots
 from trialog._inspect.history import read
-from trialog._store.branch import At
+from trialog._replay import branches
+from trialog._store.branch import At, BranchOptions
 
 
 @click.command()
@@ -25,8 +26,8 @@ def fork(source: Path, target: Path, at: At, overrides: dict[str, Any], current_
     """Make a new trial from another's state, with changes."""
 
     async def make() -> None:
-        async with open_runtime(Sole()) as runtime:
-            await runtime.fork(source, target, at, overrides=overrides, current_code=current_code)
+        async with open_coordinator(SingleTrialSlots()) as runtime:
+            await branches.fork(runtime, source, target, BranchOptions(at, overrides, current_code))
 
     trio.run(make)
     show(f"{one_line(target)}: after {read(target).state.steps_completed} batches")

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from trialog._core.faults import FaultPlan
-from trialog._core.placement import Sole
+from trialog._core.slots import SingleTrialSlots
 from trialog._store.config import parse_value, refuse_too_many
 
 
@@ -43,7 +43,7 @@ device_option = click.option(
     "slots",
     type=click.Choice(["auto", "cpu", "cuda"]),
     default="auto",
-    callback=lambda _, __, device: Sole(device),
+    callback=lambda _, __, device: SingleTrialSlots(device),
     help="auto takes a GPU if there is one, unless the trial began on the CPU.",
 )
 launcher_option = click.option(

@@ -10,10 +10,10 @@ from rich import progress
 from rich.table import Column
 from rich.text import Text
 
-from trialog._cli.story import tell
+from trialog._cli.event_text import describe_event
 from trialog._cli.text import console, metrics_line, say
-from trialog._coordinator.runtime import services
-from trialog._coordinator.trial import Trial
+from trialog._coordinator.tasks import background_tasks
+from trialog._coordinator.trial.controller import TrialController
 from trialog._store.output import OutputTail
 from trialog_wire import events
 from trialog_wire.workloads import Trained, Validated
@@ -30,10 +30,10 @@ class _Rate(progress.ProgressColumn):
 
 
 class _Display:
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: TrialController) -> None:
         self._trial = trial
-        self._output = OutputTail(trial._ledger.folder.worker_log)
-        self._next = trial._ledger.count
+        self._output = OutputTail(trial.log.folder.worker_log)
+        self._next = trial.log.count
         self._training = self._validation = ""
         self._quiet_until: dict[str, float] = {}
         self.bar = progress.Progress(
@@ -50,7 +50,7 @@ class _Display:
             expand=True,
             disable=not console().is_terminal,
         )
-        self._task = self.bar.add_task("starting", total=None, completed=trial._progress()[0])
+        self._task = self.bar.add_task("starting", total=None, completed=trial.progress()[0])
 
     def refresh(self, *, last: bool = False) -> None:
         for lines in self._output.new_lines(last=last):
@@ -58,13 +58,13 @@ class _Display:
                 _print_above_bar(lines)
             else:
                 sys.stderr.write(lines)
-        for event in self._trial._ledger.read(self._next, durable=True):
+        for event in self._trial.log.read(self._next, durable=True):
             self._next = event.seq + 1
             self._note(event)
-        if (live := self._trial._supervisor.live) and live.worker.is_debugging:
+        if (session := self._trial.supervisor.session) and session.workers.is_debugging:
             self.bar.live.stop()
             return
-        done, total, activity = self._trial._progress()
+        done, total, activity = self._trial.progress()
         restarts = self._trial.state.restarts
         parts = activity, restarts and f"restarts={restarts}", self._training, self._validation
         description = "  ".join(part for part in parts if part)
@@ -87,12 +87,12 @@ class _Display:
                 | events.CheckpointFailed()
                 | events.FaultInjected()
             ):
-                say(tell(event) or "", style="yellow")
+                say(describe_event(event) or "", style="yellow")
 
     def _routine(self, topic: str, event: events.Event, *, always: bool = False) -> None:
         if always or (self.bar.disable and event.time >= self._quiet_until.get(topic, -math.inf)):
             self._quiet_until[topic] = event.time + _SECONDS_BETWEEN_LINES
-            say(tell(event) or "")
+            say(describe_event(event) or "")
 
 
 def _print_above_bar(lines: str) -> None:
@@ -106,7 +106,7 @@ def _print_above_bar(lines: str) -> None:
 
 
 @contextlib.asynccontextmanager
-async def showing(trial: Trial) -> AsyncIterator[None]:
+async def showing(trial: TrialController) -> AsyncIterator[None]:
     display = _Display(trial)
 
     async def keep_fresh() -> None:
@@ -117,7 +117,7 @@ async def showing(trial: Trial) -> AsyncIterator[None]:
 
     with display.bar if console().is_terminal else contextlib.nullcontext():
         try:
-            async with services() as nursery:
+            async with background_tasks() as nursery:
                 nursery.start_soon(keep_fresh)
                 yield
         finally:

@@ -10,10 +10,10 @@ from typing import Any, TypeVar, get_args
 
 import click
 
-from trialog._cli import streams
+from trialog._cli import stdio
+from trialog._cli.event_text import describe_transition
 from trialog._cli.options import json_option
-from trialog._cli.spreadsheet import Sheet
-from trialog._cli.story import tell_in_context
+from trialog._cli.spreadsheet import CsvWriter
 from trialog._cli.text import (
     counted,
     jsonable,
@@ -25,8 +25,8 @@ from trialog._cli.text import (
     show_json,
 )
 from trialog._inspect import following
-from trialog._inspect.history import History, MetricKind, MetricRow, Rows, trial_folder
-from trialog._inspect.tensorboard import open_board
+from trialog._inspect.history import History, MetricKind, MetricRow, MetricRows, trial_folder
+from trialog._inspect.tensorboard import open_event_file
 from trialog._store.columns import batch_columns
 from trialog._store.folder import Folder
 from trialog._store.log import LogReader
@@ -50,12 +50,12 @@ def log(path: Path, follow: bool, as_json: bool) -> None:
     """Tell what happened to a trial."""
     folder = trial_folder(path)
     with _ending_quietly():
-        turns = following.follow(folder, _wait) if follow else following.turns(folder)
-        for turn in _while_read(turns):
+        turns = following.follow(folder, _wait) if follow else following.transitions(folder)
+        for transition in _while_read(turns):
             if as_json:
-                show_json(_fields(turn.event, folder))
-            elif sentence := tell_in_context(*turn):
-                show(f"{local_time(turn.event.time)}  {sentence}")
+                show_json(_fields(transition.event, folder))
+            elif sentence := describe_transition(*transition):
+                show(f"{local_time(transition.event.time)}  {sentence}")
             if follow:
                 sys.stdout.flush()
 
@@ -84,7 +84,9 @@ def metrics(
         if out is not None:
             _to_tensorboard(folder, out, kind, follow)
         elif as_csv:
-            sheet = Sheet(name for row in History(folder).metrics(kind) for name in row["metrics"])
+            sheet = CsvWriter(
+                name for row in History(folder).metrics(kind) for name in row["metrics"]
+            )
             _list(folder, kind, follow, sheet.write)
             sheet.ensure_header()
         else:
@@ -94,7 +96,7 @@ def metrics(
 def _list(
     folder: Folder, kind: MetricKind, follow: bool, write: Callable[[MetricRow], None]
 ) -> None:
-    rows, is_empty = Rows(kind, folder.log), True
+    rows, is_empty = MetricRows(kind, folder.log), True
     events = _while_read(_events(folder, follow, _wait))
     for row in (row for each in events for row in rows.of(each)) if follow else rows.of_all(events):
         is_empty = False
@@ -111,10 +113,10 @@ def _show_row(row: MetricRow) -> None:
 
 def _to_tensorboard(folder: Folder, out: Path, kind: MetricKind, follow: bool) -> None:
     kinds: tuple[MetricKind, ...] = ("validation", "training", kind)
-    sources = {each: Rows(each, folder.log) for each in kinds}
+    sources = {each: MetricRows(each, folder.log) for each in kinds}
     reader = LogReader(folder.disk, folder.log)
     next(reader.read(), None)
-    with open_board(out, reader.log_id) as board:
+    with open_event_file(out, reader.log_id) as board:
         for event in _events(folder, follow, lambda: time.sleep(_POLL_SECONDS)):
             for each, rows in sources.items():
                 for row in rows.of(event):
@@ -125,7 +127,11 @@ def _to_tensorboard(folder: Folder, out: Path, kind: MetricKind, follow: bool) -
 
 
 def _events(folder: Folder, follow: bool, wait: Callable[[], None]) -> Iterator[Event]:
-    return (turn.event for turn in following.follow(folder, wait)) if follow else folder.events()
+    return (
+        (transition.event for transition in following.follow(folder, wait))
+        if follow
+        else folder.events()
+    )
 
 
 def _fields(event: Event, folder: Folder) -> dict[str, Any]:
@@ -140,7 +146,7 @@ def _while_read(items: Iterator[T]) -> Iterator[T]:
     """End the command once its output goes nowhere."""
     for item in items:
         yield item
-        if streams.is_stdout_lost():
+        if stdio.is_stdout_lost():
             sys.exit(0)
 
 

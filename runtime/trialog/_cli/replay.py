@@ -11,7 +11,7 @@ import trio
 from trialog._cli.options import current_code_option, json_option
 from trialog._cli.progress import showing
 from trialog._cli.text import one_line, show, show_json
-from trialog._inspect import replay as replaying
+from trialog._replay import replay as replaying
 from trialog_wire.workloads import Failure
 
 _count = click.IntRange(0)
@@ -26,12 +26,12 @@ _count = click.IntRange(0)
 @click.option("--first-nan", is_flag=True, help="Find the source of the first non-finite loss.")
 @current_code_option
 @json_option
-def replay(folder: Path, as_json: bool, **wishes: Any) -> None:
+def replay(folder: Path, as_json: bool, **options: Any) -> None:
     """Run logged workloads again and compare, changing nothing in DIR.
 
     By default that is the workload that failed, or with no failure, everything.
     """
-    outcome = trio.run(replaying.replay, folder, replaying.Wishes(**wishes), showing)
+    outcome = trio.run(replaying.replay, folder, replaying.ReplayOptions(**options), showing)
     if as_json:
         show_json(outcome)
     else:

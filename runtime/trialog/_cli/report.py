@@ -9,7 +9,7 @@ from trialog._cli.status import is_bystander
 from trialog._cli.text import counted, one_line, say, show
 from trialog._errors import ConfigError, TrialogError
 from trialog._inspect.history import trial_folder
-from trialog._inspect.survey import Survey
+from trialog._inspect.summary import TrialSummary
 from trialog._store.disk import write_whole
 
 _EXTRA = ("jinja2", "markupsafe", "matplotlib")
@@ -43,7 +43,7 @@ def report(paths: tuple[Path, ...], out: Path) -> None:
     surveys = []
     for path in wanted:
         try:
-            surveys.append(Survey(trial_folder(path), detail_for(len(wanted))))
+            surveys.append(TrialSummary(trial_folder(path), detail_for(len(wanted))))
         except TrialogError as error:
             say(f"Error: {error}", style="red")
     if surveys:

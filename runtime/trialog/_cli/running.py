@@ -12,7 +12,7 @@ from typing import Any
 import click
 import trio
 
-from trialog._cli import head_start
+from trialog._cli import early_server
 from trialog._cli.advice import next_steps
 from trialog._cli.options import (
     current_code_option,
@@ -23,15 +23,15 @@ from trialog._cli.options import (
 )
 from trialog._cli.preemption import Preemption
 from trialog._cli.progress import showing
-from trialog._cli.rehearsal import rehearse
 from trialog._cli.status import summary
+from trialog._cli.test_run import rehearse
 from trialog._cli.text import say, show
-from trialog._coordinator.runtime import real_runtime
-from trialog._core.placement import Sole
+from trialog._coordinator.runtime import open_coordinator
 from trialog._core.restore import what_is_saved
+from trialog._core.slots import SingleTrialSlots
 from trialog._core.state import State
 from trialog._errors import StorageError, TrialFailed
-from trialog._inspect.history import read
+from trialog._inspect.history import trial_folder
 from trialog._store.config import Config
 from trialog._store.views import TrialState
 
@@ -57,7 +57,7 @@ def run(
     folder: Path | None,
     test: bool,
     overrides: dict[str, Any],
-    slots: Sole,
+    slots: SingleTrialSlots,
     **opening: Any,
 ) -> None:
     """Start a trial, or resume it if its folder holds one."""
@@ -75,18 +75,18 @@ def run(
 @click.command()
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @_shared_options
-def resume(folder: Path, slots: Sole, **opening: Any) -> None:
+def resume(folder: Path, slots: SingleTrialSlots, **opening: Any) -> None:
     """Resume a trial with its recorded config."""
     _train(folder, slots, Preemption(), **opening)
 
 
-def _train(folder: Path, slots: Sole, preemption: Preemption, **opening: Any) -> None:
+def _train(folder: Path, slots: SingleTrialSlots, preemption: Preemption, **opening: Any) -> None:
     def advice() -> str:
         chosen = {"--device": (slots.device, "auto"), "--launcher": (opening["launcher"], "local")}
         placement = "".join(
             f" {flag} {value}" for flag, (value, usual) in chosen.items() if value != usual
         )
-        return "\n".join(next_steps(read(folder)._folder.read_state(), folder, placement))
+        return "\n".join(next_steps(trial_folder(folder).read_state(), folder, placement))
 
     try:
         state, logged = trio.run(
@@ -108,13 +108,15 @@ def _train(folder: Path, slots: Sole, preemption: Preemption, **opening: Any) ->
 
 
 async def _run_to_end(
-    folder: Path, slots: Sole, preemption: Preemption, launcher: str, **opening: Any
+    folder: Path, slots: SingleTrialSlots, preemption: Preemption, launcher: str, **opening: Any
 ) -> tuple[TrialState, State]:
     def crash(power_lost: bool) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
-    async with real_runtime(slots, None, launcher, early=head_start.take(), crash=crash) as runtime:
+    async with open_coordinator(
+        slots, None, launcher, early=early_server.take(), crash=crash
+    ) as runtime:
         async with runtime.open_trial(folder, retry=True, **opening) as trial, showing(trial):
             with preemption.forwarded_to(trial.preempt):
                 await trial.run()
-        return trial.state, trial._ledger.durable_state
+        return trial.state, trial.log.durable_state

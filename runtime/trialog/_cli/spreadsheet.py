@@ -15,7 +15,7 @@ _FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-+=@\uff0b\uff0d\uff1d\uff20])""")
 _COUNT = "steps_completed"
 
 
-class Sheet:
+class CsvWriter:
     """The columns are `names` and those of the first row."""
 
     def __init__(self, names: Iterable[str]) -> None:

@@ -21,11 +21,11 @@ from trialog._cli.text import (
     show,
     show_json,
 )
-from trialog._core.settings import Settings
+from trialog._core.config.settings import Settings
 from trialog._errors import TrialogError
 from trialog._store.disk import Disk
 from trialog._store.folder import Folder
-from trialog._store.views import TrialState
+from trialog._store.views import TrialState, state_view
 
 _MOST_HYPERPARAMETERS = 4
 
@@ -45,7 +45,7 @@ def status(folders: tuple[Path, ...], as_json: bool) -> None:
         try:
             folder.require_trial()
             state = folder.read_state()
-            found[path] = TrialState._of(state, folder), state.settings
+            found[path] = state_view(state, folder), state.settings
         except TrialogError as error:
             say(f"Error: {error}", style="red")
     if len(folders) > 1 and found and not as_json:

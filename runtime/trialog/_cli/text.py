@@ -18,12 +18,12 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 _MOST_METRICS = 6
 
 
-def inert(text: str) -> str:
+def escape_controls(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def one_line(text: object) -> str:
-    return inert(str(text)).replace("\n", "\\n").replace("\t", "\\t")
+    return escape_controls(str(text)).replace("\n", "\\n").replace("\t", "\\t")
 
 
 @functools.cache
@@ -35,12 +35,12 @@ def console() -> "Console":
 
 def say(message: str, style: str | None = None) -> None:
     """A message, to stderr."""
-    console().print(inert(message), style=style)
+    console().print(escape_controls(message), style=style)
 
 
 def show(line: str) -> None:
     """A result, to stdout."""
-    sys.stdout.write(f"{inert(line)}\n")
+    sys.stdout.write(f"{escape_controls(line)}\n")
 
 
 def show_json(value: object) -> None:

@@ -6,8 +6,8 @@ import itertools
 from pathlib import Path
 from typing import Any
 
-from trialog._coordinator.ledger import AsyncLog
-from trialog._coordinator.world import World
+from trialog._coordinator.log import AsyncLog
+from trialog._coordinator.platform import Platform
 from trialog._errors import ConfigError, TrialogError
 from trialog._store.disk import writing
 from trialog._store.log import LogReader, LogWriter, create_log
@@ -16,28 +16,28 @@ from trialog_wire.values import UnstorableError, plain
 
 
 class Journal:
-    def __init__(self, world: World, path: Path) -> None:
+    def __init__(self, platform: Platform, path: Path) -> None:
         """This blocks on the disk."""
         self._values: dict[str, Any] = {}
-        self._world = world
+        self._platform = platform
         self._path = path
         self._lock_file = path.with_name(f"{path.name}.lock")
-        if world.disk.exists(path):  # Before a lock file is left beside somebody else's file.
-            with contextlib.closing(LogReader(world.disk, path).read()) as events:
+        if platform.disk.exists(path):  # Before a lock file is left beside somebody else's file.
+            with contextlib.closing(LogReader(platform.disk, path).read()) as events:
                 for event in itertools.islice(events, 1):
                     self._remember(event)
         with contextlib.ExitStack() as on_error:
             with writing(path):
-                world.disk.ensure_folder(path.parent)
-                lock = world.disk.lock(self._lock_file, f"The journal {path}")
+                platform.disk.ensure_folder(path.parent)
+                lock = platform.disk.lock(self._lock_file, f"The journal {path}")
             on_error.callback(lock.release)
-            if not world.disk.exists(path):
-                create_log(world.disk, path, bytes.fromhex(world.new_id()), [])
-            self._writer = LogWriter(world.disk, path, lock, self._remember)
+            if not platform.disk.exists(path):
+                create_log(platform.disk, path, bytes.fromhex(platform.new_id()), [])
+            self._writer = LogWriter(platform.disk, path, lock, self._remember)
             on_error.callback(self._writer.close)
             self._writer.recover()
             on_error.pop_all()
-        self.log = AsyncLog(world, self._writer)
+        self.log = AsyncLog(platform, self._writer)
 
     def durable(self) -> dict[str, Any]:
         """Each key has one event, so those on disk are the first ones."""
@@ -59,11 +59,11 @@ class Journal:
         """A journal that was deleted by itself is put back, or its decisions would be made anew."""
 
         def put_back() -> None:
-            if self._world.disk.exists(self._lock_file):
+            if self._platform.disk.exists(self._lock_file):
                 self._writer.put_back()
 
         with contextlib.suppress(TrialogError):
-            await self._world.offload(put_back)
+            await self._platform.offload(put_back)
         await self.log.close()
 
     def _remember(self, event: Event) -> None:

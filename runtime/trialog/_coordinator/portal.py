@@ -4,13 +4,13 @@ import contextlib
 import functools
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 import trio
 
-from trialog._errors import TrialogError
+from trialog._errors import RUNTIME_IS_CLOSED, TrialogError
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class Job(Generic[T]):
             with self._scope:
                 result = await work()
         except trio.Cancelled:
-            self.future.set_exception(_closed())
+            self.future.set_exception(TrialogError(RUNTIME_IS_CLOSED))
             raise
         except BaseException as error:
             self.future.set_exception(error)
@@ -43,7 +43,7 @@ class Job(Generic[T]):
             self.future.set_result(result)
 
 
-class Stay(Generic[T]):
+class OpenBlock(Generic[T]):
     """An `async with` block in the loop, entered and left from outside it."""
 
     def __init__(self, portal: "Portal", manager: Callable[[], Manager[T]]) -> None:
@@ -69,7 +69,7 @@ class Stay(Generic[T]):
 
     def _explain_no_entry(self, ended: Future[None]) -> None:
         if not self.entered.done():
-            self.entered.set_exception(ended.exception() or _closed())
+            self.entered.set_exception(ended.exception() or TrialogError(RUNTIME_IS_CLOSED))
 
 
 class Portal:
@@ -87,10 +87,30 @@ class Portal:
         job: Job[T] = Job(self)
         with self._guard:
             if self._closed:
-                raise _closed()
+                raise TrialogError(RUNTIME_IS_CLOSED)
             self._unstarted.append(functools.partial(job.run, work))
             self._token.run_sync_soon(self._nursery.start_soon, self._run_oldest)
         return job
+
+    def call(self, work: Callable[..., Awaitable[T]], *arguments: object) -> T:
+        """Block until the work has been done in the loop. An interrupt cancels it."""
+        job = self.start(functools.partial(work, *arguments))
+        try:
+            return job.future.result()
+        finally:
+            if not job.future.done():
+                job.cancel()
+
+    @contextlib.contextmanager
+    def enter(self, manager: Callable[[], Manager[T]]) -> Iterator[T]:
+        """An `async with` block of the loop, as a blocking one."""
+        block = OpenBlock(self, manager)
+        try:
+            yield block.entered.result()
+        except BaseException as error:
+            block.leave(error).exception()
+            raise
+        block.leave(None).result()
 
     def soon(self, action: Callable[[], object]) -> None:
         with contextlib.suppress(trio.RunFinishedError):
@@ -110,7 +130,3 @@ class Portal:
         async with trio.open_nursery() as nursery:
             self._started.set_result((trio.lowlevel.current_trio_token(), nursery))
             await trio.sleep_forever()
-
-
-def _closed() -> TrialogError:
-    return TrialogError("This runtime is closed. Use it inside its open_runtime block.")

@@ -8,26 +8,26 @@ from collections.abc import Iterator, Sequence
 
 from attrs import Factory, define
 
-from trialog._coordinator.bell import Bell
-from trialog._coordinator.world import Launcher
-from trialog._core.placement import SlotSpec, Sole
-from trialog._core.settings import Settings
+from trialog._coordinator.notifier import Notifier
+from trialog._coordinator.platform import Launcher
+from trialog._core.config.settings import Settings
+from trialog._core.slots import SingleTrialSlots, SlotSpec
 from trialog._errors import ConfigError
 
 
 @define(eq=False)
 class Claim:
-    bell: Bell
+    notifier: Notifier
     """Rung when the slots are granted, and when another trial begins to wait."""
     count: int
     indices: list[int] = Factory(list)
-    giving_way: bool = False
+    is_leaving: bool = False
 
 
 class Slots:
     def __init__(self, spec: SlotSpec, launcher: Launcher) -> None:
-        self._sole = spec if isinstance(spec, Sole) else None
-        self._devices = None if self._sole else _checked_devices(spec)
+        self._single = spec if isinstance(spec, SingleTrialSlots) else None
+        self._devices = None if self._single else _checked_devices(spec)
         self._count = len(self._devices) if self._devices else spec if type(spec) is int else None
         self._launcher = launcher
         self._holders: list[Claim] = []
@@ -35,17 +35,17 @@ class Slots:
         self._lacking = 0
 
     def check_fits(self, settings: Settings) -> None:
-        if not self._sole:
+        if not self._single:
             self._require_room(
                 settings.resources.slots_per_trial, self._count or self._launcher.cores
             )
 
-    async def acquire(self, bell: Bell, count: int) -> Claim:
+    async def acquire(self, notifier: Notifier, count: int) -> Claim:
         """All of a trial's slots at once, so that two trials never hold half of what they need."""
-        claim = Claim(bell, count)
+        claim = Claim(notifier, count)
         self._waiting.append(claim)
         try:
-            if self._sole:
+            if self._single:
                 self._count = count
             elif self._count is None:
                 self._count = await self._launcher.count_gpus() or self._launcher.cores
@@ -53,9 +53,9 @@ class Slots:
             self._grant()
             if not claim.indices:
                 for holder in self._holders:
-                    holder.bell.ring()
+                    holder.notifier.notify()
             while not claim.indices:
-                await bell.wait()
+                await notifier.wait()
         except BaseException:
             self.release(claim)
             raise
@@ -66,32 +66,39 @@ class Slots:
         self._grant()
 
     @contextlib.contextmanager
-    def lacking(self, count: int) -> Iterator[None]:
+    def cluster_is_full(self, count: int) -> Iterator[None]:
         """While a cluster has no room for slots that were granted, idle trials give way."""
         self._lacking += count
         for holder in self._holders:
-            holder.bell.ring()
+            holder.notifier.notify()
         try:
             yield
         finally:
             self._lacking -= count
 
+    def expect_release(self, claim: Claim) -> None:
+        """Count on these slots being freed soon, so that no other trial is evicted for them."""
+        claim.is_leaving = True
+
     def is_wanted(self) -> bool:
         """Whether those who wait need more than is free or about to be."""
-        kept = sum(claim.count for claim in self._holders if not claim.giving_way)
+        kept = sum(claim.count for claim in self._holders if not claim.is_leaving)
         wanted = sum(claim.count for claim in itertools.islice(self._waiting, self._count))
-        leaving = sum(claim.count for claim in self._holders if claim.giving_way)
+        leaving = sum(claim.count for claim in self._holders if claim.is_leaving)
         return wanted > (self._count or 0) - kept or self._lacking > leaving
 
     async def devices(self, claim: Claim, *, began_on_cpu: bool) -> list[str]:
         """Unless devices were named, a trial that began on the CPU stays there, with its bits."""
-        gpus, kind = await self._launcher.count_gpus(), self._sole.device if self._sole else "auto"
+        gpus, kind = (
+            await self._launcher.count_gpus(),
+            self._single.device if self._single else "auto",
+        )
         if self._devices:
             devices = [self._devices[index] for index in claim.indices]
         elif kind == "cpu" or (kind == "auto" and (began_on_cpu or not gpus)):
             devices = ["cpu"] * claim.count
         else:
-            devices = [f"cuda:{i if self._sole else i % gpus}" for i in claim.indices]
+            devices = [f"cuda:{i if self._single else i % gpus}" for i in claim.indices]
         for device in devices:
             if device != "cpu" and int(device.partition(":")[2]) >= gpus:
                 raise ConfigError(
@@ -118,7 +125,7 @@ class Slots:
             claim.indices = list(itertools.islice(free, claim.count))
             held.update(claim.indices)
             self._holders.append(claim)
-            claim.bell.ring()
+            claim.notifier.notify()
 
 
 def _checked_devices(spec: SlotSpec) -> list[str] | None:

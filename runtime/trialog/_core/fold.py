@@ -6,11 +6,19 @@ from typing import assert_never
 
 from attrs import evolve
 
+from trialog._core.config.parsing import recorded
+from trialog._core.config.settings import Searcher, Settings
 from trialog._core.intervals import after_commit, after_death
-from trialog._core.parsing import recorded
 from trialog._core.restarts import extend, is_kill, verdict
-from trialog._core.settings import Searcher, Settings
-from trialog._core.state import Checkpoint, Lives, Revision, State, Stopwatch, Streak, Validation
+from trialog._core.state import (
+    Checkpoint,
+    FailureStreak,
+    Lifetimes,
+    Revision,
+    State,
+    Stopwatch,
+    Validation,
+)
 from trialog_wire import events
 from trialog_wire.workloads import (
     RUNTIME,
@@ -26,7 +34,7 @@ from trialog_wire.workloads import (
 IDLE = (events.WorkloadIssued, events.WorkloadRepeated)
 """Half of a log is these events, and they change nothing."""
 
-_NO_FAILURES = Streak()
+_NO_FAILURES = FailureStreak()
 
 
 def begin(event: events.TrialCreated) -> State:
@@ -227,7 +235,7 @@ def _failed(state: State, failure: Failure) -> State:
     )
 
 
-def _alive_since(state: State, time: float | None) -> Lives:
+def _alive_since(state: State, time: float | None) -> Lifetimes:
     """The time since the latest work is left out, since no work was at stake in it."""
     return evolve(state.lives, current=Stopwatch(state.lives.current.read(state.worked_at), time))
 
@@ -277,7 +285,7 @@ def _forked(state: State, event: events.TrialForked) -> State:
         pending=None,
         checkpoints=(),
         missing=(),
-        lives=Lives(),
+        lives=Lifetimes(),
         stop_requested=False,
         invalid_hp=None,
         failure=None,

@@ -4,7 +4,7 @@ import math
 
 from attrs import evolve
 
-from trialog._core.state import Lives, State, Stopwatch
+from trialog._core.state import Lifetimes, State, Stopwatch
 from trialog_wire.workloads import Position
 
 LONGEST = 600.0
@@ -57,12 +57,12 @@ def stall_seconds(state: State) -> float:
     return max(_STALL_IN_COSTS * state.checkpoint_seconds or unknown, _LEAST_STALL)
 
 
-def after_death(lives: Lives, time: float) -> Lives:
+def after_death(lives: Lifetimes, time: float) -> Lifetimes:
     ended = (*lives.ended, lives.current.read(time))[-_REMEMBERED_LIVES:]
-    return Lives(ended, Stopwatch(), 0, lives.unsaved + (lives.commits == 0))
+    return Lifetimes(ended, Stopwatch(), 0, lives.unsaved + (lives.commits == 0))
 
 
-def after_commit(lives: Lives) -> Lives:
+def after_commit(lives: Lifetimes) -> Lifetimes:
     """If a life saves only after its first batch, the next one must do so as well."""
     was_urgent = lives.commits == 0 and lives.unsaved >= _REPEATED
     return evolve(lives, commits=lives.commits + 1, unsaved=lives.unsaved if was_urgent else 0)

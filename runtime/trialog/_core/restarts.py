@@ -2,8 +2,8 @@
 
 import signal
 
-from trialog._core.settings import Settings
-from trialog._core.state import State, Streak
+from trialog._core.config.settings import Settings
+from trialog._core.state import FailureStreak, State
 from trialog_wire.events import Halt
 from trialog_wire.workloads import Failure, Position
 
@@ -13,12 +13,12 @@ _OWN_FAILURES = ("misuse", "Diverged"), ("misuse", "ProtocolError"), ("transient
 
 
 def extend(
-    streak: Streak, failure: Failure, steps_completed: int, saved: Position | None
-) -> Streak:
+    streak: FailureStreak, failure: Failure, steps_completed: int, saved: Position | None
+) -> FailureStreak:
     """`saved` is where the newest checkpoint is."""
     reached = max(steps_completed, failure.batch_idx or 0)
     is_progress = reached > streak.furthest or _is_catching_up(streak, failure, saved)
-    return Streak(
+    return FailureStreak(
         count=1 if is_progress else streak.count + 1,
         furthest=max(reached, streak.furthest),
         last=failure,
@@ -27,7 +27,7 @@ def extend(
     )
 
 
-def _is_catching_up(streak: Streak, failure: Failure, saved: Position | None) -> bool:
+def _is_catching_up(streak: FailureStreak, failure: Failure, saved: Position | None) -> bool:
     """Whether the worker left a later checkpoint, and did not die at the furthest batch again."""
     if saved is None or saved <= (streak.saved or Position(0, 0)):
         return False
@@ -39,7 +39,7 @@ def same(a: Failure, b: Failure) -> bool:
     return (a.kind, a.type, a.batch_idx) == (b.kind, b.type, b.batch_idx)
 
 
-def verdict(streak: Streak, settings: Settings) -> Halt | None:
+def verdict(streak: FailureStreak, settings: Settings) -> Halt | None:
     """How the trial ends after this streak, or None to try again."""
     if streak.count == 0 or streak.last is None:
         return None
@@ -61,7 +61,7 @@ def is_kill(failure: Failure | None) -> bool:
     return failure is not None and failure.signal == signal.SIGKILL
 
 
-def delay(streak: Streak) -> float:
+def delay(streak: FailureStreak) -> float:
     """Seconds to wait before the next start."""
     return backoff(streak.count)
 

@@ -12,7 +12,7 @@ from trialog_wire.workloads import Position, Response, Suspended, Trained, Valid
 
 
 @frozen
-class Plan:
+class RestorePlan:
     """Restore `checkpoint` under `revision`, then repeat the answers from `start` to `end`.
 
     If a later revision begins at `end`, the worker saves there and the next plan goes on from it.
@@ -24,7 +24,7 @@ class Plan:
     end: Position
 
 
-def restore_plan(state: State, broken_revisions: Container[int] = ()) -> Plan:
+def restore_plan(state: State, broken_revisions: Container[int] = ()) -> RestorePlan:
     """A broken revision hands its workloads to the one after it."""
     usable = [each for each in state.checkpoints if each.position >= state.fresh]
     checkpoint = usable[-1] if usable else None
@@ -32,8 +32,8 @@ def restore_plan(state: State, broken_revisions: Container[int] = ()) -> Plan:
     last = len(state.revisions) - 1
     for index, successor in enumerate(state.revisions[1:]):
         if start < successor.since and index not in broken_revisions:
-            return Plan(checkpoint, index, start, successor.since)
-    return Plan(checkpoint, last, start, state.position)
+            return RestorePlan(checkpoint, index, start, successor.since)
+    return RestorePlan(checkpoint, last, start, state.position)
 
 
 def what_is_saved(state: State) -> str:

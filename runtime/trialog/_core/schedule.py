@@ -1,7 +1,7 @@
 """The built-in schedule. It remembers nothing, so it resumes wherever the log ends."""
 
-from trialog._core.lengths import in_batches, needs_loader
-from trialog._core.settings import Length
+from trialog._core.config.lengths import in_batches, needs_loader
+from trialog._core.config.settings import Length
 from trialog._core.state import State
 from trialog_wire.events import Halt
 from trialog_wire.workloads import SCHEDULE, Workload
@@ -21,25 +21,25 @@ def decide(state: State, target: int) -> Workload | None:
     settings, done = state.settings, state.steps_completed
     unsaved = state.last_asked_ckpt != done
     if state.stop_requested or state.invalid_hp:
-        return numbered(state, Kind.CHECKPOINT_MODEL) if unsaved else None
+        return next_workload(state, Kind.CHECKPOINT_MODEL) if unsaved else None
 
     validates = state.shape is not None and state.shape.validates
     to_validation, to_checkpoint = _to_periods(state)
     first_is_due = settings.perform_initial_validation and done == 0 and state.validation is None
 
     if unsaved and _policy_saves(state):
-        return numbered(state, Kind.CHECKPOINT_MODEL)
+        return next_workload(state, Kind.CHECKPOINT_MODEL)
     if to_validation <= 0 or (validates and first_is_due):
-        return numbered(state, Kind.COMPUTE_VALIDATION_METRICS)
+        return next_workload(state, Kind.COMPUTE_VALIDATION_METRICS)
     if to_checkpoint <= 0:
-        return numbered(state, Kind.CHECKPOINT_MODEL)
+        return next_workload(state, Kind.CHECKPOINT_MODEL)
     if done < target:
         batches = min(settings.scheduling_unit, target - done, to_validation, to_checkpoint)
-        return numbered(state, Kind.RUN_STEP, int(batches))
+        return next_workload(state, Kind.RUN_STEP, int(batches))
     if unsaved:
-        return numbered(state, Kind.CHECKPOINT_MODEL)
+        return next_workload(state, Kind.CHECKPOINT_MODEL)
     if validates and state.last_val != done:
-        return numbered(state, Kind.COMPUTE_VALIDATION_METRICS)
+        return next_workload(state, Kind.COMPUTE_VALIDATION_METRICS)
     return None
 
 
@@ -53,7 +53,9 @@ def steps_after(state: State, workload: Workload, target: int) -> int:
     return max(int(min(target - done, *_to_periods(state))) // workload.num_batches - 1, 0)
 
 
-def numbered(state: State, kind: Kind, num_batches: int = 0, origin: str = SCHEDULE) -> Workload:
+def next_workload(
+    state: State, kind: Kind, num_batches: int = 0, origin: str = SCHEDULE
+) -> Workload:
     """A workload of this kind, as the trial's next."""
     step_id = state.step_id + (kind is Kind.RUN_STEP)
     return Workload(kind, step_id, num_batches, state.steps_completed, origin)

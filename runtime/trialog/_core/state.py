@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from attrs import evolve, frozen
 
-from trialog._core.settings import Settings
+from trialog._core.config.settings import Settings
 from trialog_wire.events import Halt, TargetReached, TrialForked, TrialOpened
 from trialog_wire.values import Metrics
 from trialog_wire.workloads import Failure, Position, Shape, Workload
@@ -47,7 +47,7 @@ class Validation:
 
 
 @frozen
-class Streak:
+class FailureStreak:
     """Failures in a row that reached no batch beyond `furthest`, and got no nearer to it."""
 
     count: int = 0
@@ -70,7 +70,7 @@ class Stopwatch:
 
 
 @frozen
-class Lives:
+class Lifetimes:
     """How long a trial runs between the deaths of its workers or its coordinator."""
 
     ended: tuple[float, ...] = ()
@@ -105,7 +105,7 @@ class State(NamedTuple):
     """Committed, but with files that were absent when last looked for."""
     checkpoint_seconds: float = 0.0
     """What a checkpoint has cost of late, or 0 until that is known."""
-    lives: Lives = Lives()
+    lives: Lifetimes = Lifetimes()
     validation: Validation | None = None
     best: Validation | None = None
     reached: TargetReached | None = None
@@ -118,7 +118,7 @@ class State(NamedTuple):
     killed_at: Position | None = None
     """Where the trial last failed because its workers were killed."""
     restarts: int = 0
-    streak: Streak = Streak()
+    streak: FailureStreak = FailureStreak()
     starts: int = 0
     validations: int = 0
     commits: int = 0

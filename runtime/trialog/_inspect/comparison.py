@@ -5,11 +5,11 @@ from typing import Any
 
 from attrs import frozen
 
-from trialog._core.amendments import changes
+from trialog._core.config.amendments import changes
 from trialog._core.state import State
 from trialog._errors import ConfigError
 from trialog._inspect.difference import Difference, first_difference
-from trialog._inspect.following import turns
+from trialog._inspect.following import transitions
 from trialog._inspect.history import History
 from trialog._store.code import CLASS_FILE, read_recorded
 from trialog._store.folder import Folder
@@ -61,11 +61,11 @@ def compare(a: Folder, b: Folder) -> Comparison:
 
 def _read(folder: Folder) -> tuple[State, dict[str, list[str]]]:
     used: dict[str, list[str]] = {}
-    for turn in turns(folder):
-        if isinstance(event := turn.event, WorkerStarted):
+    for transition in transitions(folder):
+        if isinstance(event := transition.event, WorkerStarted):
             for key, value in (event.environment | {"threads": str(event.threads)}).items():
                 used[key] = sorted({*used.get(key, ()), value})
-    return turn.after, used
+    return transition.after, used
 
 
 def _files(folder: Folder, state: State) -> dict[str, bytes]:

@@ -20,18 +20,20 @@ PATIENCE = 30.0
 _log = logging.getLogger("trialog")
 
 
-class Turn(NamedTuple):
+class Transition(NamedTuple):
     event: Event
     before: State | None
     after: State
 
 
-def turns(folder: Folder) -> Iterator[Turn]:
+def transitions(folder: Folder) -> Iterator[Transition]:
     """The events that are in the log now."""
     return _Tail(folder).read()
 
 
-def follow(folder: Folder, wait: Callable[[], None], patience: float = PATIENCE) -> Iterator[Turn]:
+def follow(
+    folder: Folder, wait: Callable[[], None], patience: float = PATIENCE
+) -> Iterator[Transition]:
     """Events until the trial stops running. `wait` is called whenever there are none to give.
 
     If the log loses its end, to a power loss or a repair, `seq` goes back.
@@ -40,13 +42,17 @@ def follow(folder: Folder, wait: Callable[[], None], patience: float = PATIENCE)
     while True:
         # Asked first, so that all that a departed writer logged is read after it.
         is_alive = folder.is_locked()
-        for turn in tail.read():
-            if isinstance(turn.event, TrialOpened | TrialResumed):
+        for transition in tail.read():
+            if isinstance(transition.event, TrialOpened | TrialResumed):
                 halted = False
-            elif isinstance(turn.event, TrialHalted):
-                is_retry = turn.before and turn.before.has_ended and not turn.after.has_ended
+            elif isinstance(transition.event, TrialHalted):
+                is_retry = (
+                    transition.before
+                    and transition.before.has_ended
+                    and not transition.after.has_ended
+                )
                 halted = not is_retry
-            yield turn
+            yield transition
         if halted:
             return
         if not is_alive and not folder.is_locked():
@@ -70,7 +76,7 @@ class _Tail:
         self._last_at = Cursor()
         self.state: State | None = None
 
-    def read(self) -> Iterator[Turn]:
+    def read(self) -> Iterator[Transition]:
         reader = LogReader(self._folder.disk, self._folder.log, self._last_at)
         events, lost = reader.read(), None
         if self._last and not _begins_with(events, self._last):
@@ -81,7 +87,7 @@ class _Tail:
             before, self.state = self.state, self._folder.fold(self.state, event)
             self._last, self._last_at, at = event, Cursor(at, event.seq), reader.offset
             if lost is None or event.seq > lost.seq or event.time > lost.time:
-                yield Turn(event, before, self.state)
+                yield Transition(event, before, self.state)
         if self.state is None:
             raise self._folder.no_events()
 

@@ -10,7 +10,7 @@ from trialog._store.columns import batch_columns, first_batch
 from trialog._store.config import StrPath
 from trialog._store.disk import Disk
 from trialog._store.folder import Folder
-from trialog._store.views import TrialState
+from trialog._store.views import TrialState, state_view
 from trialog_wire.events import Answer, Event
 from trialog_wire.workloads import Suspended, Trained, Validated
 
@@ -37,7 +37,7 @@ class History:
     @property
     def state(self) -> TrialState:
         """The state when this was first asked for."""
-        self._state = self._state or TrialState._of(self._folder.read_state(), self._folder)
+        self._state = self._state or state_view(self._folder.read_state(), self._folder)
         return self._state
 
     def events(self) -> Iterator[Event]:
@@ -47,7 +47,7 @@ class History:
         """One row for each validation, step or batch, however often it was repeated."""
         if kind not in get_args(MetricKind):
             raise ConfigError(f"kind is {kind!r}. Use one of {', '.join(get_args(MetricKind))}.")
-        return Rows(kind, self._folder.log).of_all(self.events())
+        return MetricRows(kind, self._folder.log).of_all(self.events())
 
 
 def read(path: StrPath) -> History:
@@ -61,7 +61,7 @@ def trial_folder(path: StrPath) -> Folder:
     return folder
 
 
-class Rows:
+class MetricRows:
     """Turns events into rows of one kind, so that no work is counted twice."""
 
     def __init__(self, kind: MetricKind, log: Path) -> None:

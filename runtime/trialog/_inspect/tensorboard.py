@@ -17,7 +17,7 @@ _VERSION, _STEP, _SUMMARY, _VALUE, _TAG = b"\x1a", b"\x10", b"\x2a", b"\x0a", b"
 _WALL_TIME, _SIMPLE_VALUE = b"\x09", b"\x15"
 
 
-class Board:
+class EventFileWriter:
     """What the file already holds is left alone, so a live TensorBoard sees no step twice."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -56,7 +56,7 @@ class Board:
 
 
 @contextlib.contextmanager
-def open_board(out: Path, trial_id: bytes) -> Iterator[Board]:
+def open_event_file(out: Path, trial_id: bytes) -> Iterator[EventFileWriter]:
     disk, path = Disk(), out / f"{_PREFIX}{trial_id.hex()}"
     if out.exists() and not out.is_dir():
         raise ConfigError(f"{out} is a file. Give --tensorboard a folder.")
@@ -69,7 +69,7 @@ def open_board(out: Path, trial_id: bytes) -> Iterator[Board]:
         disk.ensure_folder(out)
         stack.callback(disk.lock(path, f"The TensorBoard folder {out}").release)
         file = stack.enter_context(path.open("r+b"))
-        yield Board(file)
+        yield EventFileWriter(file)
         file.truncate(file.tell())
 
 

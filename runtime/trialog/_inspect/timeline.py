@@ -4,14 +4,14 @@ from typing import Literal, get_args
 
 from attrs import define
 
-from trialog._inspect.following import Turn
+from trialog._inspect.following import Transition
 from trialog_wire import events
 from trialog_wire.workloads import Saved, Validated
 
 Activity = Literal["training", "validating", "saving", "recovering", "waiting"]
-Moment = Literal["checkpoint", "restart", "preemption", "failure"]
+Marker = Literal["checkpoint", "restart", "preemption", "failure"]
 
-_Setback = events.WorkerLost | events.WorkloadFailed | events.CheckpointFailed
+_Failure = events.WorkerLost | events.WorkloadFailed | events.CheckpointFailed
 _Pause = events.TrialOpened | events.TrialResumed | events.TrialHalted | events.WorkloadIssued
 
 
@@ -19,7 +19,7 @@ _Pause = events.TrialOpened | events.TrialResumed | events.TrialHalted | events.
 class Span:
     start: float
     end: float
-    first: Turn
+    first: Transition
     count: int = 1
     gaps: float = 0.0
     """The seconds between the spans that were joined into this one."""
@@ -57,26 +57,26 @@ class Timeline:
     def __init__(self, start: float, most_spans: int) -> None:
         self.start = self.end = start
         self.seconds: dict[Activity, float] = dict.fromkeys(get_args(Activity), 0.0)
-        self.counts: dict[Moment, int] = dict.fromkeys(get_args(Moment), 0)
+        self.counts: dict[Marker, int] = dict.fromkeys(get_args(Marker), 0)
         self.lanes = {name: Lane(most_spans) for name in (*self.seconds, *self.counts)}
         self._in_workload = False
         self._is_recovering = False
 
-    def add(self, turn: Turn) -> None:
-        now = max(self.end, turn.event.time)  # A clock may be set back.
-        if activity := self._activity(turn):
+    def add(self, transition: Transition) -> None:
+        now = max(self.end, transition.event.time)  # A clock may be set back.
+        if activity := self._activity(transition):
             self.seconds[activity] += now - self.end
             if now > self.end:
-                self.lanes[activity].add(Span(self.end, now, turn))
+                self.lanes[activity].add(Span(self.end, now, transition))
             self.end = now
-            self._in_workload = isinstance(turn.event, events.WorkloadIssued)
+            self._in_workload = isinstance(transition.event, events.WorkloadIssued)
             self._is_recovering = activity == "recovering"
-        if moment := moment_of(turn):
-            self.counts[moment] += 1
-            self.lanes[moment].add(Span(now, now, turn))
+        if marker := marker_of(transition):
+            self.counts[marker] += 1
+            self.lanes[marker].add(Span(now, now, transition))
 
-    def _activity(self, turn: Turn) -> Activity | None:
-        event = turn.event
+    def _activity(self, transition: Transition) -> Activity | None:
+        event = transition.event
         if isinstance(event, events.Answer):
             if isinstance(event.response, Saved):
                 return "saving"
@@ -85,20 +85,20 @@ class Timeline:
             return "waiting"
         if isinstance(event, events.CheckpointFailed) and not event.fatal:
             return None
-        if isinstance(event, _Setback):
+        if isinstance(event, _Failure):
             was_idle = isinstance(event, events.WorkerLost) and not self._in_workload
             return "waiting" if was_idle and not self._is_recovering else "recovering"
         if isinstance(event, events.WorkloadRepeated):
             return "recovering"
         if isinstance(event, events.WorkerStarted):
-            return "recovering" if turn.after.starts > 1 else "waiting"
+            return "recovering" if transition.after.starts > 1 else "waiting"
         if isinstance(event, events.CheckpointCommitted) and not self._in_workload:
             return "recovering" if self._is_recovering else "saving"
         return None
 
 
-def moment_of(turn: Turn) -> Moment | None:
-    event, before, after = turn
+def marker_of(transition: Transition) -> Marker | None:
+    event, before, after = transition
     if isinstance(event, events.CheckpointCommitted):
         return "checkpoint"
     if isinstance(event, events.TrialHalted):

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from trialog._errors import ConfigError
-from trialog._meters.kinds import Mean, Meter, Speed, State, Sum, Tally, Timer
-from trialog._meters.numbers import fetched, taken
+from trialog._meters.kinds import Accumulator, Mean, Meter, Speed, State, Sum, Timer
+from trialog._meters.numbers import capture, to_numbers
 
 Formula = Callable[[Mapping[str, Any]], Any]
 Kind = TypeVar("Kind", bound=Meter)
@@ -83,17 +83,24 @@ class Meters(Mapping[str, Any]):
             raise _clash(key, meter.kind, kind.kind)
         return meter
 
-    def _settle(self) -> None:
-        for meter in self._meters.values():
-            if isinstance(meter, Tally):
-                meter.settle()
 
-    def _is_timed(self, key: str) -> bool:
-        """For a derived value, this tells of the last time that it was read."""
+class Aggregate(Meters):
+    """`Meters` as trialog makes them, with the calls that are not for its users."""
+
+    def meter(self, key: str, kind: type[Kind], priority: float, digits: int | None) -> Kind:
+        """The meter of a key, which is made if this is the key's first log."""
         meter = self._meters.get(key)
-        if isinstance(meter, Derived):
-            return any(map(self._is_timed, meter.inputs))
-        return meter is not None and bool(meter.is_timed)
+        return meter if type(meter) is kind else self._meter(key, kind, priority, digits)
+
+    def merge(self, states: list[Mapping[str, State]], known: Mapping[str, Formula]) -> None:
+        """Replace the meters by the merger of these states, with the functions that are known."""
+        self._load(states, known)
+
+    def settle(self) -> None:
+        """Fetch the logged values that are still on a device."""
+        for meter in self._meters.values():
+            if isinstance(meter, Accumulator):
+                meter.settle()
 
 
 class Derived(Meter):
@@ -129,7 +136,7 @@ class Derived(Meter):
 
     @property
     def is_known(self) -> bool:
-        return bool(self.formula or self.fallback) or self._saved["sources"] == self._sources()
+        return bool(self.formula or self.fallback) or self._saved["sources"] == self.sources()
 
     def reset(self) -> None:
         pass
@@ -138,7 +145,7 @@ class Derived(Meter):
         saved: State = {"value": None, "sources": None}
         with contextlib.suppress(Exception):  # Only a reader should meet the function's errors.
             if self.is_known:
-                saved = {"value": self.avg, "sources": self._sources()}
+                saved = {"value": self.avg, "sources": self.sources()}
         return saved | {"inputs": list(self.inputs), "times_logged": self.times_logged}
 
     def load(self, states: list[State]) -> None:
@@ -157,12 +164,12 @@ class Derived(Meter):
             value = None
         finally:
             self._reading, self.inputs = False, [key for key in watched.read if key != self.key]
-        return None if value is None else fetched([taken(value, self.key)])[0]
+        return None if value is None else to_numbers([capture(value, self.key)])[0]
 
-    def _sources(self) -> str:
+    def sources(self) -> str:
         """The inputs as text, in which NaN is itself. Those that follow the clock always move."""
-        meters = (self.among.get(key) for key in self.inputs if not self.among._is_timed(key))
-        return repr([m._sources() if isinstance(m, Derived) else m and m.state() for m in meters])
+        meters = (self.among.get(key) for key in self.inputs if not is_timed(self.among, key))
+        return repr([m.sources() if isinstance(m, Derived) else m and m.state() for m in meters])
 
 
 class _Watched(Mapping[str, Any]):
@@ -184,6 +191,14 @@ class _Watched(Mapping[str, Any]):
 _KINDS: dict[str, type[Meter]] = {each.kind: each for each in (Mean, Sum, Speed, Timer, Derived)}
 
 
+def is_timed(meters: Meters, key: str) -> bool:
+    """Whether a value follows the clock. A derived one is judged by what it last read."""
+    meter = meters.get(key)
+    if isinstance(meter, Derived):
+        return any(is_timed(meters, each) for each in meter.inputs)
+    return meter is not None and bool(meter.is_timed)
+
+
 def derived(meters: Meters) -> dict[str, Derived]:
     return {key: each for key, each in meters.items() if isinstance(each, Derived)}
 
@@ -194,7 +209,7 @@ def formulas(meters: Meters) -> dict[str, Formula]:
 
 
 def _is_empty(meter: Meter | None) -> bool:
-    if isinstance(meter, Tally):
+    if isinstance(meter, Accumulator):
         return not meter.count
     return meter is not None and meter.avg is None
 

@@ -3,7 +3,7 @@
 import time
 from typing import Any, ClassVar
 
-from trialog._meters.numbers import fetched
+from trialog._meters.numbers import to_numbers
 
 State = dict[str, Any]
 
@@ -40,7 +40,7 @@ class Meter:
         raise NotImplementedError
 
 
-class Tally(Meter):
+class Accumulator(Meter):
     """Adds in Python's numbers and in the order of logging, so when it is read changes no bit."""
 
     def reset(self) -> None:
@@ -79,9 +79,9 @@ class Tally(Meter):
 
     def settle(self) -> None:
         if self._unread:
-            numbers, self._unread = fetched(self._unread), []
+            numbers, self._unread = to_numbers(self._unread), []
             for value, weight in zip(numbers[::2], numbers[1::2], strict=True):
-                Tally.add(self, value, weight, True)
+                Accumulator.add(self, value, weight, True)
 
     def state(self) -> State:
         return {"sum": self.sum, "count": self.count, "latest": self.val}
@@ -91,7 +91,7 @@ class Tally(Meter):
         self._latest = next((s["latest"] for s in states if s["latest"] is not None), None)
 
 
-class Mean(Tally):
+class Mean(Accumulator):
     kind = "mean"
 
     @property
@@ -99,7 +99,7 @@ class Mean(Tally):
         return self.sum / self.count if self.count else self.val
 
 
-class Sum(Tally):
+class Sum(Accumulator):
     kind = "sum"
 
     @property
@@ -107,7 +107,7 @@ class Sum(Tally):
         return self.sum if abs(self.sum) < 2**63 else float(self.sum)
 
 
-class Speed(Tally):
+class Speed(Accumulator):
     kind = "speed"
     is_timed = True
 

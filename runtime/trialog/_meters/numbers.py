@@ -6,7 +6,7 @@ from typing import Any
 from trialog._errors import ConfigError
 
 
-def taken(value: Any, key: str) -> Any:
+def capture(value: Any, key: str) -> Any:
     """A Python number, or where reading would make the host wait, a copy with no graph."""
     try:
         if not getattr(value, "is_cpu", True):
@@ -23,8 +23,8 @@ def taken(value: Any, key: str) -> Any:
     raise ConfigError(f"The metric {key} was given {what}. Log one real number at a time.")
 
 
-def fetched(values: list[Any]) -> list[float]:
-    """What `taken` gave, as numbers, with one transfer for each device and dtype."""
+def to_numbers(values: list[Any]) -> list[float]:
+    """What `capture` gave, as numbers, with one transfer for each device and dtype."""
     numbers = list(values)
     places: dict[object, list[int]] = {}
     for index, value in enumerate(values):

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from attrs import Factory, evolve, frozen
 
-from trialog._core.amendments import check_length
-from trialog._core.parsing import simplify, unparse
+from trialog._core.config.amendments import check_length
+from trialog._core.config.parsing import simplify, unparse
 from trialog._core.restore import first_row, position_after, rows_between
 from trialog._core.state import Checkpoint, State
 from trialog._errors import ConfigError
@@ -17,7 +17,7 @@ from trialog._store.code import read_recorded
 from trialog._store.disk import storage_errors, writing
 from trialog._store.folder import Folder
 from trialog._store.log import create_log
-from trialog._store.opening import Opener, overridden
+from trialog._store.opening import TrialOpener, overridden
 from trialog_wire import events
 from trialog_wire.codec import same_bits
 from trialog_wire.frames import FORMAT
@@ -29,7 +29,7 @@ _NAME_CODE = (events.TrialCreated, events.TrialAmended, events.TrialForked)
 
 
 @frozen
-class Branching:
+class BranchOptions:
     at: At = None
     overrides: Mapping[str, Any] = Factory(dict)
     current_code: bool = False
@@ -38,7 +38,7 @@ class Branching:
 
 
 @frozen
-class Copying:
+class CopyOptions:
     """A replay's copy: the log up to `end`, with a checkpoint from no later than `start`."""
 
     start: int
@@ -46,7 +46,7 @@ class Copying:
     current_code: Literal["from the start", "at the end"] | None
 
 
-def write_branch(opener: Opener, source: Folder, target: Folder, how: Branching) -> None:
+def write_branch(opener: TrialOpener, source: Folder, target: Folder, how: BranchOptions) -> None:
     """Fill the locked `target` anew. Its checkpoint is the nearest, and may trail its log."""
     for name in target.disk.names(target.path):
         if name != "trial.lock":
@@ -86,7 +86,7 @@ def write_branch(opener: Opener, source: Folder, target: Folder, how: Branching)
     create_log(target.disk, target.log, bytes.fromhex(trial_id), history())
 
 
-def write_copy(opener: Opener, source: Folder, target: Folder, how: Copying) -> None:
+def write_copy(opener: TrialOpener, source: Folder, target: Folder, how: CopyOptions) -> None:
     """As `write_branch`, but it stays the same trial, so it needs no new worker at the end."""
     whole, linked = _link_nearest(source, target, lambda _: how.start, temporary=True)
     root, code = source.find_root(whole), None
@@ -113,7 +113,7 @@ def write_copy(opener: Opener, source: Folder, target: Folder, how: Copying) -> 
     create_log(target.disk, target.log, bytes.fromhex(opener.new_id()), history())
 
 
-def is_forked(source: Folder, target: Folder, how: Branching) -> bool:
+def is_forked(source: Folder, target: Folder, how: BranchOptions) -> bool:
     """Whether `target` is already this fork. If it is anything else, that is an error."""
     if not target.holds_trial():
         source.require_trial()

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 import xxhash
 from attrs import frozen
 
-from trialog._core.settings import Settings
+from trialog._core.config.settings import Settings
 from trialog._core.state import State
 from trialog._errors import ConfigError
 from trialog._store.disk import Disk
@@ -18,7 +18,7 @@ from trialog._store.sources import project
 from trialog._store.sources.globs import matches
 from trialog._store.sources.imported import imported_by, named_in_pickle, reached_from
 from trialog._store.sources.layout import LAYOUT_FILE, Layout, stored_name
-from trialog._store.sources.walk import Link, Walker, unless_unimportable
+from trialog._store.sources.walk import FolderLink, Walker, unless_unimportable
 
 MAX_FILES = 10_000
 MAX_BYTES = 64 << 20
@@ -52,7 +52,7 @@ class Code:
 
 
 @frozen
-class Earlier:
+class EarlierRecording:
     """A trial that has code already: the folder of its latest recording, and its state."""
 
     recorded: Path
@@ -74,7 +74,7 @@ def could_be_config_folder(disk: Disk, recording: Path, folder: Path) -> bool:
     return any(disk.exists(root / name) for name in disk.names(recording))
 
 
-class _TooMuch(ConfigError):
+class _CodeTooLarge(ConfigError):
     """The source files under a root pass the size limit."""
 
     def __init__(self, root: Path) -> None:
@@ -124,7 +124,11 @@ class CodeScanner:
         self._walker = Walker()
 
     def scan(
-        self, root: Path, settings: Settings, pickled_class: bytes | None, earlier: Earlier | None
+        self,
+        root: Path,
+        settings: Settings,
+        pickled_class: bytes | None,
+        earlier: EarlierRecording | None,
     ) -> Code:
         """The code of a config whose folder is `root`, as it is now. Raises `ConfigError`."""
         request = _Request(root, settings, pickled_class)
@@ -159,20 +163,20 @@ class CodeScanner:
         else:
             try:
                 sources = self._sources(request, root)
-            except _TooMuch:
+            except _CodeTooLarge:
                 if request.file(root) not in (None, _beside_config(request)):
                     raise  # The entrypoint's path means nothing from the config's folder.
                 return folder, self._sources_beside_config(request)
         top = project.project_root(folder, root)
         if top != root and _reaches_out(request, sources, root, top):
-            with contextlib.suppress(_TooMuch):
+            with contextlib.suppress(_CodeTooLarge):
                 return top, self._sources(request, top)
         return root, sources
 
     def _sources_beside_config(self, request: _Request) -> dict[str, bytes]:
         try:
             return self._sources(request, request.folder)
-        except _TooMuch:
+        except _CodeTooLarge:
             return self._sources(request, request.folder, follow_links=False)
 
     def _sources(
@@ -195,17 +199,21 @@ class CodeScanner:
                 )
             files[name] = _read_entrypoint(file)
         if not _fits(files):
-            raise _TooMuch(root)
+            raise _CodeTooLarge(root)
         return files
 
-    def _walk(self, folder: Path, root: Path) -> Iterator[Path | Link]:
+    def _walk(self, folder: Path, root: Path) -> Iterator[Path | FolderLink]:
         if root != folder:
             yield from self._walker.beside_data(root, top=True)
         yield from self._walker.everything(folder)
 
     def _wanted(
-        self, links: set[Link], request: _Request, file: Path | None, files: Mapping[str, bytes]
-    ) -> set[Link]:
+        self,
+        links: set[FolderLink],
+        request: _Request,
+        file: Path | None,
+        files: Mapping[str, bytes],
+    ) -> set[FolderLink]:
         """The links that lead to code."""
         to_source = [link for link in links if self._walker.holds_source(link.path)]
         modules = request.modules(files) if to_source else set()
@@ -251,7 +259,7 @@ class CodeScanner:
         )
 
 
-def _kept_root(request: _Request, earlier: Earlier) -> Path | None:
+def _kept_root(request: _Request, earlier: EarlierRecording) -> Path | None:
     """The root that a trial has had so far, unless there is reason to look for one anew."""
     state, disk = earlier.state, Disk()
     layout = Layout.read(disk, earlier.recorded)
@@ -283,12 +291,14 @@ def _beside_config(request: _Request) -> Path:
     return Path(os.path.normpath(request.folder / request.location))
 
 
-def _read_sources(found: Iterable[Path | Link], root: Path, files: dict[str, bytes]) -> set[Link]:
+def _read_sources(
+    found: Iterable[Path | FolderLink], root: Path, files: dict[str, bytes]
+) -> set[FolderLink]:
     """Add the files to `files`, and return the links. Too many are refused before any is read."""
     links, paths = set(), dict[str, Path]()
     room = MAX_BYTES - sum(map(len, files.values()))
     for each in found:
-        if isinstance(each, Link):
+        if isinstance(each, FolderLink):
             links.add(each)
         elif (name := each.relative_to(root).as_posix()) not in paths:
             with unless_unimportable():
@@ -296,7 +306,7 @@ def _read_sources(found: Iterable[Path | Link], root: Path, files: dict[str, byt
                     room -= status.st_size
                     paths[name] = each
             if room < 0 or len(files) + len(paths) > MAX_FILES:
-                raise _TooMuch(root)
+                raise _CodeTooLarge(root)
     for name, path in paths.items():
         with unless_unimportable():
             files[name] = _read(path, MAX_BYTES)

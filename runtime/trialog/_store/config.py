@@ -17,8 +17,8 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.events import AliasEvent
 from ruamel.yaml.nodes import ScalarNode
 
-from trialog._core.parsing import override, parse, simplify, unparse
-from trialog._core.settings import Recovery, Settings
+from trialog._core.config.parsing import override, parse, simplify, unparse
+from trialog._core.config.settings import Recovery, Settings
 from trialog._errors import ConfigError
 from trialog_wire.values import MAX_DEPTH, MAX_ITEMS
 
@@ -39,7 +39,6 @@ class Config(Settings):
     """The config's folder, which is also the worker's working folder."""
     _pickled_class: bytes | None = attrs.field(default=None, repr=False, eq=False)
     _sets_interval: bool = attrs.field(default=False, repr=False, eq=False)
-    """Whether `recovery.checkpoint_interval` was given a value, and is not just the default."""
 
     @classmethod
     def load(cls, path: StrPath, overrides: Mapping[str, Any] | None = None) -> Self:
@@ -88,6 +87,16 @@ class Config(Settings):
 
 
 ConfigLike = Config | Mapping[str, Any] | StrPath
+
+
+def pickled_class(config: Config) -> bytes | None:
+    """The trial's class, if no worker could import it. This is no part of the public `Config`."""
+    return config._pickled_class
+
+
+def sets_interval(config: Config) -> bool:
+    """Whether `recovery.checkpoint_interval` was given a value, and is not just the default."""
+    return config._sets_interval
 
 
 def as_config(config: ConfigLike, overrides: Mapping[str, Any] | None = None) -> Config:

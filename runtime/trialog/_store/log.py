@@ -188,7 +188,7 @@ class LogWriter:
             file.sync()
         self._disk.publish(draft, self.path)
 
-    def rest(self, *, keep_lock: bool) -> None:
+    def close_descriptors(self, *, keep_lock: bool) -> None:
         """Give back descriptors until the next write."""
         file, self._file = self._file, None
         if file is not None:
@@ -198,7 +198,7 @@ class LogWriter:
             self._lock.loosen()
 
     def close(self) -> None:
-        self.rest(keep_lock=True)
+        self.close_descriptors(keep_lock=True)
         self._lock.release()
 
     def _cut_torn_tail(self) -> None:

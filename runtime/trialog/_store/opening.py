@@ -9,15 +9,15 @@ from typing import Any
 
 from attrs import Factory, evolve, frozen
 
-from trialog._core.amendments import changes, check_amendment
+from trialog._core.config.amendments import changes, check_amendment
+from trialog._core.config.parsing import override, parse, unparse
+from trialog._core.config.settings import Settings
 from trialog._core.fold import apply
-from trialog._core.parsing import override, parse, unparse
-from trialog._core.settings import Settings
 from trialog._core.state import State
 from trialog._errors import ConfigError
 from trialog._store.checkpoints import commit_of, missing, warn_of_damage
-from trialog._store.code import CLASS_FILE, Code, CodeScanner, Earlier
-from trialog._store.config import Config
+from trialog._store.code import CLASS_FILE, Code, CodeScanner, EarlierRecording
+from trialog._store.config import Config, pickled_class, sets_interval
 from trialog._store.disk import Lock, writing
 from trialog._store.folder import Folder
 from trialog._store.log import LogWriter, create_log
@@ -30,7 +30,7 @@ _log = logging.getLogger("trialog")
 
 
 @frozen
-class Opening:
+class OpenOptions:
     """What a caller asks for in opening a trial."""
 
     config: Config | None = None
@@ -40,14 +40,14 @@ class Opening:
 
 
 @frozen
-class Opener:
+class TrialOpener:
     scanner: CodeScanner
     now: Callable[[], float]
     new_id: Callable[[], str]
     check: Callable[[Settings], None]
     """Refuses settings that the runtime could never run."""
 
-    def open(self, folder: Folder, opening: Opening) -> tuple[LogWriter, State]:
+    def open(self, folder: Folder, opening: OpenOptions) -> tuple[LogWriter, State]:
         if opening.config is None or folder.holds_trial():
             next(folder.events(), None)  # So that no lock file is left in a foreign folder.
             return self.create(folder, lambda: False, opening)
@@ -55,11 +55,11 @@ class Opener:
         config = opening.config
         settings = overridden(config, opening.overrides)
         self.check(settings)
-        code = self.scanner.scan(config.root, settings, config._pickled_class, None)
+        code = self.scanner.scan(config.root, settings, pickled_class(config), None)
         return self.create(folder, lambda: self._begin(folder, settings, code), opening)
 
     def create(
-        self, folder: Folder, write_log: Callable[[], bool], opening: Opening
+        self, folder: Folder, write_log: Callable[[], bool], opening: OpenOptions
     ) -> tuple[LogWriter, State]:
         """Lock the folder and open its log. `write_log` says whether it has just made that."""
         with contextlib.ExitStack() as on_error:
@@ -92,7 +92,7 @@ class Opener:
         is_same_class = settings.entrypoint == state.settings.entrypoint
         keeps_class = is_same_class and folder.disk.exists(recorded / CLASS_FILE)
         pickled = folder.disk.read(recorded / CLASS_FILE) if keeps_class else None
-        return self.scanner.scan(root, settings, pickled, Earlier(recorded, state))
+        return self.scanner.scan(root, settings, pickled, EarlierRecording(recorded, state))
 
     def _begin(self, folder: Folder, settings: Settings, code: Code) -> bool:
         if folder.holds_trial():  # Another process got there first.
@@ -108,19 +108,19 @@ class Opener:
         return True
 
     def _revise(
-        self, folder: Folder, state: State, opening: Opening, root: Path
+        self, folder: Folder, state: State, opening: OpenOptions, root: Path
     ) -> tuple[Settings, Code | None]:
         """The settings to go on with, and the code if it is to be recorded anew."""
         settings = overridden(opening.config or state.settings, opening.overrides)
-        if opening.config and not opening.config._sets_interval:
+        if opening.config and not sets_interval(opening.config):
             settings = _with_old_default(settings, state)
         check_amendment(state, settings)
         self.check(settings)
         failed = state.status in ("failed", "out_of_memory") and opening.retry
         takes_code = opening.current_code or failed or state.steps_completed == 0
         if takes_code and opening.config:
-            earlier = Earlier(folder.code(state.revision.code), state)
-            pickled = opening.config._pickled_class
+            earlier = EarlierRecording(folder.code(state.revision.code), state)
+            pickled = pickled_class(opening.config)
             return settings, self.scanner.scan(root, settings, pickled, earlier)
         try:
             code = self.current_code(folder, state, root, settings)

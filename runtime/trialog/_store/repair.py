@@ -190,7 +190,7 @@ def _drop(folder: Folder, lock: Lock, damaged: dict[str, str], now: float) -> No
         writer.sync()
         writer.seal(now)
     finally:
-        writer.rest(keep_lock=True)
+        writer.close_descriptors(keep_lock=True)
     for drop in drops:
         with writing(folder.path), contextlib.suppress(LogCorrupted, NotADirectoryError):
             if not drop.may_turn_up:

@@ -2,11 +2,11 @@
 
 import copy
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from attrs import field, frozen
 
-from trialog._core.lengths import epochs
+from trialog._core.config.lengths import epochs
 from trialog._core.state import Checkpoint, State, Status
 from trialog._errors import ConfigError
 from trialog._store.folder import Folder
@@ -20,11 +20,6 @@ class SavedCheckpoint:
     path: Path
     digest: str
     """A hash of the models' tensors: two trials with one digest have the same bits."""
-
-    @classmethod
-    def _of(cls, checkpoint: Checkpoint, folder: Folder) -> Self:
-        uuid = checkpoint.uuid
-        return cls(uuid, checkpoint.position.batches, folder.checkpoint(uuid), checkpoint.digest)
 
 
 @frozen
@@ -66,35 +61,41 @@ class TrialState:
     """Time spent running, which leaves out pauses and waits for a slot."""
     hyperparameters: dict[str, Any]
 
-    @classmethod
-    def _of(cls, state: State, folder: Folder) -> Self:
-        checkpoints = tuple(SavedCheckpoint._of(each, folder) for each in state.checkpoints)
-        best = None
-        if state.best:
-            count = state.best.steps_completed
-            kept = {each.steps_completed: (each.uuid, each.path) for each in checkpoints}
-            uuid, path = kept.get(count, (None, None))
-            best = Best(count, state.best.metric, uuid, path, dict(state.best.metrics))
-        return cls(
-            name=state.settings.name,
-            status=state.status,
-            step_id=state.step_id,
-            steps_completed=state.steps_completed,
-            last_ckpt=state.last_ckpt,
-            last_val=state.last_val,
-            restarts=state.restarts,
-            skipped_updates=state.skipped_updates,
-            digest=checkpoints[-1].digest if checkpoints else None,
-            validation_metrics=dict(state.validation.metrics) if state.validation else {},
-            best=best,
-            checkpoints=checkpoints,
-            diverged_at=state.diverged_at,
-            failure=state.failure,
-            reason=_reason(state),
-            epochs=_epochs(state),
-            seconds=state.seconds,
-            hyperparameters=copy.deepcopy(dict(state.settings.hyperparameters)),
-        )
+
+def checkpoint_view(checkpoint: Checkpoint, folder: Folder) -> SavedCheckpoint:
+    uuid, batches = checkpoint.uuid, checkpoint.position.batches
+    return SavedCheckpoint(uuid, batches, folder.checkpoint(uuid), checkpoint.digest)
+
+
+def state_view(state: State, folder: Folder) -> TrialState:
+    """The part of a folded state that callers may see."""
+    checkpoints = tuple(checkpoint_view(each, folder) for each in state.checkpoints)
+    best = None
+    if state.best:
+        count = state.best.steps_completed
+        kept = {each.steps_completed: (each.uuid, each.path) for each in checkpoints}
+        uuid, path = kept.get(count, (None, None))
+        best = Best(count, state.best.metric, uuid, path, dict(state.best.metrics))
+    return TrialState(
+        name=state.settings.name,
+        status=state.status,
+        step_id=state.step_id,
+        steps_completed=state.steps_completed,
+        last_ckpt=state.last_ckpt,
+        last_val=state.last_val,
+        restarts=state.restarts,
+        skipped_updates=state.skipped_updates,
+        digest=checkpoints[-1].digest if checkpoints else None,
+        validation_metrics=dict(state.validation.metrics) if state.validation else {},
+        best=best,
+        checkpoints=checkpoints,
+        diverged_at=state.diverged_at,
+        failure=state.failure,
+        reason=_reason(state),
+        epochs=_epochs(state),
+        seconds=state.seconds,
+        hyperparameters=copy.deepcopy(dict(state.settings.hyperparameters)),
+    )
 
 
 def _reason(state: State) -> str | None:

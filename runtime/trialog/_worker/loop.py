@@ -10,22 +10,23 @@ from typing import NoReturn, assert_never
 
 import torch
 
-from trialog._core.bursts import sequel
-from trialog._core.parsing import recorded
-from trialog._failures import Reported, describe, injected
+from trialog._core.config.parsing import recorded
+from trialog._engine import environment
+from trialog._engine.ranks.group import ProcessGroupRanks, Ranks
+from trialog._engine.seeding import Seeds
+from trialog._engine.setup import EngineSetup, Observer
+from trialog._engine.state import snapshot
+from trialog._engine.trial.driver import TrialDriver
+from trialog._failures import DescribedError, describe
 from trialog._store import checkpoints
 from trialog._store.disk import Disk, storage_advice
 from trialog._worker import lifetime
 from trialog._worker.activity import SharedActivity
-from trialog._worker.imports import deliver_warnings, load_entrypoint
-from trialog._worker.link import Link, Notices
+from trialog._worker.code.imports import deliver_warnings, load_entrypoint
+from trialog._worker.connection import Connection, NoticeHandler
 from trialog._worker.probe import Probe, ignore_breakpoint
+from trialog._worker.protocol import WorkerProtocol
 from trialog._worker.writer import BackgroundWrite
-from trialog.pytorch import _environment, _snapshot
-from trialog.pytorch._engine import Engine
-from trialog.pytorch._ranks import Group, Ranks
-from trialog.pytorch._seeding import Seeds
-from trialog.pytorch._setup import Observer, Setup
 from trialog_wire import messages
 from trialog_wire.codec import MAX_MESSAGE
 from trialog_wire.schema import WireError
@@ -34,69 +35,62 @@ from trialog_wire.workloads import Failure, Saved, Workload
 _LISTEN_SECONDS = 0.02
 _PROGRESS_SECONDS = 0.1
 _SECONDS_TO_CLEAR_SCREEN = 0.3
+_TOO_LARGE = Failure(
+    "misuse",
+    "InvalidTrial",
+    f"The metrics of one workload are over {MAX_MESSAGE >> 20} MiB. "
+    "Report less from each batch, or lower scheduling_unit.",
+)
 
 
 class _Worker:
-    def __init__(self, link: Link, device: torch.device, activity: SharedActivity) -> None:
-        self._link = link
+    """Carries out the protocol's commands on a trial's driver, and does the I/O between them."""
+
+    def __init__(
+        self, connection: Connection, device: torch.device, activity: SharedActivity
+    ) -> None:
+        self._connection = connection
         self._device = device
         self._activity = activity
-        self._built: Engine | None = None
+        self._protocol = WorkerProtocol()
+        self._built: TrialDriver | None = None
         self._ranks = Ranks()
         self._probe: Probe | None = None
         self._pid = os.getpid()
-        self._number = 0
-        self._replies: list[messages.Reply] = []
         self._write: BackgroundWrite | None = None
-        self._suspend = False
-        self._pause_from: int | None = None
-        self._traps: list[int | None] = []
-        self._anticipated = False
-        self._listen_at = 0.0
-        self._report_at = 0.0
+        self._has_buffers = False
+        self._listen_at = self._report_at = 0.0
 
     @property
-    def _engine(self) -> Engine:
+    def _driver(self) -> TrialDriver:
         assert self._built, "the first request is Start"
         return self._built
 
     def serve(self) -> NoReturn:
-        self._link.send(messages.Hello())
+        self._connection.send(messages.Hello())
         while True:
-            request = self._link.receive()
-            if not isinstance(request, messages.Request):
-                self._heed(request)
-            elif request.number > self._number:
-                self._number, self._suspend, self._traps = request.number, False, request.traps
-                self._answer(request.command)
-            else:  # The coordinator asks again when it has heard nothing for a while.
-                for reply in self._replies:
-                    self._link.send(reply)
-                if self._write and self._write.report:
-                    self._link.send(self._write.report)
+            while (command := self._protocol.command) is None:
+                self._receive()
+            self._answer(self._try(command))
 
-    def _answer(self, command: messages.Command | None) -> None:
-        self._replies, began = [], time.monotonic()
-        while command:
-            result = self._try(command)
-            command = None if self._suspend else sequel(command, result, time.monotonic() - began)
-            try:
-                self._reply(result, goes_on=command is not None)
-            except WireError:
-                message = (
-                    f"The metrics of one workload are over {MAX_MESSAGE >> 20} MiB. "
-                    "Report less from each batch, or lower scheduling_unit."
-                )
-                self._reply(Failure("misuse", "InvalidTrial", message), goes_on=False)
-                return
+    def _receive(self) -> None:
+        for again in self._protocol.receive(self._connection.receive(), time.monotonic()):
+            self._connection.send(again)
+        if self._protocol.is_hung:
+            threading.Event().wait()
 
-    def _reply(self, result: messages.Result, *, goes_on: bool) -> None:
-        reply = messages.Reply(self._number, result, len(self._replies), goes_on)
-        self._link.send(reply)
-        self._replies.append(reply)
+    def _answer(self, result: messages.Result) -> None:
+        try:
+            self._connection.send(self._protocol.answer(result, time.monotonic()))
+        except WireError:
+            self._connection.send(self._protocol.answer_instead(_TOO_LARGE))
         if self._write and isinstance(result, Saved):
-            # Only now, so that its hold on the GIL overlaps the round trip.
-            self._write.start(self._link, self._activity)
+            # The write begins after the reply, so that its hold on the GIL overlaps the round trip.
+            self._write.start(self._activity, self._report)
+
+    def _report(self, report: messages.Written | messages.WriteFailed) -> None:
+        self._protocol.remember(report)
+        self._connection.send(report)
 
     def _try(self, command: messages.Command) -> messages.Result:
         try:
@@ -117,16 +111,16 @@ class _Worker:
             case messages.Start():
                 return self._start(command)
             case messages.Execute(workload, replaying, suspend_at):
-                self._engine.moment.replaying, self._pause_from = replaying, command.pause_from
+                self._driver.progress.replaying = replaying
                 if workload.kind is Workload.Kind.RUN_STEP:
-                    self._ranks._call_vote()
-                    return self._engine.train(workload, suspend_at, self._wants_pause)
-                self._trap(None)
-                return self._engine.validate(self._tick)
+                    self._ranks.vote_at_next_batch()
+                    return self._driver.train(workload, suspend_at, self._should_suspend)
+                self._arrive(None)
+                return self._driver.validate(self._tick)
             case messages.Save():
                 return self._save(command)
-            case messages.Announce(uuid, path):
-                self._engine.announce(uuid, path)
+            case messages.RunCommitHooks(uuid, path):
+                self._driver.run_commit_hooks(uuid, path)
                 return messages.Done()
             case messages.Terminate():
                 return self._terminate()
@@ -136,29 +130,29 @@ class _Worker:
     def _start(self, start: messages.Start) -> messages.Ready | messages.Damaged:
         stored = start.checkpoint
         if stored:
-            names = {_snapshot.file_name(0), _snapshot.file_name(start.rank)}
+            names = {snapshot.file_name(0), snapshot.file_name(start.rank)}
             files = {name: sums for name, sums in stored.files.items() if name in names}
             try:
                 if damage := checkpoints.damage(Disk(), Path(stored.path), files):
                     return messages.Damaged(damage)
             except OSError as error:
                 advice = storage_advice(error.filename or stored.path, error, "read")
-                raise Reported(Failure("transient", checkpoints.REFUSED, advice)) from None
+                raise DescribedError(Failure("transient", checkpoints.REFUSED, advice)) from None
         settings = recorded(start.config)
         reproducibility = settings.reproducibility
         if start.probe:  # Or else a kernel's error is raised in some later call, or a later batch.
             os.environ.setdefault("CUDA_LAUNCH_BLOCKING", "1")
-        environment = _environment.prepare(
-            self._device, start.threads, reproducibility.deterministic
-        )
+        versions = environment.prepare(self._device, start.threads, reproducibility.deterministic)
         if (size := settings.resources.slots_per_trial) > 1:
             waiting = self._activity.waiting
-            self._ranks = Group(start.rank, size, start.rendezvous, self._device, waiting)
-            self._activity.follow_collectives(self._ranks._count_collectives)
+            self._ranks = ProcessGroupRanks(
+                start.rank, size, start.rendezvous, self._device, waiting
+            )
+            self._activity.follow_collectives(self._ranks.count_collectives)
         sys.breakpointhook = ignore_breakpoint
         if start.probe:
             self._probe = Probe(start.probe, start.rank, self._stop_for_debugger)
-        setup = Setup(
+        setup = EngineSetup(
             start.trial_id,
             settings,
             recorded(start.first_config),
@@ -171,53 +165,45 @@ class _Worker:
         )
         Seeds(reproducibility.experiment_seed, self._device).stream("import")(0)
         trial_class = load_entrypoint(settings.entrypoint, Path(start.root), Path(start.code))
-        self._built = Engine(trial_class, setup, start.replaying, stored.uuid if stored else None)
-        self._trap(None)
+        self._built = TrialDriver(
+            trial_class, setup, start.replaying, stored.uuid if stored else None
+        )
+        self._arrive(None)
         self._built.start(Path(stored.path) if stored else None)
-        return messages.Ready(self._built.shape, environment, bool(self._built.hooks.on_any_rank))
+        return messages.Ready(self._built.shape, versions, bool(self._built.hooks.on_any_rank))
 
     def _stop_for_debugger(self) -> None:
         if os.getpid() == self._pid:
-            self._link.send(messages.Debugging())
+            self._connection.send(messages.Debugging())
             time.sleep(_SECONDS_TO_CLEAR_SCREEN)
 
-    def _wants_pause(self, batch_idx: int) -> bool:
+    def _should_suspend(self, batch_idx: int) -> bool:
+        """The driver asks this before each batch of a step. All ranks get the same answer."""
         self._activity.set_batch(batch_idx)
         self._tick()
-        if self._pause_from is not None and batch_idx >= self._pause_from:
-            self._suspend = True
-        if self._traps and not self._suspend:
-            self._trap(batch_idx)
-        is_urgent = bool(self._traps) or self._pause_from is not None
-        return self._ranks._agree_to_pause(batch_idx, self._suspend, is_urgent)
+        protocol = self._protocol
+        if may_stop_here := bool(protocol.traps) or protocol.suspend_from is not None:
+            self._arrive(batch_idx)
+        return self._ranks.agree_to_suspend(batch_idx, protocol.is_suspending, may_stop_here)
 
-    def _trap(self, batch_idx: int | None) -> None:
-        if batch_idx in self._traps:
-            self._link.send(messages.Trapped(batch_idx))
-            while (message := self._link.receive()) != messages.Act("go-on"):
-                self._heed(message, batch_idx)
-
-    def _heed(self, message: messages.ToWorker, batch_idx: int | None = None) -> None:
-        match message:
-            case messages.Suspend(number):
-                self._suspend |= number == self._number
-            case messages.Act("hang"):
-                threading.Event().wait()
-            case messages.Act("raise" | "out-of-memory" as action):
-                raise Reported(injected(action, batch_idx))
+    def _arrive(self, batch_idx: int | None) -> None:
+        if trapped := self._protocol.arrive(batch_idx):
+            self._connection.send(trapped)
+            while self._protocol.is_trapped:
+                self._receive()
 
     def _tick(self) -> None:
-        """Between two batches. Quick ones pay for no more than a look at the clock."""
+        """Take messages and report progress. Between quick batches this only reads the clock."""
         now = time.monotonic()
         if now < self._listen_at:
             return
         self._listen_at = now + _LISTEN_SECONDS
-        while self._link.has_message():
-            self._heed(self._link.receive())
+        while self._connection.has_message():
+            self._receive()
         if now >= self._report_at:
             self._report_at = now + _PROGRESS_SECONDS
-            self._link.send(messages.Progress(self._engine.moment.batches))
-            self._anticipated = self._anticipated or self._engine.anticipate_snapshot()
+            self._connection.send(messages.Progress(self._driver.progress.batches))
+            self._has_buffers = self._has_buffers or self._driver.preallocate_snapshot()
 
     def _save(self, save: messages.Save) -> Saved:
         last, self._write = self._write, None
@@ -227,15 +213,15 @@ class _Worker:
             assert last, "only a write that has begun is tried again"
             snapshot, seconds = last.snapshot, last.copy_seconds
         else:
-            self._engine.moment.replaying, began = save.replaying, time.monotonic()
-            snapshot, seconds = self._engine.snapshot(), time.monotonic() - began
+            self._driver.progress.replaying, began = save.replaying, time.monotonic()
+            snapshot, seconds = self._driver.snapshot(), time.monotonic() - began
         self._write = BackgroundWrite(save, snapshot, self._ranks.rank, seconds)
-        return Saved(save.uuid, self._engine.moment.stop_requested)
+        return Saved(save.uuid, self._driver.progress.stop_requested)
 
     def _terminate(self) -> messages.Done:
         try:
             if self._built:
-                self._built.hooks.run("on_trial_shutdown", self._built.moment.batches)
+                self._built.hooks.run("on_trial_shutdown", self._built.progress.batches)
         finally:
             lifetime.wind_down()
         return messages.Done()
@@ -249,7 +235,7 @@ def _redirect_output(path: str) -> None:
     sys.stdout = sys.stderr = os.fdopen(1, "w", 1, "utf-8", "backslashreplace", closefd=False)
 
 
-def _claim(device: str) -> torch.device:
+def _claim_device(device: str) -> torch.device:
     """Hide every GPU but this worker's own. CUDA reads the variable at its first call."""
     kind, _, index = device.partition(":")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -261,7 +247,7 @@ def _claim(device: str) -> torch.device:
 
 def serve(request: messages.Fork, activity: SharedActivity) -> NoReturn:
     _redirect_output(request.output)
-    link = Link(request)
-    logging.getLogger("trialog").addHandler(Notices(link))
+    connection = Connection(request)
+    logging.getLogger("trialog").addHandler(NoticeHandler(connection))
     logging.getLogger("trialog").propagate = False
-    _Worker(link, _claim(request.device), activity).serve()
+    _Worker(connection, _claim_device(request.device), activity).serve()

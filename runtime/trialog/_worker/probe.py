@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 
-from trialog._failures import Reported, is_ours, listed
-from trialog.pytorch._nans import NanHunt
-from trialog.pytorch._setup import Observer
+from trialog._engine.nans import NanDetector
+from trialog._engine.setup import Observer
+from trialog._failures import DescribedError, is_ours, listed
 from trialog_wire import messages
 from trialog_wire.codec import pack
 
@@ -56,7 +56,7 @@ class Probe(Observer):
         self._rank = rank
         self._on_stop = on_stop
         self._debugs = orders.debug and rank == orders.rank
-        self._hunt: NanHunt | None = None
+        self._hunt: NanDetector | None = None
         self._lock = os.open(Path(orders.notes, "debugger"), os.O_RDWR | os.O_CREAT, 0o600)
         self.loads_in_process = orders.debug or bool(orders.stack)
         # With no exception to open, stop on the way into a function of the logged stack.
@@ -80,7 +80,7 @@ class Probe(Observer):
 
         def observed(batch: Any, epoch_idx: int, batch_idx: int) -> Any:
             if orders.hunt_from is not None and batch_idx >= orders.hunt_from:
-                self._hunt = self._hunt or NanHunt(models)
+                self._hunt = self._hunt or NanDetector(models)
                 self._hunt.begin(batch_idx)
             if batch_idx == orders.batch_idx:
                 self._lie_in_wait()
@@ -95,9 +95,9 @@ class Probe(Observer):
 
     def examine(self, error: BaseException) -> None:
         """Open the debugger where an error was raised."""
-        while isinstance(error, Reported) and error.__cause__:
+        while isinstance(error, DescribedError) and error.__cause__:
             error = error.__cause__
-        if self._debugs and not isinstance(error, Reported | bdb.BdbQuit):
+        if self._debugs and not isinstance(error, DescribedError | bdb.BdbQuit):
             debugger = self._attach()
             print(repr(error))
             debugger.reset()

@@ -24,7 +24,16 @@ from trialog._worker import lifetime, loop
 from trialog._worker.activity import SharedActivity
 from trialog._worker.warming import warm_up
 from trialog_wire.codec import FROM_SERVER, TO_SERVER, pack
-from trialog_wire.messages import Exited, Fork, Forked, FromServer, Kill, Serving, Sweep, ToServer
+from trialog_wire.messages import (
+    Exited,
+    Fork,
+    Forked,
+    FromServer,
+    Kill,
+    RemoveOnExit,
+    Serving,
+    ToServer,
+)
 from trialog_wire.version import VERSION
 
 # torch would import these in each worker, when it first builds an optimizer or seeds.
@@ -101,7 +110,7 @@ class _Server:
                 self._employ(request)
             case Kill():
                 self._kill(request)
-            case Sweep(folder):
+            case RemoveOnExit(folder):
                 self.leftovers.append(folder)
 
     def _employ(self, request: Fork) -> None:

@@ -4,8 +4,8 @@ import io
 
 import torch
 
-from trialog._core.parsing import parse, recorded, unparse
-from trialog.pytorch._seeding import Seeds
+from trialog._core.config.parsing import parse, recorded, unparse
+from trialog._engine.seeding import Seeds
 
 
 def warm_up() -> None:

@@ -4,13 +4,13 @@ import contextlib
 import errno
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
+from trialog._engine.state import snapshot
 from trialog._failures import describe
 from trialog._store import checkpoints
 from trialog._worker.activity import SharedActivity
-from trialog._worker.link import Link
-from trialog.pytorch import _snapshot
 from trialog_wire import messages
 
 Report = messages.Written | messages.WriteFailed
@@ -20,22 +20,23 @@ class BackgroundWrite:
     """One try at one rank's file of a checkpoint, on a thread of its own."""
 
     def __init__(
-        self, save: messages.Save, snapshot: _snapshot.Snapshot, rank: int, copy_seconds: float
+        self, save: messages.Save, snapshot: snapshot.Snapshot, rank: int, copy_seconds: float
     ) -> None:
         self.snapshot = snapshot
         self.copy_seconds = copy_seconds
-        self.report: Report | None = None
         self._save = save
         self._rank = rank
         self._file: checkpoints.HashingWriter | None = None
         self._given_up = False
 
-    def start(self, link: Link, activity: SharedActivity) -> None:
+    def start(self, activity: SharedActivity, send: Callable[[Report], None]) -> None:
+        """Begin the write. Its thread sends the report, unless the write was given up by then."""
+
         def run() -> None:
-            self.report = self._write()
+            report = self._write()
             if not self._given_up:
                 activity.set_writing(False)
-                link.send(self.report)
+                send(report)
 
         activity.set_writing(True)
         threading.Thread(target=run, daemon=True).start()
@@ -48,10 +49,10 @@ class BackgroundWrite:
 
     def _write(self) -> Report:
         save, began = self._save, time.monotonic()
-        path = Path(save.path) / _snapshot.file_name(self._rank)
+        path = Path(save.path) / snapshot.file_name(self._rank)
         try:
             files = {path.name: checkpoints.write_file(path, self._fill)}
-            digest = "" if self._rank else _snapshot.digest(self.snapshot.state)
+            digest = "" if self._rank else snapshot.digest(self.snapshot.state)
         except OSError as error:
             failure = checkpoints.write_failure(path, error)
         except Exception as error:

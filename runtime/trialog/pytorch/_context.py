@@ -4,25 +4,22 @@ import copy
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 
 import torch
-from attrs import Factory, frozen
+from attrs import frozen
 
-from trialog._core import lengths
-from trialog._core.lengths import global_batch_size
-from trialog._core.parsing import unparse
-from trialog._core.settings import Length
+from trialog._core.config import lengths
+from trialog._core.config.parsing import unparse
+from trialog._core.config.settings import Length
 from trialog._errors import InvalidTrial
-from trialog.pytorch._agreement import CheckedRanks
 from trialog.pytorch._batches import to_device
-from trialog.pytorch._modes import LastingModes, ModesByStep
-from trialog.pytorch._optimization import ClipGrads, Optimization
-from trialog.pytorch._ranks import Ranks
-from trialog.pytorch._reducers import Collector, MetricReducer, Reducers
+from trialog.pytorch._distributed import DistributedContext
+from trialog.pytorch._reducers import Collector, MetricReducer
 from trialog.pytorch._schedulers import LRScheduler
-from trialog.pytorch._setup import Choices, Moment, Setup
-from trialog.pytorch._tensorboard import open_writer
+
+if TYPE_CHECKING:
+    from trialog._engine.trial.parts import TrialParts
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Optimizer = TypeVar("Optimizer", bound=torch.optim.Optimizer)
@@ -33,37 +30,10 @@ _ONE_UPDATE = Length(1, "updates")
 
 
 @frozen
-class Parts:
-    """What a trial registers through its context, for the engine to drive."""
-
-    setup: Setup
-    moment: Moment
-    optimization: Optimization
-    reducers: Reducers
-    modes: ModesByStep
-    distributed: CheckedRanks
-    choices: Choices = Factory(Choices)
-    writers: list[Any] = Factory(list)
-
-    @classmethod
-    def of(cls, setup: Setup, replaying: bool) -> Self:
-        optimization = Optimization(setup.settings.optimizations, setup.ranks, setup.device)
-        moment = Moment(setup.initial_batch, replaying)
-        modes = (LastingModes if setup.scheme.keeps_modes else ModesByStep)(optimization.models)
-        reducers = Reducers(setup.ranks, setup.scheme)
-        return cls(setup, moment, optimization, reducers, modes, CheckedRanks(setup.ranks))
-
-    def flush(self) -> None:
-        """A workload that the log holds is never reported again, so its reports must be out."""
-        for writer in self.writers:
-            writer.flush()
-
-
-@frozen
 class Experimental:
     """`context.experimental`. Call these in the trial's `__init__`."""
 
-    _parts: Parts
+    _parts: "TrialParts"
 
     def use_amp(self) -> None:
         """Run each wrapped model's forward in fp16, and scale the loss."""
@@ -71,27 +41,28 @@ class Experimental:
         optimization.precision.use_amp(bool(optimization.models))
 
     def disable_auto_to_device(self) -> None:
-        self._parts.choices.to_device = False
+        self._parts.data_options.to_device = False
 
     def disable_dataset_reproducibility_checks(self) -> None:
         """Leave the sharding of data to the trial."""
-        self._parts.choices.shard = False
+        self._parts.data_options.shard = False
 
 
 class PyTorchTrialContext:
     """Registers what trialog must save, and tells a trial its settings and where it is."""
 
-    def __init__(self, parts: Parts, measure_loader: Callable[[], int]) -> None:
+    def __init__(self, parts: "TrialParts", measure_loader: Callable[[], int]) -> None:
         self._parts = parts
         self._setup = parts.setup
-        self._moment = parts.moment
+        self._progress = parts.progress
         self._optimization = parts.optimization
+        self._distributed = DistributedContext(parts.calls)
         self._measure_loader = measure_loader
         self._config = copy.deepcopy(unparse(parts.setup.settings))
 
     @property
-    def distributed(self) -> Ranks:
-        return self._parts.distributed
+    def distributed(self) -> DistributedContext:
+        return self._distributed
 
     @property
     def experimental(self) -> Experimental:
@@ -184,7 +155,7 @@ class PyTorchTrialContext:
     def step_optimizer(
         self,
         optimizer: torch.optim.Optimizer,
-        clip_grads: ClipGrads | None = None,
+        clip_grads: Callable[[list[torch.Tensor]], object] | None = None,
         auto_zero_grads: bool = True,
         scaler: Any = None,
     ) -> bool:
@@ -218,7 +189,7 @@ class PyTorchTrialContext:
 
     def get_global_batch_size(self) -> int:
         settings = self._setup.settings
-        size = global_batch_size(settings)
+        size = lengths.global_batch_size(settings)
         if size != (asked := settings.hyperparameters["global_batch_size"]):
             warnings.warn(
                 f"global_batch_size {asked} is rounded down to {size}, to divide among the slots.",
@@ -261,11 +232,9 @@ class PyTorchTrialContext:
 
     def get_tensorboard_writer(self) -> Any:
         """A `SummaryWriter` into the output folder. It drops what is written while replaying."""
-        if not self._parts.writers:
-            rank = self.distributed.rank
-            folder = self.get_output_dir() / "tensorboard" / (f"rank-{rank}" if rank else "")
-            self._parts.writers.append(open_writer(folder, self._moment))
-        return self._parts.writers[0]
+        rank = self.distributed.rank
+        folder = self.get_output_dir() / "tensorboard" / (f"rank-{rank}" if rank else "")
+        return self._parts.tensorboard_writer(folder)
 
     def configure_apex_amp(self, *_: object, **__: object) -> NoReturn:
         raise InvalidTrial("trialog has no Apex. Set optimizations.precision to fp16 or bf16.")
@@ -275,12 +244,12 @@ class PyTorchTrialContext:
 
     def is_replaying(self) -> bool:
         """Whether this work was done before, or is a rehearsal, so should not be reported."""
-        return self._moment.replaying
+        return self._progress.replaying
 
     def current_train_batch(self) -> int:
-        if self._moment.batch_idx is None:
+        if self._progress.batch_idx is None:
             raise InvalidTrial("No batch has begun yet. Ask this in train_batch or after it.")
-        return self._moment.batch_idx
+        return self._progress.batch_idx
 
     def current_train_epoch(self) -> int:
         return self._epoch_of(self.current_train_batch())
@@ -298,11 +267,11 @@ class PyTorchTrialContext:
                 f"set_stop_requested takes a bool, not {type(stop_requested).__name__}. "
                 "Wrap the value in bool()."
             )
-        self._moment.stop_requested = stop_requested
+        self._progress.stop_requested = stop_requested
 
     def get_stop_requested(self) -> bool:
-        return self._moment.stop_requested
+        return self._progress.stop_requested
 
     def _epoch_of(self, batch_idx: int) -> int:
-        assert self._moment.epochs, "the loader is measured before any batch begins"
-        return self._moment.epochs.containing(batch_idx)
+        assert self._progress.epochs, "the loader is measured before any batch begins"
+        return self._progress.epochs.containing(batch_idx)

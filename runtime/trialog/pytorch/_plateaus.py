@@ -1,19 +1,18 @@
 """Ready callbacks that act when a validation metric has stopped improving."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from attrs import asdict, define
 
 from trialog._errors import InvalidTrial
-from trialog.pytorch._agreement import require_alike
-from trialog.pytorch._callbacks import PyTorchCallback, chosen_optimizers, described, require_number
-from trialog.pytorch._context import Parts
-from trialog.pytorch._setup import Setup
+from trialog.pytorch._built_in import Attachment, BuiltInCallback, chosen_optimizers, require_number
 from trialog_wire.values import plain
+
+if TYPE_CHECKING:
+    from trialog._engine.trial.parts import TrialParts
 
 
 @define
@@ -26,9 +25,8 @@ class _Record:
     cooldown: int = 0
 
 
-class _Watcher(PyTorchCallback):
+class _Watcher(BuiltInCallback):
     _record: _Record
-    _on_all_ranks = True
 
     def __init__(
         self, patience: int, min_delta: float, metric: str | None, smaller_is_better: bool | None
@@ -49,7 +47,7 @@ class _Watcher(PyTorchCallback):
         if watched == (self._record.metric, self._record.smaller_is_better):
             self._record = _Record(**state_dict)
 
-    def _attach(self, parts: Parts, prefixes: Sequence[str]) -> None:
+    def __trialog_attach__(self, parts: "TrialParts", prefixes: Sequence[str]) -> Attachment:
         searcher, who = parts.setup.settings.searcher, type(self).__name__
         metric = searcher.metric if self._metric is None else self._metric
         if not metric or not isinstance(metric, str):
@@ -69,6 +67,8 @@ class _Watcher(PyTorchCallback):
             alike = metric.rpartition("/")[2] == (searcher.metric or "").rpartition("/")[2]
             smaller = searcher.smaller_is_better or not alike
         self._parts, self._record = parts, _Record(metric, bool(smaller))
+        self._attachment = Attachment("EarlyStopping", metric)
+        return self._attachment
 
     def _improves(self, metrics: dict[str, Any]) -> bool:
         record, who = self._record, type(self).__name__
@@ -78,9 +78,9 @@ class _Watcher(PyTorchCallback):
                 "Name one of those in metric=."
             )
         value = plain(metrics[record.metric], record.metric)
-        if self._on_all_ranks:
+        if self._attachment.follows_rank_0:
             # An earlier callback may have edited the metrics, and differently on each rank.
-            value = self._parts.distributed.broadcast(value)
+            value = self._parts.calls.broadcast(value)
         if not isinstance(value, int | float | None):
             raise InvalidTrial(
                 f"{who} follows {record.metric}, which is {value!r:.60}. Make it a single number."
@@ -116,7 +116,7 @@ class EarlyStopping(_Watcher):
         if not self._improves(metrics):
             record.waited += 1
             if record.waited >= self._patience and record.validations > 1:
-                self._parts.moment.stop_requested = True
+                self._parts.progress.stop_requested = True
                 record.waited = 0  # A fork from here gets its patience anew.
 
 
@@ -156,64 +156,19 @@ class ReduceLROnPlateau(_Watcher):
                 self._cut()
                 record.waited, record.cooldown = 0, int(self._cooldown)
 
-    def _attach(self, parts: Parts, prefixes: Sequence[str]) -> None:
-        super()._attach(parts, prefixes)
+    def __trialog_attach__(self, parts: "TrialParts", prefixes: Sequence[str]) -> Attachment:
+        super().__trialog_attach__(parts, prefixes)
         self._optimizers = chosen_optimizers(self, parts, self._optimizer)
-
-    def _rate_changes(self) -> str:
-        return described(
-            "ReduceLROnPlateau",
-            self._parts,
-            self._optimizers,
-            factor=self._factor,
-            patience=self._patience,
-            min_delta=self._min_delta,
-            cooldown=self._cooldown,
-            min_lr=self._min_lr,
-            metric=self._record.metric,
-            smaller_is_better=self._record.smaller_is_better,
-        )
+        names = "factor", "patience", "min_delta", "cooldown", "min_lr"
+        options = {name: getattr(self, f"_{name}") for name in names}
+        metric, smaller = self._record.metric, self._record.smaller_is_better
+        options.update(metric=metric, smaller_is_better=smaller, optimizers=list(self._optimizers))
+        self._attachment = Attachment("ReduceLROnPlateau", metric, options)
+        return self._attachment
 
     def _cut(self) -> None:
-        for group in (group for each in self._optimizers for group in each.param_groups):
+        for group in (group for each in self._optimizers.values() for group in each.param_groups):
             if (rate := float(group["lr"])) > self._min_lr:
                 lower = float(max(rate * self._factor, self._min_lr))
                 is_tensor = torch.is_tensor(group["lr"])
                 group["lr"] = group["lr"].fill_(lower) if is_tensor else lower
-
-
-def pair_watchers(callbacks: Iterable[PyTorchCallback], setup: Setup) -> None:
-    """Find the watchers that every rank has. Those follow rank 0's value, and the rest their own.
-
-    One rank is enough to stop a trial, so `EarlyStopping` may be on any of them.
-    """
-    watchers = [each for each in callbacks if isinstance(each, _Watcher)]
-    kinds = [
-        f"{'ReduceLROnPlateau' if isinstance(each, ReduceLROnPlateau) else 'EarlyStopping'} "
-        f"of {each._record.metric}"
-        for each in watchers
-    ]
-    by_rank = setup.ranks.allgather(kinds)
-    if not setup.scheme.refuses_unlike_ranks and len(set(map(len, by_rank))) == 1:
-        return  # An older trial pairs them by their order alone.
-    unpaired = Counter({kind: min(theirs.count(kind) for theirs in by_rank) for kind in kinds})
-    for watcher, kind in zip(watchers, kinds, strict=True):
-        watcher._on_all_ranks = unpaired[kind] > 0
-        unpaired[kind] -= 1
-    require_alike(
-        [sorted(kind for kind in theirs if kind.startswith("Reduce")) for theirs in by_rank],
-        "callbacks that change the learning rate",
-        "Their weights would drift apart, so build the same ones on every rank.",
-        refuse=True,
-    )
-    # Values are paired by their order, so in another order a watcher would get the wrong metric.
-    orders = setup.ranks.allgather([each._record.metric for each in watchers if each._on_all_ranks])
-    if orders.count(orders[0]) < len(orders):
-        for watcher in watchers:
-            watcher._on_all_ranks = isinstance(watcher, ReduceLROnPlateau)
-        require_alike(
-            [[kind for kind in theirs if kind.startswith("Reduce")] for theirs in by_rank],
-            "callbacks that change the learning rate",
-            "Return them in the same order on every rank.",
-            refuse=True,
-        )

@@ -42,12 +42,3 @@ class LRScheduler:
 
     def get_last_lr(self) -> list[float]:
         return list(self.scheduler.get_last_lr())
-
-
-def step_all(schedulers: list[LRScheduler], mode: LRScheduler.StepMode, elapsed: range) -> None:
-    """`elapsed` has the indices of the epochs, batches or updates that have gone by."""
-    for each in schedulers:
-        if each.step_mode is mode:
-            for index in elapsed:
-                if (index + 1) % each.frequency == 0:
-                    each.scheduler.step()

@@ -61,5 +61,6 @@ class PyTorchTrial(abc.ABC):
         """Take back what `state_dict` gave."""
 
 
-def overrides(instance: object, base: type, method: str) -> bool:
-    return getattr(type(instance), method) is not getattr(base, method)
+def defines(trial: PyTorchTrial, method: str) -> bool:
+    """Whether a trial's class overrides one of the optional methods."""
+    return getattr(type(trial), method) is not getattr(PyTorchTrial, method)

@@ -1,17 +1,19 @@
 """A ready callback that eases the learning rate in."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from trialog._core.config.lengths import FixedEpochs
 from trialog._errors import InvalidTrial
-from trialog.pytorch._callbacks import PyTorchCallback, chosen_optimizers, described, require_number
-from trialog.pytorch._context import Parts
-from trialog.pytorch._streaming import Passes
+from trialog.pytorch._built_in import Attachment, BuiltInCallback, chosen_optimizers, require_number
+
+if TYPE_CHECKING:
+    from trialog._engine.trial.parts import TrialParts
 
 
-class LearningRateWarmup(PyTorchCallback):
+class LearningRateWarmup(BuiltInCallback):
     """Scales the learning rates by a factor that climbs from `start` to 1 in a straight line.
 
     `start` is by default one over the number of ranks. The factor follows from the trial's
@@ -45,30 +47,28 @@ class LearningRateWarmup(PyTorchCallback):
         start = 1 / self._parts.setup.ranks.size if self._start is None else self._start
         return start + (1 - start) * done / length if done < length else 1.0
 
-    def _attach(self, parts: Parts, prefixes: Sequence[str]) -> None:
-        if self._epochs and isinstance(parts.moment.epochs, Passes):
+    def __trialog_attach__(self, parts: "TrialParts", prefixes: Sequence[str]) -> Attachment:
+        if self._epochs and not isinstance(parts.progress.epochs, FixedEpochs):
             raise InvalidTrial(
                 "LearningRateWarmup counts epochs, but the training data has no length. "
                 "Give it updates instead, or set records_per_epoch."
             )
         self._parts = parts
-        self._optimizers = chosen_optimizers(self, parts, self._optimizer)
-        for optimizer in self._optimizers:
+        optimizers = chosen_optimizers(self, parts, self._optimizer)
+        for optimizer in optimizers.values():
             optimizer.register_step_pre_hook(self._lower)
             optimizer.register_step_post_hook(self._put_back)
-
-    def _rate_changes(self) -> str:
         options = {"epochs": self._epochs, "updates": self._updates, "start": self._start}
-        return described("LearningRateWarmup", self._parts, self._optimizers, **options)
+        return Attachment("LearningRateWarmup", None, {**options, "optimizers": list(optimizers)})
 
     def _progress(self) -> tuple[float, float]:
-        moment = self._parts.moment
+        progress = self._parts.progress
         if not self._epochs:
             return self._parts.optimization.window.updates + 1, self._updates or 0
-        assert moment.epochs, "the loader is measured before callbacks are attached"
-        batch_idx = moment.batch_idx or 0
-        epoch = moment.epochs.containing(batch_idx)
-        first, following = moment.epochs.start(epoch), moment.epochs.start(epoch + 1)
+        assert progress.epochs, "the loader is measured before callbacks are attached"
+        batch_idx = progress.batch_idx or 0
+        epoch = progress.epochs.containing(batch_idx)
+        first, following = progress.epochs.start(epoch), progress.epochs.start(epoch + 1)
         return epoch + (batch_idx - first + 1) / (following - first), self._epochs
 
     def _lower(self, optimizer: torch.optim.Optimizer, *_: object) -> None:

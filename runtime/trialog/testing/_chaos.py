@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import logging
 import os
 import shlex
 import shutil
@@ -13,20 +12,21 @@ from pathlib import Path
 from attrs import frozen
 
 from trialog._blocking import block_on
-from trialog._coordinator.incarnation import Manner
-from trialog._coordinator.runtime import Runtime, open_runtime
-from trialog._coordinator.trial import Trial
+from trialog._coordinator.runtime import Coordinator, open_coordinator
+from trialog._coordinator.trial.controller import TrialController
+from trialog._coordinator.trial.mode import RunMode
+from trialog._core.config.lengths import epochs
 from trialog._core.faults import Fault, FaultPlan
-from trialog._core.lengths import epochs
-from trialog._core.placement import SlotSpec, Sole
+from trialog._core.slots import SingleTrialSlots, SlotSpec
 from trialog._errors import ConfigError, StorageError, TrialFailed
 from trialog._inspect.difference import first_difference
-from trialog._inspect.history import History, read
+from trialog._inspect.history import History, read, trial_folder
 from trialog._store.config import Config, ConfigLike, as_config
-from trialog._store.opening import Opening
+from trialog._store.opening import OpenOptions
+from trialog.testing._quiet import without_warnings
 from trialog_wire.events import Diverged
 
-Watcher = Callable[[str, Trial], None]
+Watcher = Callable[[str, TrialController], None]
 """Is told of each trial as it is opened, and what it is run for."""
 
 _NEVER_REPEATS = (
@@ -56,8 +56,8 @@ class Finding:
         return f"{under}{self.what}\n{cause}\nRepeat it with: {repeat}"
 
 
-class Chaos:
-    def __init__(self, runtime: Runtime, config: Config, scratch: Path, watch: Watcher) -> None:
+class ChaosRunner:
+    def __init__(self, runtime: Coordinator, config: Config, scratch: Path, watch: Watcher) -> None:
         self._runtime = runtime
         self._config = config
         self._calm = scratch / "calm"
@@ -74,7 +74,7 @@ class Chaos:
 
     def plans(self, seed: int, runs: int) -> Iterator[FaultPlan]:
         """Each restores in mid-epoch, the first late enough for state to have built up."""
-        state = read(self._calm)._folder.read_state()
+        state = trial_folder(self._calm).read_state()
         batches = max(state.steps_completed, 1)
         layout = epochs(state.settings, state.shape.loader_length if state.shape else 1)
         for run in range(runs):
@@ -98,14 +98,15 @@ class Chaos:
 
     def unfired(self, plan: FaultPlan) -> list[Fault]:
         """The faults that the latest run ended too soon for."""
-        fired = read(self._shaken)._folder.read_state().faults
+        fired = trial_folder(self._shaken).read_state().faults
         return [fault for fault in plan if fired.get(fault.name, 0) < fault.times]
 
     async def _attempt(self, plan: FaultPlan, label: str) -> Finding | None:
         shutil.rmtree(self._shaken, ignore_errors=True)
         failure = None
         try:
-            with _without_warnings():
+            # The warnings would tell of damage that was done on purpose.
+            with without_warnings(lambda _: True):
                 await self._run(self._shaken, plan, label)
         except TrialFailed as error:
             failed_at = error.failure.batch_idx if error.failure else None
@@ -130,10 +131,12 @@ class Chaos:
 
     async def _run(self, folder: Path, plan: FaultPlan, label: str) -> None:
         fires = sum(fault.times for fault in plan)
-        opening = Opening(self._config, {"max_restarts": self._config.max_restarts + fires})
+        opening = OpenOptions(self._config, {"max_restarts": self._config.max_restarts + fires})
         for tries in itertools.count():
             try:
-                async with self._runtime._open(folder, opening, Manner(True, faults=plan)) as trial:
+                async with self._runtime.open(
+                    folder, opening, RunMode(rehearsal=True, faults=plan)
+                ) as trial:
                     self._watch(label, trial)
                     if (await trial.run()).status != "preempted":
                         return
@@ -143,10 +146,10 @@ class Chaos:
 
 
 @contextlib.asynccontextmanager
-async def open_chaos(config: Config, slots: SlotSpec, watch: Watcher) -> AsyncIterator[Chaos]:
+async def open_chaos(config: Config, slots: SlotSpec, watch: Watcher) -> AsyncIterator[ChaosRunner]:
     with tempfile.TemporaryDirectory(prefix="trialog-chaos-") as scratch:
-        async with open_runtime(slots) as runtime:
-            yield Chaos(runtime, config, Path(scratch), watch)
+        async with open_coordinator(slots) as runtime:
+            yield ChaosRunner(runtime, config, Path(scratch), watch)
 
 
 def assert_resumable(config: ConfigLike, runs: int = 5, seed: int = 0) -> None:
@@ -157,7 +160,7 @@ def assert_resumable(config: ConfigLike, runs: int = 5, seed: int = 0) -> None:
     checked = as_config(config)
 
     async def search() -> Finding | None:
-        async with open_chaos(checked, Sole(), lambda *_: None) as chaos:
+        async with open_chaos(checked, SingleTrialSlots(), lambda *_: None) as chaos:
             await chaos.run_in_peace()
             return await first_finding(chaos, chaos.plans(seed, runs))
 
@@ -166,22 +169,8 @@ def assert_resumable(config: ConfigLike, runs: int = 5, seed: int = 0) -> None:
         raise AssertionError(finding.explain(shlex.join(["trialog", "chaos", file])))
 
 
-async def first_finding(chaos: Chaos, plans: Iterable[FaultPlan]) -> Finding | None:
+async def first_finding(chaos: ChaosRunner, plans: Iterable[FaultPlan]) -> Finding | None:
     for plan in plans:
         if finding := await chaos.examine(plan, "under faults"):
             return finding
     return None
-
-
-@contextlib.contextmanager
-def _without_warnings() -> Iterator[None]:
-    """They would tell of damage that was done on purpose."""
-
-    def passes(record: logging.LogRecord) -> bool:
-        return False
-
-    logging.getLogger("trialog").addFilter(passes)
-    try:
-        yield
-    finally:
-        logging.getLogger("trialog").removeFilter(passes)

@@ -8,7 +8,7 @@ from typing import Any
 
 import trio
 
-from trialog._coordinator.bell import Bell
+from trialog._coordinator.notifier import Notifier
 
 
 class VirtualClock(trio.abc.Clock):
@@ -45,5 +45,5 @@ class VirtualClock(trio.abc.Clock):
         if seconds <= 0:
             await trio.lowlevel.checkpoint()
         else:
-            self.at(self._now + seconds, (bell := Bell()).ring)
-            await bell.wait()
+            self.at(self._now + seconds, (notifier := Notifier()).notify)
+            await notifier.wait()

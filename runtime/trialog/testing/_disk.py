@@ -21,15 +21,15 @@ class _Data:
     before_cut: bytes | None = None
     """What was synced before a truncation that is not."""
 
-    def surviving(self, chance: random.Random | None) -> "_Data":
-        if chance is None:
+    def surviving(self, rng: random.Random | None) -> "_Data":
+        if rng is None:
             return _Data(self.now.copy(), self.synced, self.before_cut)
-        if self.before_cut is not None and chance.random() < 0.5:
+        if self.before_cut is not None and rng.random() < 0.5:
             return _Data(bytearray(self.before_cut), len(self.before_cut))
         size = len(self.now)
-        kept = self.now[: chance.choice((self.synced, size, chance.randint(self.synced, size)))]
+        kept = self.now[: rng.choice((self.synced, size, rng.randint(self.synced, size)))]
         for sector in range(self.synced - self.synced % _SECTOR, len(kept), _SECTOR):
-            if chance.random() < 0.2:
+            if rng.random() < 0.2:
                 start, end = max(sector, self.synced), min(sector + _SECTOR, len(kept))
                 kept[start:end] = bytes(end - start)
         return _Data(kept, len(kept))

@@ -6,17 +6,18 @@ import math
 import os
 import random
 import threading
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar, get_args
 
 import trio
 from attrs import Factory, define, evolve, frozen
 
-from trialog._coordinator.incarnation import Manner
-from trialog._coordinator.runtime import Runtime, services
-from trialog._coordinator.trial import Trial
-from trialog._coordinator.world import World
+from trialog._coordinator.platform import Platform
+from trialog._coordinator.runtime import Coordinator
+from trialog._coordinator.tasks import background_tasks
+from trialog._coordinator.trial.controller import TrialController
+from trialog._coordinator.trial.mode import RunMode
 from trialog._core.faults import POINTS, FaultPlan, Faults, as_plan
 from trialog._core.schedule import resolve
 from trialog._core.state import State
@@ -26,12 +27,14 @@ from trialog._store.code import Code, CodeScanner
 from trialog._store.config import StrPath
 from trialog._store.folder import Folder
 from trialog._store.log import LogWriter
-from trialog._store.opening import Opener, Opening
+from trialog._store.opening import OpenOptions, TrialOpener
+from trialog._trio import Runtime
 from trialog.testing._clock import VirtualClock
 from trialog.testing._determinism import seeded_task_order
 from trialog.testing._disk import MemoryDisk
-from trialog.testing._network import Network, latency
-from trialog.testing._worker import Curve, Model
+from trialog.testing._launcher import SimulatedLauncher, latency
+from trialog.testing._quiet import without_warnings
+from trialog.testing._worker import Curve, SimulatedModel
 
 T = TypeVar("T")
 
@@ -87,24 +90,24 @@ def simulate(
         raise ConfigError(f"slots is {slots!r:.60}. In a simulation, give a count.")
     if type(batch_seconds) not in (int, float) or not 0 <= batch_seconds < math.inf:
         raise ConfigError(f"batch_seconds is {batch_seconds!r:.60}. Give 0 or more seconds.")
-    model = Model(curve or (lambda _, batches: 1 / (1 + batches)), batch_seconds)
-    universe = Universe(random.Random(seed), slots, model)
+    model = SimulatedModel(curve or (lambda _, batches: 1 / (1 + batches)), batch_seconds)
+    machine = SimulatedMachine(random.Random(seed), slots, model)
     if faults == "random":
-        universe.draw_faults()
+        machine.draw_faults()
     elif isinstance(faults, Mapping):
-        universe.plans = {Path(key).resolve(): as_plan(each) for key, each in faults.items()}
+        machine.plans = {Path(key).resolve(): as_plan(each) for key, each in faults.items()}
     else:
-        universe.plan = as_plan(faults)
-    return universe.run(scheduler)
+        machine.plan = as_plan(faults)
+    return machine.run(scheduler)
 
 
 @define
-class Universe:
+class SimulatedMachine:
     """What outlasts a coordinator."""
 
-    chance: random.Random
+    rng: random.Random
     slots: int
-    model: Model
+    model: SimulatedModel
     disk: MemoryDisk = Factory(MemoryDisk)
     elapsed: float = 0.0
     plan: FaultPlan | None = Factory(FaultPlan)
@@ -118,16 +121,16 @@ class Universe:
 
     def draw_faults(self) -> None:
         self.plan, change = None, 0
-        for number in range(self.chance.randint(1, 4)):
-            change += int(2 ** self.chance.uniform(3, 8 + 2 * number))
-            self.outages[change] = self.chance.choice(_OUTAGES)
+        for number in range(self.rng.randint(1, 4)):
+            change += int(2 ** self.rng.uniform(3, 8 + 2 * number))
+            self.outages[change] = self.rng.choice(_OUTAGES)
 
     def run(self, scheduler: Scheduler[T]) -> Simulation[T]:
         starts, results = 0, list[T]()
-        with seeded_task_order(self.chance):
+        with seeded_task_order(self.rng):
             while not results:
-                life = _Life(self)
-                with _hushed(lambda life=life: life.is_over or self.plan is None):  # type: ignore[misc]
+                life = _CoordinatorRun(self)
+                with without_warnings(life.is_noise):
                     results = trio.run(life.live, scheduler, clock=life.clock)
                 starts += 1
         self.disk.stats_until_failure = None
@@ -141,73 +144,79 @@ class Universe:
             spared += _END_THE_COORDINATOR * (len(self.plans) >= _TRIALS_THAT_END_IT)
             spared += ["hang"] * (not state.settings.recovery.hang_timeout)
             self.plans[folder] = FaultPlan.random(
-                self.chance.getrandbits(32),
+                self.rng.getrandbits(32),
                 resolve(state, state.settings.searcher.max_length) or 100,
                 actions=[action for action in POINTS if action not in spared],
             )
         return self.plans.get(folder, self.plan) or FaultPlan()
 
 
-class _Life(CodeScanner):
+class _CoordinatorRun(CodeScanner):
     """One coordinator process. Once it has crashed, it winds down on a disk that nobody keeps."""
 
-    def __init__(self, universe: Universe) -> None:
-        self._universe = universe
-        self._disk = universe.disk
+    def __init__(self, machine: SimulatedMachine) -> None:
+        self._machine = machine
+        self._disk = machine.disk
         self._disk.before_change = self._before_change
         self._scheduling = trio.CancelScope(deadline=_FOREVER)
-        self._network: Network | None = None
-        self._preempted = False
-        self.clock = VirtualClock(universe.elapsed)
+        self._network: SimulatedLauncher | None = None
+        self._preempted, self._thread = False, threading.get_ident()
+        self.clock = VirtualClock(machine.elapsed)
         self.is_over = False
 
     async def live(self, scheduler: Scheduler[T]) -> list[T]:
         """Return the scheduler's result, or none if it must start again."""
-        universe, results = self._universe, []
+        machine, results = self._machine, []
         try:
-            async with services() as nursery:
-                self._network = Network(
-                    nursery, universe.model, self._disk, self.clock, universe.chance
+            async with background_tasks() as nursery:
+                self._network = SimulatedLauncher(
+                    nursery, machine.model, self._disk, self.clock, machine.rng
                 )
-                world = World(
+                platform = Platform(
                     self._network,
                     nursery,
                     disk=self._disk,
                     scanner=self,
                     crash=self._crash,
                     in_thread=self._in_thread,
-                    chance=universe.chance,
+                    rng=machine.rng,
                     epoch=_FIRST_SECOND,
                 )
                 with self._scheduling:
-                    async with _Runtime(world, universe)._serve(_JOURNAL) as runtime:
-                        results.append(await scheduler(runtime))
+                    async with _SimulatedCoordinator(platform, machine).serve(
+                        _JOURNAL
+                    ) as coordinator:
+                        results.append(await scheduler(Runtime(coordinator)))
         except Exception as error:
-            universe.errors += not self.is_over
-            if not self.is_over and (not _is_from_storage(error) or universe.errors > _MOST_ERRORS):
+            machine.errors += not self.is_over
+            if not self.is_over and (not _is_from_storage(error) or machine.errors > _MOST_ERRORS):
                 raise
             results = []
         if self.is_over:
             return []
         if self._scheduling.cancelled_caught and not self._preempted:
             raise TrialogError("The scheduler waits for something that can never happen.")
-        universe.elapsed = trio.current_time()
+        machine.elapsed = trio.current_time()
         return results
+
+    def is_noise(self, record: logging.LogRecord) -> bool:
+        """Whether a warning comes from a coordinator that has died, or from random faults."""
+        return record.thread == self._thread and (self.is_over or self._machine.plan is None)
 
     def scan(self, root: Path, *_: object, **__: object) -> Code:
         self._disk.ensure_folder(root)
         return Code({})
 
     async def _in_thread(self, blocking: Callable[[], Any]) -> Any:
-        await self.clock.sleep(latency(self._universe.chance))
+        await self.clock.sleep(latency(self._machine.rng))
         return blocking()
 
     def _before_change(self) -> None:
         if self.is_over:
             return
-        self._universe.changes += 1
-        chance = self._universe.chance
-        match self._universe.outages.get(self._universe.changes):
+        self._machine.changes += 1
+        rng = self._machine.rng
+        match self._machine.outages.get(self._machine.changes):
             case "kill" | "power loss" as outage:
                 self._crash(outage == "power loss")
             case "preemption":
@@ -216,51 +225,53 @@ class _Life(CodeScanner):
             case "full disk":
                 self._disk.refusals = 2
             case "failed stat":
-                self._disk.stats_until_failure = chance.randrange(_MOST_STATS_BEFORE_FAILURE)
+                self._disk.stats_until_failure = rng.randrange(_MOST_STATS_BEFORE_FAILURE)
             case "lost lock":
                 for lock in self._disk.lose_locks():
-                    if chance.random() < 0.75:
+                    if rng.random() < 0.75:
                         self._open_as_second_writer(Folder(self._disk, lock.parent))
             case "replaced log":
-                for folder in self._universe.folders:
+                for folder in self._machine.folders:
                     self._disk.replace_with_copy(Folder(self._disk, folder).log)
                 self._disk.replace_with_copy(Path(_JOURNAL))
 
     def _open_as_second_writer(self, folder: Folder) -> None:
         """It comes in the middle of whatever the first writer is doing, and leaves at once."""
         now = _FIRST_SECOND + self.clock.current_time()
-        opener = Opener(self, lambda: now, str, lambda _: None)
+        opener = TrialOpener(self, lambda: now, str, lambda _: None)
         self._disk.before_change = lambda: None
         with contextlib.suppress(TrialogError, OSError):
-            if folder.path in self._universe.folders:
-                opener.open(folder, Opening())[0].close()
+            if folder.path in self._machine.folders:
+                opener.open(folder, OpenOptions())[0].close()
         self._disk.before_change = self._before_change
 
     def _crash(self, power_lost: bool) -> None:
         if not self.is_over:
-            self.is_over, universe = True, self._universe
-            universe.disk = self._disk.after_crash(universe.chance if power_lost else None)
-            universe.elapsed = trio.current_time()
+            self.is_over, machine = True, self._machine
+            machine.disk = self._disk.after_crash(machine.rng if power_lost else None)
+            machine.elapsed = trio.current_time()
             self._scheduling.cancel()
             if self._network:
                 self._network.kill_all()
 
 
-class _Runtime(Runtime):
-    def __init__(self, world: World, universe: Universe) -> None:
-        super().__init__(world, universe.slots)
-        self._universe = universe
+class _SimulatedCoordinator(Coordinator):
+    def __init__(self, platform: Platform, machine: SimulatedMachine) -> None:
+        super().__init__(platform, machine.slots)
+        self._machine = machine
 
-    def _folder(self, path: StrPath) -> Folder:
-        folder = super()._folder(path)
+    def folder(self, path: StrPath) -> Folder:
+        folder = super().folder(path)
         if not folder.path.name.startswith("."):
-            self._universe.folders[folder.path] = None
+            self._machine.folders[folder.path] = None
         return folder
 
-    def _assemble(self, folder: Folder, writer: LogWriter, state: State, manner: Manner) -> Trial:
-        if not manner.faults and not manner.rehearsal:
-            manner = evolve(manner, faults=self._universe.plan_for(folder.path, state))
-        return super()._assemble(folder, writer, state, manner)
+    def _assemble(
+        self, folder: Folder, writer: LogWriter, state: State, mode: RunMode
+    ) -> TrialController:
+        if not mode.faults and not mode.rehearsal:
+            mode = evolve(mode, faults=self._machine.plan_for(folder.path, state))
+        return super()._assemble(folder, writer, state, mode)
 
 
 def _is_from_storage(error: Exception) -> bool:
@@ -271,17 +282,3 @@ def _is_from_storage(error: Exception) -> bool:
 
 def _key(folder: Path) -> str:
     return os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else str(folder)
-
-
-@contextlib.contextmanager
-def _hushed(is_noise: Callable[[], bool]) -> Iterator[None]:
-    thread, logger = threading.get_ident(), logging.getLogger("trialog")
-
-    def passes(record: logging.LogRecord) -> bool:
-        return record.thread != thread or not is_noise()
-
-    logger.addFilter(passes)
-    try:
-        yield
-    finally:
-        logger.removeFilter(passes)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from trialog import workload
-from trialog._core.parsing import parse_length
+from trialog._core.config.parsing import parse_length
 
 
 class TrainAndValidate:

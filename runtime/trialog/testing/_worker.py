@@ -13,15 +13,15 @@ import trio
 import xxhash
 from attrs import Factory, astuple, define, frozen
 
-from trialog._coordinator.bell import Bell
-from trialog._core.bursts import sequel
+from trialog._coordinator.notifier import Notifier
+from trialog._core.config.parsing import recorded
+from trialog._core.config.settings import Settings
 from trialog._core.fold import searcher_metric
-from trialog._core.parsing import recorded
-from trialog._core.settings import Settings
 from trialog._errors import InvalidTrial
-from trialog._failures import Reported, describe, injected
+from trialog._failures import describe
 from trialog._store import checkpoints
 from trialog._store.disk import Disk
+from trialog._worker.protocol import WorkerProtocol
 from trialog.testing._clock import VirtualClock
 from trialog_wire import messages
 from trialog_wire.codec import pack, unpack
@@ -35,7 +35,7 @@ _LOADER_LENGTH = 100
 
 
 @frozen
-class Model:
+class SimulatedModel:
     curve: Curve
     batch_seconds: float
 
@@ -51,29 +51,25 @@ class _State:
 class SimulatedWorker:
     def __init__(
         self,
-        model: Model,
+        model: SimulatedModel,
         disk: Disk,
         clock: VirtualClock,
-        chance: random.Random,
+        rng: random.Random,
         send: Callable[[messages.FromWorker, bool], None],
     ) -> None:
         self._model = model
         self._disk = disk
         self._clock = clock
-        self._chance = chance
+        self._rng = rng
         self._send = send
         self._inbox: deque[messages.ToWorker] = deque()
-        self._mail = Bell()
-        self._request = messages.Request(0, messages.Terminate())
-        self._replies: list[messages.Reply] = []
-        self._report: messages.Written | messages.WriteFailed | None = None
-        self._suspend = False
+        self._mail = Notifier()
+        self.protocol = WorkerProtocol()
         self._snapshot = b"", ""
         self._rank = 0
         self._state = _State()
         self._built: Settings | None = None
         self.batch_idx: int | None = None
-        self.is_busy = False
         self.is_alive = True
 
     @property
@@ -81,40 +77,20 @@ class SimulatedWorker:
         assert self._built, "the first request is Start"
         return self._built
 
-    def would_heed(self, message: messages.ToWorker) -> bool:
-        """A busy worker ignores its request when that comes again, so it need not be carried."""
-        is_again = isinstance(message, messages.Request) and message.number == self._request.number
-        return not (self.is_busy and is_again)
-
-    def receive(self, message: messages.ToWorker) -> None:
+    def deliver(self, message: messages.ToWorker) -> None:
         self._inbox.append(message)
-        self._mail.ring()
+        self._mail.notify()
 
     async def serve(self) -> NoReturn:
         while True:
-            message = await self._next()
-            if not isinstance(message, messages.Request):
-                await self._heed(message)
-            elif message.number > self._request.number:
-                self._request, self._replies, self._suspend = message, [], False
-                await self._answer(message.command)
-            else:
-                for said in (*self._replies, *filter(None, [self._report])):
-                    self._send(said, False)
-
-    async def _answer(self, command: messages.Command | None) -> None:
-        self.is_busy, began = True, self._clock.current_time()
-        while command:
+            while (command := self.protocol.command) is None:
+                await self._receive()
             try:
                 result = await self._perform(command)
             except Exception as error:
                 result = describe(error)
-            seconds = self._clock.current_time() - began
-            command = None if self._suspend else sequel(command, result, seconds)
-            self.is_busy, self.batch_idx = command is not None, None
-            reply = messages.Reply(self._request.number, result, len(self._replies), self.is_busy)
-            self._replies.append(reply)
-            self._send(reply, False)
+            self.batch_idx = None
+            self._send(self.protocol.answer(result, self._clock.current_time()), False)
 
     async def _perform(self, command: messages.Command) -> messages.Result:
         match command:
@@ -122,53 +98,58 @@ class SimulatedWorker:
                 return await self._start(command)
             case messages.Execute(workload) if self._rank:  # Rank 0 does the work of all.
                 first = workload.total_batches_processed
-                for trap in self._request.traps:
+                for trap in self.protocol.traps:
                     if trap is None or first <= trap < first + workload.num_batches:
-                        await self._trap(trap)
+                        await self._arrive(trap)
                 return messages.Done()
             case messages.Execute(Workload(Workload.Kind.RUN_STEP) as step, _, suspend_at):
-                stops = (each for each in (suspend_at, command.pause_from) if each is not None)
-                return await self._train(step, min(stops, default=None))
+                return await self._train(step, suspend_at)
             case messages.Execute():
                 return await self._validate()
             case messages.Save(uuid):
                 if not command.again:
                     digest = xxhash.xxh3_128_hexdigest(str(self._state.weight).encode())
                     self._snapshot = pack(astuple(self._state)), digest
-                seconds = self._model.batch_seconds * 3 * self._chance.random()
+                seconds = self._model.batch_seconds * 3 * self._rng.random()
                 write = functools.partial(self._write, command, *self._snapshot, seconds)
                 self._clock.at(self._clock.current_time() + seconds, write)
                 return Saved(uuid)
-            case messages.Announce() | messages.Terminate():
+            case messages.RunCommitHooks() | messages.Terminate():
                 return messages.Done()
             case _:
                 assert_never(command)
 
     async def _start(self, start: messages.Start) -> messages.Ready | messages.Damaged:
-        await self._clock.sleep(_START_SECONDS * self._chance.random())
+        await self._clock.sleep(_START_SECONDS * self._rng.random())
         self._rank = start.rank
         if stored := start.checkpoint:
             if damage := checkpoints.damage(self._disk, Path(stored.path), stored.files):
                 return messages.Damaged(damage)
             self._state = _State(*unpack(self._disk.read(Path(stored.path, "0"))))
-        await self._trap(None)
+        await self._arrive(None)
         self._built = recorded(start.config)
         return messages.Ready(Shape(_LOADER_LENGTH, True), {"device": "simulated"}, False)
 
     async def _train(self, step: Workload, suspend_at: int | None) -> Trained | Suspended:
         state, first, pace = self._state, step.total_batches_processed, self._model.batch_seconds
         assert first + len(state.losses) == state.batches, "the worker is not at this step"
-        end = first + step.num_batches
+        end, protocol = first + step.num_batches, self.protocol
         quiet_batches = (self._settings.recovery.hang_timeout or math.inf) / 4 / (pace or 1e-9)
         while (here := state.batches) < end:
             self.batch_idx = here
             while self._inbox:
-                await self._heed(self._inbox.popleft())
-            if here != suspend_at and not self._suspend:
-                await self._trap(here)
-            if here == suspend_at or self._suspend:
+                await self._receive()
+            if here != suspend_at:
+                await self._arrive(here)
+            if here == suspend_at or self.protocol.is_suspending:
                 return Suspended(len(state.losses), pack({"loss": state.losses}))
-            stops = (end, suspend_at, here + 1 + quiet_batches, *self._request.traps)
+            stops = (
+                end,
+                suspend_at,
+                protocol.suspend_from,
+                here + 1 + quiet_batches,
+                *protocol.traps,
+            )
             count = int(min(stop for stop in stops if stop is not None and stop > here)) - here
             self._learn(await self._batches_until_mail(count))
             if state.batches < end:
@@ -182,7 +163,7 @@ class SimulatedWorker:
         if (end := began + most * pace) == began:
             await clock.sleep(0)
             return most
-        clock.at(end, self._mail.ring)
+        clock.at(end, self._mail.notify)
         while not self._inbox and clock.current_time() < end:
             await self._mail.wait()
         if clock.current_time() >= end:
@@ -199,7 +180,7 @@ class SimulatedWorker:
         state.batches += count
 
     async def _validate(self) -> Validated:
-        await self._trap(None)
+        await self._arrive(None)
         await self._clock.sleep(self._model.batch_seconds)
         searcher = self._settings.searcher
         name = searcher.metric or "loss"
@@ -213,33 +194,29 @@ class SimulatedWorker:
         if not self.is_alive:
             return
         folder = Path(save.path)
+        report: messages.Written | messages.WriteFailed
         try:
             self._disk.make_folder(folder)
             self._disk.write(folder / str(self._rank), data)
             self._disk.sync_folder(folder)
             files = {str(self._rank): xxhash.xxh3_128_hexdigest(data)}
-            self._report = messages.Written(save.uuid, digest, files, save.attempt, seconds)
+            report = messages.Written(save.uuid, digest, files, save.attempt, seconds)
         except OSError as error:
             failure = checkpoints.write_failure(folder, error)
-            self._report = messages.WriteFailed(save.uuid, failure, save.attempt)
-        self._send(self._report, True)
+            report = messages.WriteFailed(save.uuid, failure, save.attempt)
+        self.protocol.remember(report)
+        self._send(report, True)
 
-    async def _trap(self, batch_idx: int | None) -> None:
-        if batch_idx in self._request.traps:
-            self._send(messages.Trapped(batch_idx), False)
-            while (message := await self._next()) != messages.Act("go-on"):
-                await self._heed(message)
+    async def _arrive(self, batch_idx: int | None) -> None:
+        if trapped := self.protocol.arrive(batch_idx):
+            self._send(trapped, False)
+            while self.protocol.is_trapped:
+                await self._receive()
 
-    async def _heed(self, message: messages.ToWorker) -> None:
-        match message:
-            case messages.Suspend(number):
-                self._suspend |= number == self._request.number
-            case messages.Act("hang"):
-                await trio.sleep_forever()
-            case messages.Act("raise" | "out-of-memory" as action):
-                raise Reported(injected(action, self.batch_idx))
-
-    async def _next(self) -> messages.ToWorker:
+    async def _receive(self) -> None:
         while not self._inbox:
             await self._mail.wait()
-        return self._inbox.popleft()
+        for again in self.protocol.receive(self._inbox.popleft(), self._clock.current_time()):
+            self._send(again, False)
+        if self.protocol.is_hung:
+            await trio.sleep_forever()

@@ -10,13 +10,13 @@ from typing import Any, Literal, NamedTuple
 import jinja2
 from markupsafe import Markup
 
+from trialog._cli.event_text import describe_transition
 from trialog._cli.page.charts import COLOURS, GREY, Drawing, Line, draw
 from trialog._cli.status import standing
-from trialog._cli.story import tell_in_context
-from trialog._cli.text import brief, counted, inert, local_time, number
-from trialog._core.parsing import unparse
-from trialog._inspect.survey import MOST_CURVES, Survey
-from trialog._inspect.timeline import moment_of
+from trialog._cli.text import brief, counted, escape_controls, local_time, number
+from trialog._core.config.parsing import unparse
+from trialog._inspect.summary import MOST_CURVES, TrialSummary
+from trialog._inspect.timeline import marker_of
 from trialog._store.folder import Folder
 
 _MOST_POINTS = 600
@@ -31,7 +31,7 @@ _MOST_CONFIG_ROWS = 300
 class Entry(NamedTuple):
     label: str
     colour: str
-    survey: Survey
+    survey: TrialSummary
     config: dict[str, object]
 
 
@@ -46,7 +46,7 @@ def detail_for(trials: int) -> int:
     return max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS_OF_A_SWEEP // trials))
 
 
-def render(surveys: Sequence[Survey]) -> str:
+def render(surveys: Sequence[TrialSummary]) -> str:
     ranked = sorted(surveys, key=_rank)
     top = os.path.commonpath([each.folder.path.parent for each in ranked])
     colours = itertools.chain(COLOURS, itertools.repeat(GREY))
@@ -91,7 +91,7 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: inert(value) if type(value) is str else value,
+        finalize=lambda value: escape_controls(value) if type(value) is str else value,
     )
     environment.filters |= {
         "brief": brief,
@@ -99,9 +99,9 @@ def _environment() -> jinja2.Environment:
         "duration": _duration,
         "grouped": "{:,}".format,
         "local_time": local_time,
-        "moment": moment_of,
+        "moment": marker_of,
         "number": number,
-        "told": lambda turn: f"{tell_in_context(*turn) or '':.600}",
+        "told": lambda turn: f"{describe_transition(*turn) or '':.600}",
     }
     return environment
 
@@ -110,7 +110,7 @@ def _label(folder: Folder, top: str) -> str:
     return os.path.relpath(folder.path, top)
 
 
-def _rank(survey: Survey) -> tuple[bool, str, bool, float]:
+def _rank(survey: TrialSummary) -> tuple[bool, str, bool, float]:
     best = survey.state.best
     return standing(best.metric if best else None, survey.state.settings)
 

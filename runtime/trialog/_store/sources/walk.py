@@ -36,7 +36,7 @@ _WORDS = re.compile(r"\D+")
 
 
 @frozen
-class Link:
+class FolderLink:
     """A link to a folder, which a walk has passed and not followed."""
 
     path: Path
@@ -65,7 +65,7 @@ class Walker:
     def __init__(self) -> None:
         self._not_source: set[str] = set()
 
-    def everything(self, folder: Path, *, top: bool = True) -> Iterator[Path | Link]:
+    def everything(self, folder: Path, *, top: bool = True) -> Iterator[Path | FolderLink]:
         """The source files and the links at any depth."""
         for entry in visible(listing(folder) if top else self.entries(folder)):
             if entry.is_dir(follow_symlinks=False):
@@ -73,7 +73,7 @@ class Walker:
             else:
                 yield from _leaf(entry)
 
-    def beside_data(self, folder: Path, *, top: bool = False) -> Iterator[Path | Link]:
+    def beside_data(self, folder: Path, *, top: bool = False) -> Iterator[Path | FolderLink]:
         """As `everything`, but a folder is taken for data if a sample of it has no source."""
         if Path(os.path.realpath(folder)) in OWN_PACKAGES.values():
             return
@@ -154,8 +154,8 @@ def _is_package(folder: Path) -> bool:
     return os.path.isfile(folder / "__init__.py")
 
 
-def _leaf(entry: os.DirEntry[str]) -> Iterator[Path | Link]:
+def _leaf(entry: os.DirEntry[str]) -> Iterator[Path | FolderLink]:
     if entry.is_symlink() and os.path.isdir(entry):
-        yield Link(Path(entry))
+        yield FolderLink(Path(entry))
     elif entry.name.endswith(".py"):
         yield Path(entry)

@@ -1,0 +1,44 @@
+"""`trialog run --test`: each part of a trial once, and a check that a restore changes nothing."""
+
+import tempfile
+
+from trialog._cli.progress import showing
+from trialog._cli.text import metrics_line, show
+from trialog._coordinator.runtime import open_coordinator
+from trialog._coordinator.trial.mode import RunMode
+from trialog._core.lifecycle import Goal
+from trialog._core.slots import SlotSpec
+from trialog._errors import TrialFailed
+from trialog._store.config import Config
+from trialog._store.opening import OpenOptions
+from trialog_wire.events import CheckpointDropped
+
+_MODE = RunMode(rehearsal=True, refuse_divergence=True)
+_KEEP_BOTH = {"checkpoint_storage.save_trial_latest": 2, "recovery.checkpoint_interval": 0}
+
+
+async def rehearse(config: Config, slots: SlotSpec) -> None:
+    with tempfile.TemporaryDirectory(prefix="trialog-test-") as scratch:
+        async with (
+            open_coordinator(slots) as runtime,
+            runtime.open(scratch, OpenOptions(config, _KEEP_BOTH), _MODE) as trial,
+            showing(trial),
+        ):
+            passed = [f"a batch: {metrics_line((await trial.train(1)).avg_metrics)}"]
+            if (shape := trial.log.state.shape) and shape.validates:
+                passed.append(
+                    f"a validation: {metrics_line((await trial.validate()).validation_metrics)}"
+                )
+            await trial.checkpoint()
+            await trial.train(1)
+            unbroken = await trial.checkpoint()
+            await trial.pursue(Goal.PAUSE)
+            trial.log.append(CheckpointDropped(unbroken.uuid))
+            restored = await trial.checkpoint()
+    if restored.digest != unbroken.digest:
+        raise TrialFailed(
+            "Batch 1 gives other weights after a restore than without one. "
+            "Look for state that is in no state_dict, or a private random generator."
+        )
+    for part in (*passed, "a checkpoint", "a restore, and the next batch with the same bits"):
+        show(f"ok  {part}")

@@ -1,0 +1,1 @@
+"""Starts worker processes, on this machine or on Ray, and carries their messages."""

@@ -1,0 +1,270 @@
+"""Ray reserves a trial's slots and keeps a fork server on each node. All else is as at home."""
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import ray
+import trio
+import zmq
+from attrs import Factory, define
+from ray.exceptions import RayError
+from ray.util import scheduling_strategies as strategies
+from ray.util.placement_group import PlacementGroup
+
+from trialog._coordinator.launch.ray import cluster, connection
+from trialog._coordinator.launch.ray.agent import Agent, GpuHolder
+from trialog._coordinator.launch.router import MessageRouter
+from trialog._coordinator.launch.server_client import ForkedWorker, ForkServerClient
+from trialog._coordinator.launch.transport import EncryptedTransport
+from trialog._coordinator.notifier import Notifier
+from trialog._coordinator.platform import Process, RankSpec
+from trialog._coordinator.tasks import hold_nursery
+from trialog._errors import ConfigError, ProtocolError, TrialogError
+from trialog_wire import messages
+
+_LOOPBACK = "127.0.0.1"
+_TRIES = 4
+
+
+class _NodeLost(Exception):
+    pass
+
+
+@define(eq=False)
+class _Node:
+    host: str
+    agent: Any
+    forks: ForkServerClient
+    unsent: list[bytes]
+    changed: Notifier
+    lost: str | None = None
+
+
+@define(eq=False)
+class _Reservation:
+    group: PlacementGroup
+    holders: list[Any] = Factory(list)
+    in_use: int = 0
+
+
+class RayLauncher:
+    def __init__(self, nursery: trio.Nursery, cores: int, gpus: int) -> None:
+        self.cores = cores
+        self.while_full: cluster.WhileFull = lambda _: contextlib.nullcontext()
+        self._gpus = gpus
+        self._nursery = nursery
+        self._router = MessageRouter()
+        self._nodes: dict[str, _Node] = {}
+        self._reservations: set[_Reservation] = set()
+        self._addresses: dict[str, str] = {}
+        self.transport = EncryptedTransport(self._router.route)
+        nursery.start_soon(self.transport.receive_forever)
+        nursery.start_soon(self.transport.admit_forever)
+
+    def threads_for(self, slots: int) -> int:
+        return 1
+
+    async def count_gpus(self) -> int:
+        return self._gpus
+
+    async def launch(self, specs: Sequence[RankSpec], scratch: Path, output: Path) -> list[Process]:
+        for _ in range(_TRIES):
+            reservation = await self._reserve(specs)
+            try:
+                places = await self._prepare(reservation, specs, scratch)
+                forks = [
+                    (node, self._fork(reservation, spec._replace(device=device), node, output))
+                    for spec, (node, device) in zip(specs, places, strict=True)
+                ]
+            except (RayError, _NodeLost) as error:
+                cause = str(error)
+                continue
+            finally:
+                self._release_if_unused(reservation)
+            return [await _with_pid(node, fork) for node, fork in forks]
+        raise TrialogError(
+            f"Ray cannot start a worker. Check that each node imports trialog and torch.\n{cause}"
+        )
+
+    def close(self) -> None:
+        """Call this once the nursery has ended."""
+        self.transport.close()
+
+    def give_back_all(self) -> None:
+        """This blocks."""
+        for node in list(self._nodes.values()):
+            _dismiss(node.agent)
+        for reservation in list(self._reservations):
+            _give_back(reservation.group)
+
+    async def _reserve(self, specs: Sequence[RankSpec]) -> _Reservation:
+        bundles = [{_resource(spec): 1.0} for spec in specs]
+        with trio.CancelScope(shield=True):
+            group = await trio.to_thread.run_sync(ray.util.placement_group, bundles)
+        self._reservations.add(reservation := _Reservation(group))
+        return reservation
+
+    async def _prepare(
+        self, reservation: _Reservation, specs: Sequence[RankSpec], scratch: Path
+    ) -> list[tuple[_Node, str]]:
+        ids = await cluster.until_placed(reservation.group, _resource(specs[0]), self.while_full)
+        nodes, devices = [await self._node(each) for each in ids], []
+        for index, (spec, node) in enumerate(zip(specs, nodes, strict=True)):
+            while node.forks.gpus is None and node.lost is None:
+                await node.changed.wait()
+            check = node.agent.problem.remote(str(scratch), self._address_for(node))
+            if node.lost is None and (problem := await cluster.result(check)):
+                raise ConfigError(f"The Ray node at {node.host} {problem}.")
+            devices.append("cpu" if spec.device == "cpu" else await _take_gpu(reservation, index))
+        if lost := next((node.lost for node in nodes if node.lost), None):
+            raise _NodeLost(lost)
+        return list(zip(nodes, devices, strict=True))
+
+    def _fork(
+        self, reservation: _Reservation, spec: RankSpec, node: _Node, output: Path
+    ) -> ForkedWorker:
+        keys = self.transport.admit(spec.launch)
+        reservation.in_use += 1
+
+        def deliver(message: messages.FromWorker | messages.Exited) -> None:
+            if isinstance(message, messages.Exited):
+                self.transport.revoke(keys)
+                reservation.in_use -= 1
+                self._release_if_unused(reservation)
+            spec.deliver(message)
+
+        address = self._address_for(node)
+        request = messages.Fork(spec.launch, address, spec.device, str(output), keys)
+        return node.forks.fork(request, deliver)
+
+    def _release_if_unused(self, reservation: _Reservation) -> None:
+        async def release() -> None:
+            await trio.to_thread.run_sync(_give_back, reservation.group)
+            self._reservations.discard(reservation)
+
+        if reservation.in_use == 0:
+            self._nursery.start_soon(release)
+
+    def _address_for(self, node: _Node) -> str:
+        """Nothing listens beyond this machine until a worker is placed there."""
+        own = ray.util.get_node_ip_address()
+        host = _LOOPBACK if node.host == own else own
+        if host not in self._addresses:
+            try:
+                self._addresses[host] = self.transport.listen(f"tcp://{host}:*")
+            except zmq.ZMQError as error:
+                raise ConfigError(
+                    f"Cannot listen for workers at {host} ({error.strerror}). Start this machine's "
+                    "Ray node with a --node-ip-address that is an IPv4 address of its own."
+                ) from None
+        return self._addresses[host]
+
+    async def _node(self, node_id: str) -> _Node:
+        host = (
+            ""
+            if node_id in self._nodes
+            else await trio.to_thread.run_sync(cluster.host_of, node_id)
+        )
+        if node_id not in self._nodes:
+            there = strategies.NodeAffinitySchedulingStrategy(node_id, soft=False)
+            options = {"num_cpus": 0, "max_concurrency": 8, "scheduling_strategy": there}
+            unsent, changed = list[bytes](), Notifier()
+
+            def write(data: bytes) -> None:
+                unsent.append(data)
+                changed.notify()
+
+            forks = ForkServerClient(self.transport, self._router, write)
+            node = _Node(host, _actor(Agent).options(**options).remote(), forks, unsent, changed)
+            self._nodes[node_id] = node
+            self._nursery.start_soon(self._listen_to, node_id, node)
+            self._nursery.start_soon(self._speak_to, node)
+        return self._nodes[node_id]
+
+    @trio.lowlevel.enable_ki_protection
+    async def _listen_to(self, node_id: str, node: _Node) -> None:
+        cause = "its fork server ended"
+        try:
+            while data := await cluster.result(node.agent.read.remote()):
+                node.forks.hear(data)
+                node.changed.notify()
+        except (RayError, ProtocolError) as error:
+            cause = str(error)
+        node.lost = f"The Ray node at {node.host} was lost: {cause}"
+        del self._nodes[node_id]
+        node.forks.lose_all(node.lost)
+        node.changed.notify()
+        await trio.to_thread.run_sync(_dismiss, node.agent)
+
+    @trio.lowlevel.enable_ki_protection
+    async def _speak_to(self, node: _Node) -> None:
+        """One call at a time, since Ray keeps no order among an actor's threads."""
+        with contextlib.suppress(RayError):
+            while node.lost is None:
+                if data := b"".join(node.unsent):
+                    node.unsent.clear()
+                    await cluster.result(node.agent.write.remote(data))
+                else:
+                    await node.changed.wait()
+        if node.lost is None:  # What it has missed is unknown, so start over.
+            await trio.to_thread.run_sync(_dismiss, node.agent)
+
+
+@contextlib.asynccontextmanager
+async def open_launcher(nursery: trio.Nursery) -> AsyncIterator[RayLauncher]:
+    stop, stopped = trio.CancelScope(), trio.Event()
+
+    async def hold(task_status: trio.TaskStatus[trio.Nursery]) -> None:
+        try:
+            await hold_nursery(stop, task_status)
+        finally:
+            stopped.set()
+
+    async with connection.joined():
+        cores, gpus = [await trio.to_thread.run_sync(cluster.count, r) for r in ("CPU", "GPU")]
+        with trio.CancelScope(shield=True):
+            launcher = RayLauncher(await nursery.start(hold), cores, gpus)
+        try:
+            yield launcher
+        finally:
+            stop.cancel()  # First, since a call to Ray that outlasts the connection makes another.
+            with trio.CancelScope(shield=True):
+                await stopped.wait()
+                await trio.to_thread.run_sync(launcher.give_back_all)
+
+
+async def _with_pid(node: _Node, fork: ForkedWorker) -> Process:
+    """The pid comes through Ray, so the worker's own first answer could overtake it."""
+    with trio.CancelScope(shield=True):  # Or the caller would have no way to kill the worker.
+        while not fork.pid and node.lost is None:
+            await node.changed.wait()
+    return fork
+
+
+def _dismiss(agent: Any) -> None:
+    if ray.is_initialized():  # If the host has left the cluster, `kill` would start a new one.
+        ray.kill(agent)
+
+
+def _give_back(group: PlacementGroup) -> None:
+    if ray.is_initialized():
+        ray.util.remove_placement_group(group)
+
+
+async def _take_gpu(reservation: _Reservation, index: int) -> str:
+    there = strategies.PlacementGroupSchedulingStrategy(reservation.group, index)
+    holder = _actor(GpuHolder).options(num_cpus=0, num_gpus=1, scheduling_strategy=there).remote()
+    reservation.holders.append(holder)
+    return str(await cluster.result(holder.device.remote()))
+
+
+@functools.cache
+def _actor(cls: type) -> Any:
+    return ray.remote(cls)
+
+
+def _resource(spec: RankSpec) -> str:
+    return "CPU" if spec.device == "cpu" else "GPU"

@@ -1,0 +1,90 @@
+"""The workers of one fork server, wherever that runs."""
+
+import signal
+from collections.abc import Callable
+
+import msgpack
+from attrs import define
+
+from trialog._coordinator.launch.router import MessageRouter
+from trialog._coordinator.launch.transport import Transport
+from trialog._coordinator.platform import Deliver
+from trialog._errors import ProtocolError
+from trialog_wire import messages
+from trialog_wire.codec import FROM_SERVER, TO_SERVER, pack
+from trialog_wire.version import VERSION
+
+_ADVICE = (
+    "Install the same version on every machine, and start the coordinator again if trialog was "
+    "upgraded while it ran."
+)
+
+
+@define
+class ForkedWorker:
+    server: "ForkServerClient"
+    launch: str
+    pid: int = 0
+
+    def send(self, message: messages.ToWorker) -> None:
+        self.server.transport.send(self.launch, message)
+
+    def kill(self, *, want_stack: bool = False) -> None:
+        self.server.tell(messages.Kill(self.launch, want_stack))
+
+
+class ForkServerClient:
+    def __init__(
+        self, transport: Transport, router: MessageRouter, write: Callable[[bytes], object]
+    ) -> None:
+        """`write` sends bytes to the server. If that has died, `lose_all` is about to be called."""
+        self.transport = transport
+        self.gpus: int | None = None
+        """Known once the server is ready."""
+        self.alive: dict[str, ForkedWorker] = {}
+        self._router = router
+        self._write = write
+        self._reports = msgpack.Unpacker()
+
+    def fork(self, request: messages.Fork, deliver: Deliver) -> ForkedWorker:
+        process = self.alive[request.launch] = ForkedWorker(self, request.launch)
+        self._router.connect(request.launch, deliver)
+        self.tell(request)
+        return process
+
+    def tell(self, request: messages.ToServer) -> None:
+        self._write(pack(TO_SERVER.encode(request)))
+
+    def hear(self, data: bytes) -> None:
+        """Raises `ProtocolError`, after which the server is of no more use."""
+        self._reports.feed(data)
+        for report in self._decoded():
+            match report:
+                case messages.Serving(_, version) if version != VERSION:
+                    raise ProtocolError(
+                        f"The workers have trialog {version:.40}, and their coordinator has "
+                        f"{VERSION}. {_ADVICE}"
+                    )
+                case messages.Serving(gpus):
+                    self.gpus = gpus
+                case messages.Forked(launch, pid):
+                    self.alive[launch].pid = pid
+                case messages.Exited():
+                    self.transport.drain()
+                    self._bury(report)
+
+    def lose_all(self, why: str) -> None:
+        for launch in list(self.alive):
+            self._bury(messages.Exited(launch, -signal.SIGKILL, stack=why))
+
+    def _decoded(self) -> list[messages.FromServer]:
+        try:
+            return list(map(FROM_SERVER.decode, self._reports))
+        except (ValueError, TypeError) as error:
+            raise ProtocolError(
+                f"Cannot decode a message of the process that forks workers ({error}). {_ADVICE}"
+            ) from None
+
+    def _bury(self, exited: messages.Exited) -> None:
+        del self.alive[exited.launch]
+        self._router.disconnect(exited)

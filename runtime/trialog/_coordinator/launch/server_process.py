@@ -1,0 +1,56 @@
+"""Starting a fork server. This imports little, so that a command can do it before all else."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+
+from trialog._core.signals import PREEMPTION_SIGNALS
+
+_BOOT = """
+import gc, json, sys
+gc.disable()
+path, *arguments = json.loads(sys.argv.pop())
+sys.path[:] = path
+from trialog._worker.server import main
+main(*arguments)
+"""
+KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
+"""Or else glibc gives each batch's tensors back to the kernel, and the next faults them in anew."""
+_DEFAULTS = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", **KEEP_FREED_MEMORY}
+
+
+class ForkServerProcess:
+    """A fork server that is importing torch, or has. It ends when `control` is closed."""
+
+    def __init__(
+        self, inherited: Sequence[int] = (), environment: Mapping[str, str] = os.environ
+    ) -> None:
+        """`inherited` are descriptors that every worker gets."""
+        self.control, theirs = socket.socketpair()
+        path = [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100
+        arguments = json.dumps([path, theirs.fileno(), os.getpid()])
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTION_SIGNALS)
+        try:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT, arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno(), *inherited],
+                env={**_DEFAULTS, **environment, "PYTHONHASHSEED": "0"},
+                start_new_session=True,  # So that it survives a kill of our group, to clean up.
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            theirs.close()
+
+    def end(self) -> int:
+        self.control.close()
+        self.process.kill()
+        return self.process.wait()

@@ -1,0 +1,82 @@
+"""The seams by which the coordinator reaches what is outside it, besides trio's clock."""
+
+import random
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import trio
+from attrs import Factory, frozen
+
+from trialog._store.code import CodeScanner
+from trialog._store.disk import Disk, storage_errors
+from trialog_wire.messages import Exited, FromWorker, ToWorker
+
+T = TypeVar("T")
+
+Deliver = Callable[[FromWorker | Exited], None]
+"""Takes each message of one launch. The last one is `Exited`."""
+
+
+class Process(Protocol):
+    @property
+    def pid(self) -> int: ...
+
+    def send(self, message: ToWorker) -> None:
+        """Never blocks. The message may be lost."""
+
+    def kill(self, *, want_stack: bool = False) -> None: ...
+
+
+class RankSpec(NamedTuple):
+    """One rank that is to be launched."""
+
+    launch: str
+    device: str
+    deliver: Deliver
+
+
+class Launcher(Protocol):
+    @property
+    def cores(self) -> int: ...
+
+    def threads_for(self, slots: int) -> int:
+        """How many a worker gets by default, in a runtime with so many slots."""
+
+    async def count_gpus(self) -> int: ...
+
+    async def launch(self, specs: Sequence[RankSpec], scratch: Path, output: Path) -> list[Process]:
+        """All of them or none. They write checkpoints in `scratch`, and print to `output`."""
+
+
+@frozen
+class Platform:
+    launcher: Launcher
+    nursery: trio.Nursery
+    """Outlives every caller, so that a cancelled call does not cancel its workload."""
+    disk: Disk = Factory(Disk)
+    scanner: CodeScanner = Factory(CodeScanner)
+    crash: Callable[[bool], None] = lambda power_lost: None
+    """Ends the whole coordinator for an injected fault. A host program is spared."""
+    in_thread: Callable[[Callable[[], Any]], Awaitable[Any]] = trio.to_thread.run_sync
+    rng: random.Random = Factory(random.SystemRandom)
+    epoch: float = Factory(lambda: time.time() - trio.current_time())
+    clock: trio.abc.Clock = Factory(trio.lowlevel.current_clock)
+
+    def now(self) -> float:
+        """Seconds since 1970, for the log. Any thread may ask."""
+        return self.epoch + self.clock.current_time()
+
+    def new_id(self) -> str:
+        return self.rng.randbytes(16).hex()
+
+    async def offload(self, blocking: Callable[[], T]) -> T:
+        """Run work on the disk in a thread. What the disk refuses becomes a `StorageError`."""
+        with storage_errors("use"):
+            result: T = await self.in_thread(blocking)
+        return result
+
+    async def remove(self, path: Path) -> None:
+        """Remove a file or a folder, off the event loop."""
+        await self.offload(lambda: self.disk.remove(path))

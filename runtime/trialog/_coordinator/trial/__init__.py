@@ -1,0 +1,1 @@
+"""One open trial: its calls, its workers, their catch-up and their checkpoints."""

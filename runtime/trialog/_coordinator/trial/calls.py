@@ -1,0 +1,234 @@
+"""Runs the calls on one trial in order, in a task that no caller can cancel."""
+
+import functools
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import trio
+from attrs import Factory, define
+
+from trialog._coordinator.log import TrialLog
+from trialog._coordinator.trial.supervisor import Supervisor, TrialEnded
+from trialog._coordinator.trial.worker_group import Interrupted
+from trialog._core.lifecycle import Goal, Input
+from trialog._core.restore import what_is_saved
+from trialog._core.state import State
+from trialog._errors import (
+    CheckpointUnwritable,
+    InvalidHP,
+    Preempted,
+    StorageError,
+    TrialFailed,
+    TrialLocked,
+    TrialogError,
+)
+
+T = TypeVar("T")
+Work = Callable[[], Awaitable[T]]
+
+_IDLE_SECONDS = 1.0
+
+
+@define(eq=False)
+class _Call:
+    work: Work[Any]
+    done: trio.Event = Factory(trio.Event)
+    result: Any = None
+    error: BaseException | None = None
+    was_preempted: bool = False
+
+
+class CallQueue:
+    """The task of one open trial. A caller hears a result only once the log has it on disk."""
+
+    def __init__(
+        self, supervisor: Supervisor, log: TrialLog, may_keep_lock: Callable[[], bool]
+    ) -> None:
+        self._supervisor, self._log, self._may_keep_lock = supervisor, log, may_keep_lock
+        self._queue: deque[_Call] = deque()
+        self._active: _Call | None = None
+        self._closing: _Call | None = None
+        self._error_while_idle: Exception | None = None
+        self._reported_storage_error = False
+
+    async def call(self, work: Work[T]) -> T:
+        """Have the trial's task do `work` after the calls before it, and return its result."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if self._closing:
+            raise TrialogError(
+                f"This handle of {self._log.folder.path} is closed. Use it inside its "
+                "open_trial block, or open the trial again."
+            )
+        call = self._enqueue(work)
+        try:
+            await call.done.wait()
+        except BaseException:
+            if call in self._queue:
+                self._queue.remove(call)
+            if call is self._active:
+                self._supervisor.interrupt(Input.CALL_CANCELLED)
+            elif call.was_preempted:
+                # This caller was cancelled before it saw the preemption, so the next must see it.
+                self._supervisor.interrupt(Input.PREEMPTION_REQUESTED)
+            else:
+                self._supervisor.notifier.notify()
+            raise
+        if call.error:
+            self._reported_storage_error |= not self._log.is_writable
+            raise call.error
+        result: T = call.result
+        return result
+
+    async def close(self) -> None:
+        """Pause the trial after the calls that are queued, and end its task."""
+        self._closing = self._closing or self._enqueue(self._vacate)
+        await self._closing.done.wait()
+        error, self._closing.error = self._closing.error, None
+        is_known = isinstance(error, StorageError | TrialLocked) and self._reported_storage_error
+        if error and not is_known:
+            raise error
+
+    # Ctrl-C goes to the host's task, which then closes the trial in good order.
+    @trio.lowlevel.enable_ki_protection
+    async def serve(self) -> None:
+        """Be the trial's task, until the trial is closed."""
+        try:
+            while not self._closing or self._queue:
+                await (self._run(self._queue.popleft()) if self._queue else self._idle())
+        finally:
+            try:
+                with trio.CancelScope(shield=True):
+                    await self._log.close()
+            finally:
+                self._refuse_the_rest()
+
+    def _refuse_the_rest(self) -> None:
+        """Wake every caller that still waits, even if the runtime has crashed around this task."""
+        self._closing = self._closing or _Call(self._vacate)
+        for call in (self._active, *self._queue):
+            if call and call is not self._closing:
+                call.error = TrialogError("The runtime ended before this call did.")
+                call.done.set()
+        self._closing.done.set()
+
+    def _enqueue(self, work: Work[Any]) -> _Call:
+        self._queue.append(call := _Call(work))
+        self._supervisor.notifier.notify()
+        return call
+
+    async def _run(self, call: _Call) -> None:
+        self._active, is_close = call, call is self._closing
+        self._supervisor.note(Input.CALL_BEGAN)
+        try:
+            error, self._error_while_idle = self._error_while_idle, None
+            if error and not is_close:
+                raise error
+            work = call.work if is_close else functools.partial(self._checking_log, call.work)
+            call.result = await self._durably(work)
+        except trio.Cancelled:
+            raise
+        except (
+            BaseException
+        ) as error:  # A user's stream may raise anything, and its caller gets it.
+            call.error = error
+        self._active, call.was_preempted = None, self._supervisor.lifecycle.preempted
+        self._supervisor.note(Input.CALL_ENDED)
+        if not is_close:
+            call.done.set()
+
+    async def _checking_log(self, work: Work[T]) -> T:
+        """A call that appends nothing has no sync to show that the log is still this writer's."""
+        count, result = self._log.count, await work()
+        if self._log.count == count:
+            await self._log.confirm()
+        return result
+
+    async def _durably(self, work: Work[T]) -> T:
+        """Do the work, and sync the log before its result or its error leaves."""
+        supervisor = self._supervisor
+        try:
+            return await self._with_public_errors(work)
+        except CheckpointUnwritable:
+            raise  # The workers stay, since they hold work that the next call may yet save.
+        except (StorageError, TrialLocked):
+            await supervisor.release(run_hooks=False)
+            raise
+        finally:
+            if supervisor.session and supervisor.session.workers.in_burst:
+                # The worker is ahead of the log, so its weights must never be saved.
+                await supervisor.release(run_hooks=False)
+            if supervisor.session:
+                await self._sync()
+            else:
+                await supervisor.release()
+                await self._log.seal()
+                await self._log.close_descriptors(keep_lock=self._may_keep_lock())
+
+    async def _sync(self) -> None:
+        try:
+            await self._log.sync()
+        except TrialogError:
+            await self._supervisor.release(run_hooks=False)
+            raise
+
+    async def _with_public_errors(self, work: Work[T]) -> T:
+        try:
+            try:
+                return await work()
+            except Interrupted:
+                if self._supervisor.lifecycle.preempting:
+                    await self._supervisor.pursue(Goal.PREEMPT)
+                saved = what_is_saved(self._log.state)
+                raise Preempted(f"The trial was preempted. {saved} Call again to go on.") from None
+        except TrialEnded:
+            if (state := self._log.state).invalid_hp:
+                await self._supervisor.halt("invalid_hp")
+            raise ending_error(state) from None
+
+    async def _vacate(self) -> None:
+        try:
+            await self._supervisor.pursue(Goal.CLOSE)
+        except Interrupted:
+            await self._supervisor.pursue(Goal.CLOSE_NOW)
+        except CheckpointUnwritable:
+            await self._supervisor.pursue(Goal.HALT)
+            raise
+        finally:
+            await self._supervisor.release(run_hooks=False)
+
+    async def _idle(self) -> None:
+        """Wait for a call. Meanwhile seal the log, and give up slots that another trial needs."""
+        supervisor, seal_at = self._supervisor, trio.current_time() + _IDLE_SECONDS
+        while not self._queue and supervisor.session and trio.current_time() < seal_at:
+            await supervisor.notifier.wait(seal_at)
+        if supervisor.session and not self._queue:
+            await self._in_background(self._log.seal)
+        while not self._queue:
+            if supervisor.evict_if_wanted():
+                await self._in_background(self._vacate)
+            else:
+                await supervisor.notifier.wait()
+
+    async def _in_background(self, work: Work[None]) -> None:
+        """No caller waits for this work, so its error is kept for the next call."""
+        try:
+            await self._durably(work)
+        except Exception as error:
+            path = self._log.folder.path
+            logging.getLogger("trialog").warning("%s failed while it was idle. %s", path, error)
+            self._error_while_idle = self._error_while_idle or error
+
+
+def ending_error(state: State) -> TrialogError:
+    """The error that a caller gets from a trial that has ended badly."""
+    failure = state.failure
+    assert failure, "a trial that ends badly logs why"
+    if state.invalid_hp:
+        return InvalidHP(failure.message)
+    where = "" if failure.batch_idx is None else f" at batch {failure.batch_idx}"
+    cause = failure.traceback.strip()
+    if failure.message not in cause:
+        cause = f"{failure.message}\n{cause}".strip()
+    return TrialFailed(f"The trial failed{where}.\n{cause}", failure)

@@ -1,0 +1,101 @@
+"""One open trial. `trialog.Trial` and its twins for asyncio and threads are handles on this."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from trialog._coordinator.log import TrialLog
+from trialog._coordinator.platform import Platform
+from trialog._coordinator.slots import Slots
+from trialog._coordinator.trial.calls import CallQueue
+from trialog._coordinator.trial.direct import DirectCalls
+from trialog._coordinator.trial.mode import RunMode
+from trialog._coordinator.trial.scheduled import ScheduleRunner
+from trialog._coordinator.trial.supervisor import Supervisor
+from trialog._core import schedule, workload_streams
+from trialog._core.config.parsing import parse_length
+from trialog._core.lifecycle import Goal, Input
+from trialog._errors import ConfigError
+from trialog._store import views
+from trialog_wire.codec import batch_rows
+from trialog_wire.workloads import Trained, Validated, Workload
+
+Until = int | Mapping[str, int] | None
+
+
+class TrialController:
+    """Checks the arguments of each call, and queues it. `trialog.Trial` documents the calls."""
+
+    def __init__(
+        self,
+        platform: Platform,
+        slots: Slots,
+        log: TrialLog,
+        mode: RunMode,
+        may_keep_lock: Callable[[], bool],
+    ) -> None:
+        self.log = log
+        self.supervisor = Supervisor(platform, slots, log, mode)
+        self.calls = CallQueue(self.supervisor, log, may_keep_lock)
+        self._scheduled = ScheduleRunner(log, self.supervisor)
+        self._direct = DirectCalls(log, self.supervisor)
+
+    @property
+    def state(self) -> views.TrialState:
+        return views.state_view(self.log.durable_state, self.log.folder)
+
+    async def run(self, until: Until = None) -> views.Outcome:
+        length = None if until is None else parse_length(until, "until")
+        return await self.calls.call(functools.partial(self._scheduled.run, length))
+
+    async def train(self, num_batches: int) -> views.StepResult:
+        count = parse_length({"batches": num_batches}, "num_batches").count
+        step = await self.calls.call(lambda: self._direct.perform(Workload.Kind.RUN_STEP, count))
+        assert isinstance(step, Trained)
+        rows = batch_rows(step.batch_metrics, count)
+        return views.StepResult(step.avg_metrics, rows, step.num_inputs, step.stop_requested)
+
+    async def validate(self) -> views.ValidationResult:
+        kind = Workload.Kind.COMPUTE_VALIDATION_METRICS
+        done = await self.calls.call(lambda: self._direct.perform(kind))
+        assert isinstance(done, Validated)
+        return views.ValidationResult(done.validation_metrics, done.num_inputs, done.stop_requested)
+
+    async def checkpoint(self) -> views.SavedCheckpoint:
+        async def checkpoint() -> views.SavedCheckpoint:
+            await self._direct.perform(Workload.Kind.CHECKPOINT_MODEL)
+            return await self.save()
+
+        return await self.calls.call(checkpoint)
+
+    async def save(self) -> views.SavedCheckpoint:
+        """Inside a call, return a committed checkpoint of the end of the log."""
+        await self.supervisor.pursue(Goal.SAVE)
+        assert self.log.state.saved, "that is the goal"
+        return views.checkpoint_view(self.log.state.saved, self.log.folder)
+
+    async def drive(self, stream: Iterable[object], name: str = "main") -> Any:
+        workload_streams.check_name(name)
+        if not isinstance(stream, Iterable):
+            raise ConfigError(f"drive takes a generator, not {stream!r:.60}. Call the function.")
+        return await self.calls.call(functools.partial(self._direct.drive, stream, name))
+
+    async def pursue(self, goal: Goal) -> None:
+        """Make a call that needs only a goal, such as `PAUSE` or `STOP`."""
+        await self.calls.call(functools.partial(self.supervisor.pursue, goal))
+
+    def preempt(self) -> None:
+        self.supervisor.interrupt(Input.PREEMPTION_REQUESTED)
+
+    def progress(self) -> tuple[int, int | None, str]:
+        """The batches done, their total if it is known, and what holds them up if anything does."""
+        state, session = self.log.state, self.supervisor.session
+        total = schedule.resolve(state, state.settings.searcher.max_length)
+        seen, activity = session.batches_seen if session else 0, "starting"
+        if self.supervisor.lifecycle.preempting:
+            activity = "saving"
+        elif session and session.caught_up:
+            activity = ""
+        elif session and seen > session.plan.start.batches:
+            activity = f"catching up: {seen}"
+        return max(state.steps_completed, seen), total, activity

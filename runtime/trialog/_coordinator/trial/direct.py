@@ -1,0 +1,125 @@
+"""Workloads that a caller asks for, one at a time or from a stream."""
+
+import contextlib
+import itertools
+from collections.abc import AsyncGenerator, Iterable
+from typing import Any
+
+import trio
+
+from trialog._coordinator.log import TrialLog
+from trialog._coordinator.trial.calls import ending_error
+from trialog._coordinator.trial.supervisor import Supervisor, TrialEnded
+from trialog._core import workload_streams
+from trialog._core.lifecycle import Goal
+from trialog._core.schedule import next_workload
+from trialog._core.workload_streams import StreamIndex
+from trialog._errors import ConfigError, InvalidHP, TrialogError
+from trialog_wire import events
+from trialog_wire.workloads import CALL, Response, Saved, Workload
+
+_Logged = tuple[Workload | None, Response | InvalidHP | None]
+"""There is no workload where the trial refused its hyperparameters as it was built."""
+
+
+class DirectCalls:
+    """Serves `train`, `validate`, `checkpoint` and `drive`."""
+
+    def __init__(self, log: TrialLog, supervisor: Supervisor) -> None:
+        self._log, self._supervisor = log, supervisor
+        self._index = StreamIndex()
+
+    async def perform(
+        self, kind: Workload.Kind, num_batches: int = 0, origin: str = CALL
+    ) -> Response:
+        """Run one workload. A suspended step is finished first, or is that workload itself."""
+        self._require_alive()
+        if kind is Workload.Kind.COMPUTE_VALIDATION_METRICS:
+            await self._require_validation()
+        if step := self._log.state.suspended:
+            is_same = (step.kind, step.num_batches, step.origin) == (kind, num_batches, origin)
+            due = self._log.state.suspended_until(0)
+            if is_same and (due == step or origin != CALL):
+                return await self._supervisor.complete(step)
+            await self._supervisor.complete(due or step)
+        workload = next_workload(self._log.state, kind, num_batches, origin)
+        return await self._supervisor.complete(workload)
+
+    async def drive(self, stream: Iterable[object], name: str) -> Any:
+        workload_streams.require_fresh(stream)
+        items = iter(stream)
+        async with contextlib.aclosing(self._logged(name)) as log:
+            while True:
+                try:
+                    asked, respond = workload_streams.checked_item(next(items))
+                except StopIteration as end:
+                    if (unasked := await anext(log, None)) and unasked[0]:
+                        workload_streams.require_same(name, unasked[0], None)
+                    return end.value
+                if asked.kind is Workload.Kind.TERMINATE:
+                    await self._supervisor.pursue(Goal.CLOSE)
+                    respond({})
+                else:
+                    respond(await self._answer(asked, name, await anext(log, None)))
+
+    async def _answer(
+        self, asked: Workload, name: str, logged: _Logged | None
+    ) -> dict[str, Any] | InvalidHP:
+        workload, response = logged or (None, None)
+        if workload:
+            workload_streams.require_same(name, workload, asked)
+        try:
+            if response is None:
+                response = await self.perform(asked.kind, asked.num_batches, name)
+            pending = self._log.state.pending
+            if isinstance(response, Saved) and pending and pending.uuid == response.uuid:
+                self._require_alive()
+                await self._supervisor.pursue(Goal.COMMIT)
+        except TrialEnded:
+            if not self._log.state.invalid_hp:
+                raise
+            await self._supervisor.halt("invalid_hp")
+            response = InvalidHP(*ending_error(self._log.state).args)
+        await self._log.sync()
+        return (
+            response
+            if isinstance(response, InvalidHP)
+            else workload_streams.as_dict(asked, response)
+        )
+
+    async def _logged(self, name: str) -> AsyncGenerator[_Logged, None]:
+        """What the stream asked for so far, with the responses. The last may have none yet."""
+        log, index = self._log, self._index
+        suspended = log.state.suspended
+        await log.platform.offload(lambda: index.extend(log.read(index.count)))
+        stretches = (log.read(first, last + 1) for first, last in index.stretches(name))
+        for count, event in enumerate(itertools.chain.from_iterable(stretches), 1):
+            if count % 256 == 0:
+                await trio.lowlevel.checkpoint()
+            match event:
+                case events.WorkloadCompleted(workload, response) if workload.origin == name:
+                    yield workload, response
+                case events.WorkloadFailed(refused, failure) if failure.kind == "invalid_hp":
+                    is_ours = refused is None or refused.origin == name
+                    if is_ours and self._log.state.invalid_hp:
+                        yield refused, InvalidHP(failure.message)
+                        return
+        if suspended and suspended.origin == name:
+            yield suspended, None
+
+    def _require_alive(self) -> None:
+        state = self._log.state
+        if state.invalid_hp or state.status in ("failed", "out_of_memory"):
+            raise ending_error(state)
+        if state.status == "stopped":
+            path = self._log.folder.path
+            raise TrialogError(f"The trial in {path} was stopped for good. Fork it to go on.")
+
+    async def _require_validation(self) -> None:
+        if self._log.state.shape is None:
+            await self._supervisor.pursue(Goal.PREPARE)
+        if not (self._log.state.shape and self._log.state.shape.validates):
+            raise ConfigError(
+                "This trial has no validation. Define build_validation_data_loader and "
+                "evaluate_batch in it."
+            )

@@ -1,0 +1,20 @@
+"""The ways in which trialog's own commands run a trial, besides the usual one."""
+
+from attrs import Factory, frozen
+
+from trialog._core.faults import FaultPlan
+from trialog_wire.messages import Probe
+
+
+@frozen(kw_only=True)
+class RunMode:
+    """How a trial is run. It holds while the trial is open, and is not logged."""
+
+    rehearsal: bool = False
+    """The trial's work does not count, so its context says that it is replaying."""
+    refuse_divergence: bool = False
+    """The trial fails if catch-up gives other results than the log has."""
+    single_attempt: bool = False
+    """A failed worker is not replaced, as in a replay."""
+    probe: Probe | None = None
+    faults: FaultPlan = Factory(FaultPlan)

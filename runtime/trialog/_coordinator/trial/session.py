@@ -1,0 +1,154 @@
+"""One launch of a trial's workers: where they are in the log, and the requests sent to them.
+
+`startup`, `catch_up`, `performing` and `saving` are the things that a session is used for.
+"""
+
+import logging
+import math
+from collections.abc import Callable
+from typing import NoReturn
+
+import trio
+from attrs import evolve
+
+from trialog._coordinator.log import TrialLog
+from trialog._coordinator.platform import Platform
+from trialog._coordinator.trial.committer import Committer
+from trialog._coordinator.trial.mode import RunMode
+from trialog._coordinator.trial.worker_group import WorkerGroup, WorkerLost, WorkerUnusable
+from trialog._core.bursts import next_step
+from trialog._core.checkpoint_timer import CheckpointTimer
+from trialog._core.lifecycle import Lifecycle, WorkerStatus
+from trialog._core.restore import RestorePlan
+from trialog_wire import events, messages
+from trialog_wire.workloads import Failure, Response, Suspended, Trained, Validated, Workload
+
+WorkResult = Trained | Suspended | Validated
+
+_log = logging.getLogger("trialog")
+
+
+class WorkerSession:
+    """Sends commands to workers and waits for their results.
+
+    While it waits it commits checkpoints, and suspends a step when one is due or the trial is
+    preempted. Any failure of the workers is logged, and raised as `WorkerUnusable`.
+    """
+
+    def __init__(
+        self,
+        platform: Platform,
+        log: TrialLog,
+        workers: WorkerGroup,
+        plan: RestorePlan,
+        mode: RunMode,
+        lifecycle: Callable[[], Lifecycle],
+    ) -> None:
+        self.platform, self.log, self.workers = platform, log, workers
+        self.plan, self.mode, self.lifecycle = plan, mode, lifecycle
+        self.position = plan.start
+        """Where the workers are, as of their latest answer."""
+        self.batches_seen = plan.start.batches
+        """The batch count that they last reported, which may lie inside a step."""
+        self.caught_up = self.has_diverged = self.has_callbacks = False
+        # Nothing would restore a timed checkpoint of workers that are never replaced.
+        self.timer = CheckpointTimer(plan.start, is_enabled=not mode.single_attempt)
+        self.committer = Committer(platform, log, workers, self.timer, self.ask, self._listen)
+        self._timed_until = 0.0
+        self._latest: Workload | None = None
+
+    @property
+    def status(self) -> WorkerStatus:
+        workers, revision = self.workers, self.plan.revision
+        return WorkerStatus(
+            revision, self.position, self.caught_up, workers.in_burst, workers.in_sync
+        )
+
+    async def ask(
+        self, command: messages.Command, workload: Workload | None = None
+    ) -> messages.Result:
+        """Return the result of a command. A failure is logged against `workload`."""
+        assert not self.workers.in_burst, "the worker is ahead of the log"
+        self.workers.ask(command)
+        self._timed_until = trio.current_time()
+        return await self._result(workload, is_work=isinstance(command, messages.Execute))
+
+    async def execute(self, command: messages.Execute) -> WorkResult:
+        """Run a step or a validation. In a burst, this only waits for the step's result."""
+        workload, previous = command.workload, self._latest
+        self._latest = workload
+        if self.workers.in_burst:
+            assert previous and workload == next_step(previous), "the worker is at another step"
+            result = await self._result(workload, is_work=True)
+        else:
+            if (urgent := self.timer.urgent_save(self.log.state)) is not None:
+                command = evolve(command, more=0, pause_from=max(urgent, self.position.batches + 1))
+            result = await self.ask(command, workload)
+        assert isinstance(result, WorkResult), result
+        return result
+
+    def log_answer(self, workload: Workload, response: Response | Suspended) -> None:
+        """Log the answer to a new workload, which brings the workers to the end of the log."""
+        if isinstance(response, Suspended):
+            self.log.append(events.WorkloadSuspended(workload, response))
+        else:
+            self.log.append(events.WorkloadCompleted(workload, response))
+        self.position = self.log.state.position
+
+    def fail(self, workload: Workload | None, failure: Failure) -> NoReturn:
+        """Log that the trial has failed in these workers, and give them up."""
+        self.log.append(events.WorkloadFailed(workload, failure))
+        raise WorkerUnusable(failure)
+
+    async def shut_down(self) -> None:
+        """Let the shutdown hooks run. The trial's results stand even if those fail or hang."""
+        self.timer.cancel_write()
+        self.workers.suspend()  # A step is still running if its checkpoint is what failed.
+        self.workers.ask(messages.Terminate())
+        try:
+            while not isinstance(news := await self.workers.listen(math.inf), messages.Reply):
+                if isinstance(news, messages.Notice):
+                    self.log.warn_once(news.text)
+        except WorkerLost as lost:
+            if lost.failure.kind == "hang":
+                _log.warning("The worker hung as it shut down:\n%s", lost.failure.traceback)
+            return
+        if isinstance(news.result, Failure):
+            _log.warning("A shutdown hook failed:\n%s", news.result.traceback)
+
+    async def _result(self, workload: Workload | None, *, is_work: bool) -> messages.Result:
+        result = None
+        while result is None:
+            left = self.timer.seconds_until_due(self.log.state) if is_work else math.inf
+            if is_work and (left <= 0 or self.lifecycle().preempting):
+                self.workers.suspend()
+                left = math.inf
+            result = await self._listen(left)
+            began, self._timed_until = self._timed_until, trio.current_time()
+            self.timer.add_work(is_work * (self._timed_until - began))
+        if isinstance(result, Failure):
+            if self.workers.in_sync:
+                await self.committer.wait_for_write()
+            self.fail(workload, result)
+        return result
+
+    async def _listen(self, seconds: float) -> messages.Result | None:
+        """Handle one piece of news from the workers, and return it if it is a result."""
+        if await self.committer.act_on_report():
+            return None
+        try:
+            news = await self.workers.listen(seconds)
+        except WorkerLost as lost:
+            self.log.append(events.WorkerLost(lost.failure))
+            raise WorkerUnusable(lost.failure) from None
+        match news:
+            case messages.Reply(_, result):
+                return result
+            case messages.Progress(batches):
+                self.batches_seen = batches
+            case messages.Notice(text):
+                self.log.warn_once(text)
+            case messages.Written() | messages.WriteFailed():
+                self.committer.receive(news)
+        self.log.sync_soon()
+        return None

@@ -1,0 +1,224 @@
+"""Carries out what a trial's lifecycle says, on however many workers that takes."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import assert_never
+
+import trio
+
+from trialog._coordinator.log import TrialLog
+from trialog._coordinator.notifier import Notifier
+from trialog._coordinator.platform import Platform
+from trialog._coordinator.slots import Claim, Slots
+from trialog._coordinator.trial import saving
+from trialog._coordinator.trial.catch_up import catch_up
+from trialog._coordinator.trial.mode import RunMode
+from trialog._coordinator.trial.performing import perform
+from trialog._coordinator.trial.session import WorkerSession
+from trialog._coordinator.trial.startup import start
+from trialog._coordinator.trial.worker_group import Interrupted, WorkerGroup, WorkerUnusable
+from trialog._core import lifecycle
+from trialog._core.lifecycle import Action, Goal, Input, Lifecycle
+from trialog._core.restore import restore_plan
+from trialog._core.schedule import steps_after
+from trialog._errors import CheckpointUnwritable, TrialogError
+from trialog_wire import events
+from trialog_wire.workloads import Failure, Response, Workload
+
+_log = logging.getLogger("trialog")
+
+
+class TrialEnded(Exception):
+    """The trial has failed, or its hyperparameters are invalid. Its state says which."""
+
+
+class Supervisor:
+    """Owns one trial's slots and workers. Every decision is made in `_core/lifecycle.py`."""
+
+    def __init__(self, platform: Platform, slots: Slots, log: TrialLog, mode: RunMode) -> None:
+        self._platform, self._slots, self._log, self._mode = platform, slots, log, mode
+        self.notifier = Notifier()
+        """Wakes the trial's task for a new call, a message of its workers, or a change of slots."""
+        self.lifecycle = Lifecycle()
+        self.session: WorkerSession | None = None
+        self._claim: Claim | None = None
+        self._waiting: trio.CancelScope | None = None
+        self._broken_revisions: set[int] = set()
+
+    def note(self, received: Input) -> None:
+        """Give the lifecycle an input from the trial's own task."""
+        self.lifecycle = lifecycle.advance(self.lifecycle, received)
+
+    def interrupt(self, received: Input) -> None:
+        """Give the lifecycle an input from any other task, and wake the trial's."""
+        self.note(received)
+        self.notifier.notify()
+        if self._waiting and self.lifecycle.is_interrupted:
+            self._waiting.cancel()
+
+    def evict_if_wanted(self) -> bool:
+        """Whether another trial needs this idle one's slots. If so, they are promised to it."""
+        if self._claim is None or not self._slots.is_wanted():
+            return False
+        self._slots.expect_release(self._claim)
+        self.note(Input.SLOTS_WANTED)
+        return True
+
+    async def complete(self, workload: Workload, target: int = 0) -> Response:
+        """Run a workload to its end. A `target` of the schedule allows a burst toward it."""
+        try:
+            while (response := await self.pursue(Goal.WORK, workload, target)) is None:
+                pass
+        finally:
+            self.note(Input.WORKLOAD_ENDED)
+        return response
+
+    async def pursue(
+        self, goal: Goal, workload: Workload | None = None, target: int = 0
+    ) -> Response | None:
+        """Take steps until the goal is reached. It may raise `Interrupted` or `TrialEnded`."""
+        goals, response = [goal], None
+        while goals:
+            workers = self.session.status if self.session else None
+            step = lifecycle.next_step(goals[0], self.lifecycle, self._log.state, workers)
+            try:
+                if step.action:
+                    response = await self._carry_out(step.action, goal, workload, target)
+                goals[:1] = step.then
+            except WorkerUnusable as unusable:
+                await self._recover(unusable.failure)
+        if goal is Goal.PREEMPT:
+            self.note(Input.PREEMPTED)
+        return response
+
+    async def halt(self, status: events.Halt) -> None:
+        """End the workers, free the slots, and log the status."""
+        await self.release()
+        self._log.set_status(status)
+
+    async def release(self, *, run_hooks: bool = True) -> None:
+        """End the workers and free the slots."""
+        try:
+            if self.session and run_hooks:
+                await self.session.shut_down()
+        finally:
+            try:
+                await self._kill_workers()
+            finally:
+                self._free_slots()
+
+    async def _carry_out(
+        self, action: Action, goal: Goal, workload: Workload | None, target: int
+    ) -> Response | None:
+        session, state = self.session, self._log.state
+        if action is Action.START_WORKERS:
+            await self._start_workers()
+        elif action is Action.HALT:
+            await self.halt(lifecycle.halt_status(goal, state))
+        elif action is Action.INTERRUPT:
+            raise Interrupted
+        elif session is None:
+            raise AssertionError(f"{action} needs workers")
+        elif action is Action.ISSUE or action is Action.FOLLOW_BURST:
+            assert workload, "the goal WORK comes with one"
+            self.note(Input.WORKLOAD_ISSUED)
+            if action is Action.FOLLOW_BURST:
+                return await perform(session, workload)
+            self._log.set_running()
+            # The burst is sized only now, since new workers may have measured another epoch.
+            return await perform(session, workload, steps_after(state, workload, target))
+        elif action is Action.REPEAT_LOG:
+            await catch_up(session)
+        elif action is Action.HAND_OVER:
+            await saving.save(session)
+            await session.shut_down()
+            await self._kill_workers()
+        elif action is Action.FINISH_CHECKPOINT:
+            await saving.require_commit(session)
+        elif action is Action.TAKE_CHECKPOINT:
+            await saving.save(session, even_if_fresh=not (state.saved or state.pending))
+        elif action is Action.SAVE_IN_HASTE:
+            await self._save_in_haste(session)
+        else:
+            assert_never(action)
+        return None
+
+    async def _save_in_haste(self, session: WorkerSession) -> None:
+        """Try once. If that fails, the log can still rebuild the work."""
+        try:
+            with contextlib.suppress(CheckpointUnwritable):
+                await saving.save(session)
+        except WorkerUnusable as unusable:
+            with contextlib.suppress(Interrupted):
+                await self._recover(unusable.failure)
+
+    async def _recover(self, failure: Failure | None) -> None:
+        assert self.session, "only workers fail"
+        workers, once = self.session.status, self._mode.single_attempt
+        recovery = lifecycle.recovery(failure, self.lifecycle, self._log.state, workers, once)
+        if recovery.workers == "shut down":
+            await self.session.shut_down()
+        if recovery.workers != "keep":
+            await self._kill_workers()
+        if recovery.status:
+            self._log.append(events.TrialHalted(recovery.status, failure))
+        if recovery.then == "end":
+            raise TrialEnded
+        if recovery.then == "skip revision":
+            _log.warning("The earlier code or config fails, so its successor repeats its batches.")
+            self._broken_revisions.add(workers.revision)
+        if recovery.delay:
+            self._log.sync_soon()
+            with self._interruptible():
+                await trio.sleep(recovery.delay)
+        if recovery.interrupts:
+            raise Interrupted
+
+    async def _start_workers(self) -> None:
+        platform, log = self._platform, self._log
+        plan = restore_plan(log.state, self._broken_revisions)
+        count = log.state.revisions[plan.revision].settings.resources.slots_per_trial
+        if self._claim and self._claim.count != count:
+            self._free_slots()
+        with self._interruptible():
+            self._claim = self._claim or await self._slots.acquire(self.notifier, count)
+            log.set_running()
+            began_on_cpu = (log.state.environment or {}).get("device") == "cpu"
+            devices = await self._slots.devices(self._claim, began_on_cpu=began_on_cpu)
+        scratch = log.folder.prepare_launch(platform.new_id())
+        workers = WorkerGroup(self.notifier, scratch, log.state.settings.recovery.hang_timeout)
+        session = WorkerSession(platform, log, workers, plan, self._mode, lambda: self.lifecycle)
+        self.session = session
+        try:
+            with self._interruptible():
+                await workers.launch(platform, devices, log.folder.worker_log)
+                await start(session, self._slots.share_of_cores())
+        except (Interrupted, TrialogError):
+            await self._kill_workers()
+            raise
+
+    async def _kill_workers(self) -> None:
+        session, self.session = self.session, None
+        if session:
+            await session.workers.kill()
+            await self._platform.remove(session.workers.scratch)
+
+    def _free_slots(self) -> None:
+        if self._claim:
+            self._slots.release(self._claim)
+            self._claim = None
+            self.note(Input.SLOTS_FREED)
+
+    @contextlib.contextmanager
+    def _interruptible(self) -> Iterator[None]:
+        """Around a wait that no work is lost by leaving. Raises `Interrupted` to leave it."""
+        if self.lifecycle.is_interrupted:
+            raise Interrupted
+        try:
+            with trio.CancelScope() as self._waiting:
+                yield
+                return
+        finally:
+            self._waiting = None
+        raise Interrupted

@@ -1,0 +1,1 @@
+"""A trial's settings: their keys, their checks, and lengths in batches."""

@@ -1,0 +1,73 @@
+"""Which changes of config a trial can take without becoming another trial."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from trialog._core.config.parsing import unparse
+from trialog._core.config.settings import Settings
+from trialog._core.schedule import resolve
+from trialog._core.state import State
+from trialog._errors import ConfigError
+from trialog_wire.codec import same_bits
+
+_ANY_TIME = (
+    "name",
+    "code",
+    "searcher.max_length",
+    "scheduling_unit",
+    "min_validation_period",
+    "min_checkpoint_period",
+    "checkpoint_policy",
+    "perform_initial_validation",
+    "checkpoint_storage",
+    "max_restarts",
+    "recovery",
+    "skip_batches",
+)
+_UNTIL_VALIDATED = ("searcher.metric", "searcher.smaller_is_better")
+_ABSENT = "(not set)"
+
+
+def changes(old: Settings, new: Settings) -> dict[str, tuple[Any, Any]]:
+    """The old and new value of each dotted key that differs."""
+    return {key: (a, b) for key, a, b in _differences(unparse(old), unparse(new), "")}
+
+
+def check_amendment(state: State, new: Settings) -> None:
+    if state.steps_completed == 0:
+        return
+    allowed = _ANY_TIME + (() if state.validation else _UNTIL_VALIDATED)
+    for key, (before, after) in changes(state.settings, new).items():
+        if not any(f"{key}.".startswith(f"{each}.") for each in allowed):
+            raise ConfigError(
+                f"{key} was {before!r:.60} for the {state.steps_completed} batches trained so far, "
+                f"and is now {after!r:.60}. Put it back, start in another folder, or use "
+                "`trialog fork` to go on from these weights with the new value."
+            )
+    altered = set(state.settings.skip_batches) ^ set(new.skip_batches)
+    if altered and min(altered) < state.steps_completed:
+        raise ConfigError(
+            f"skip_batches changes for batch {min(altered)}, but {state.steps_completed} batches "
+            f"are done. Leave that batch as it was, or use `trialog fork --at {min(altered)}`."
+        )
+    if new.searcher.max_length != state.settings.searcher.max_length:
+        check_length(state, new)
+
+
+def check_length(state: State, new: Settings) -> None:
+    begun = state.batches_begun
+    end = resolve(state, new.searcher.max_length)
+    if end is not None and end < begun:
+        raise ConfigError(
+            f"searcher.max_length is {new.searcher.max_length}, but the trial has gone on to "
+            f"batch {begun}. Raise it, or use `trialog export --at` for earlier weights."
+        )
+
+
+def _differences(old: Any, new: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            inner = f"{path}.{key}" if path else key
+            yield from _differences(old.get(key, _ABSENT), new.get(key, _ABSENT), inner)
+    elif not same_bits(old, new):
+        yield path, old, new

@@ -1,0 +1,253 @@
+"""A trial's lifecycle in its coordinator, as a state machine with no I/O.
+
+The machine looks at three things:
+
+- what is wanted: the `Goal` of the current call, and the `Lifecycle` of requests that cut across it
+- what the log holds: the `State`
+- what the workers are doing: a `WorkerStatus`, or None while there are no workers
+
+`advance` takes in a request, `next_step` gives the one next thing to do, and `recovery` says what
+follows a failure. The coordinator's `Supervisor` only carries out what they say.
+"""
+
+from enum import Enum, auto
+from typing import Literal, NamedTuple, assert_never
+
+from trialog._core import restarts
+from trialog._core.schedule import resolve
+from trialog._core.state import State
+from trialog_wire.events import Halt
+from trialog_wire.workloads import Failure, Position
+
+
+class Input(Enum):
+    """Something that happens to an open trial, and that its log does not record."""
+
+    CALL_BEGAN = auto()
+    CALL_CANCELLED = auto()
+    CALL_ENDED = auto()
+    WORKLOAD_ISSUED = auto()
+    WORKLOAD_ENDED = auto()
+    PREEMPTION_REQUESTED = auto()
+    PREEMPTED = auto()
+    SLOTS_WANTED = auto()
+    SLOTS_FREED = auto()
+
+
+class Lifecycle(NamedTuple):
+    """What the inputs so far add up to."""
+
+    preempting: bool = False
+    """A preemption was requested, and no caller has been told of it yet."""
+    preempted: bool = False
+    """The current call has saved the trial and halted it for that preemption."""
+    cancelled: bool = False
+    """The caller of the current call no longer waits for it."""
+    issued: bool = False
+    """A workload is in the log and unanswered, so it must finish even if the call is cancelled."""
+    evicted: bool = False
+    """The trial is idle, and is giving its slots to another."""
+
+    @property
+    def is_interrupted(self) -> bool:
+        """Whether to start no more work."""
+        return self.preempting or (self.cancelled and not self.issued)
+
+    @property
+    def is_hurried(self) -> bool:
+        """Whether somebody waits for the slots, so that there is no time to wait for the disk."""
+        return self.preempting or self.evicted
+
+
+def advance(lifecycle: Lifecycle, received: Input) -> Lifecycle:
+    """The lifecycle after one more input."""
+    match received:
+        case Input.WORKLOAD_ISSUED | Input.WORKLOAD_ENDED:
+            return lifecycle._replace(issued=received is Input.WORKLOAD_ISSUED)
+        case Input.CALL_BEGAN:
+            return lifecycle._replace(cancelled=False)
+        case Input.CALL_CANCELLED:
+            return lifecycle._replace(cancelled=True)
+        case Input.CALL_ENDED:
+            # A cancelled caller does not see the preemption, so the next call must report it.
+            was_told = lifecycle.preempted and not lifecycle.cancelled
+            return Lifecycle(lifecycle.preempting and not was_told, evicted=lifecycle.evicted)
+        case Input.PREEMPTION_REQUESTED:
+            return lifecycle._replace(preempting=True)
+        case Input.PREEMPTED:
+            return lifecycle._replace(preempted=True)
+        case Input.SLOTS_WANTED | Input.SLOTS_FREED:
+            return lifecycle._replace(evicted=received is Input.SLOTS_WANTED)
+        case _:
+            assert_never(received)
+
+
+class WorkerStatus(NamedTuple):
+    """What a trial's workers are doing. Its ranks count as one."""
+
+    revision: int
+    position: Position
+    caught_up: bool = True
+    """They have repeated all that the log holds for their revision."""
+    in_burst: bool = False
+    """They have gone on to the next step unasked."""
+    in_sync: bool = True
+    """No failure has left one rank waiting for another."""
+
+    def is_current(self, state: State) -> bool:
+        """Whether they run the latest revision, and are at the end of the log."""
+        return self.position == state.position and self.revision == len(state.revisions) - 1
+
+
+class Goal(Enum):
+    """What a call wants of a trial, or a part of that."""
+
+    WORK = auto()
+    """Run one workload, until it is answered or suspended."""
+    PREPARE = auto()
+    """Have workers of the latest revision at the end of the log."""
+    CATCH_UP = auto()
+    """Have workers at the end of the log, of whichever revision ran the last workload."""
+    COMMIT = auto()
+    """Have every checkpoint committed that the log calls answered."""
+    SAVE = auto()
+    """Have a committed checkpoint that nothing in the log follows."""
+    SAVE_IF_NEEDED = auto()
+    SNAPSHOT = auto()
+    PAUSE = auto()
+    """Save the trial and free its slots."""
+    STOP = auto()
+    """Pause the trial for good."""
+    PREEMPT = auto()
+    """Save whatever the workers hold, with no restart, and free the slots."""
+    CLOSE = auto()
+    """Pause the trial, but start no workers just to save what an earlier coordinator left."""
+    CLOSE_NOW = auto()
+    """As `PREEMPT`, for a trial that was being closed, and so does not count as preempted."""
+    HALT = auto()
+    """Free the slots, with no save."""
+
+
+class Action(Enum):
+    """One thing for the coordinator to do."""
+
+    START_WORKERS = auto()
+    REPEAT_LOG = auto()
+    HAND_OVER = auto()
+    """Save and end the workers, so that those of the next revision can restore their state."""
+    ISSUE = auto()
+    FOLLOW_BURST = auto()
+    INTERRUPT = auto()
+    FINISH_CHECKPOINT = auto()
+    TAKE_CHECKPOINT = auto()
+    SAVE_IN_HASTE = auto()
+    HALT = auto()
+    """End the workers, free the slots, and log `halt_status`."""
+
+
+class Step(NamedTuple):
+    """An action, and the goals that remain once it is done. If it fails, the same goal remains."""
+
+    action: Action | None = None
+    then: tuple[Goal, ...] = ()
+
+
+def next_step(goal: Goal, lifecycle: Lifecycle, state: State, workers: WorkerStatus | None) -> Step:
+    """The one next thing to do toward a goal."""
+    if action := _to_reach_end_of_log(goal, state, workers):
+        return Step(action, (goal,))
+    match goal:
+        case Goal.WORK if workers and workers.in_burst:
+            return Step(Action.FOLLOW_BURST)
+        case Goal.WORK:
+            return Step(Action.INTERRUPT if lifecycle.is_interrupted else Action.ISSUE)
+        case Goal.PREPARE | Goal.CATCH_UP:
+            return Step()
+        case Goal.COMMIT:
+            return Step(Action.FINISH_CHECKPOINT if workers else None)
+        case Goal.SAVE:
+            return Step(then=(Goal.COMMIT, Goal.SAVE_IF_NEEDED))
+        case Goal.SAVE_IF_NEEDED:
+            return Step(then=() if state.saved else (Goal.SNAPSHOT, goal))
+        case Goal.SNAPSHOT:
+            return Step(Action.TAKE_CHECKPOINT)
+        case Goal.STOP if state.has_ended:
+            return Step()
+        case Goal.PAUSE | Goal.STOP:
+            has_work = state.position != state.fresh and not (state.has_ended or state.invalid_hp)
+            return Step(then=(Goal.SAVE, Goal.HALT) if has_work else (Goal.HALT,))
+        case Goal.PREEMPT | Goal.CLOSE_NOW:
+            return Step(Action.SAVE_IN_HASTE if workers else None, (Goal.HALT,))
+        case Goal.CLOSE if workers:
+            return Step(then=(Goal.COMMIT, Goal.PAUSE))
+        case Goal.CLOSE:
+            return Step(then=(Goal.HALT,) if state.status == "running" else ())
+        case Goal.HALT:
+            return Step(Action.HALT)
+        case _:
+            assert_never(goal)
+
+
+def _to_reach_end_of_log(goal: Goal, state: State, workers: WorkerStatus | None) -> Action | None:
+    """The next action for a goal that needs workers at the end of the log, until they are there."""
+    needs_latest = goal is Goal.WORK or goal is Goal.PREPARE
+    needs_any = goal in (Goal.CATCH_UP, Goal.SNAPSHOT) or (goal is Goal.COMMIT and state.pending)
+    if not (needs_latest or needs_any):
+        return None
+    if workers is None:
+        return Action.START_WORKERS
+    if not workers.caught_up:
+        return Action.REPEAT_LOG
+    is_there = workers.is_current(state) if needs_latest else workers.position == state.position
+    return None if is_there else Action.HAND_OVER
+
+
+def halt_status(goal: Goal, state: State) -> Halt:
+    """The status in which a call with this goal leaves the trial."""
+    if goal is Goal.STOP:
+        return "stopped"
+    if goal is Goal.PREEMPT:
+        return "preempted"
+    if state.status not in ("running", "interrupted"):
+        return state.status
+    if state.invalid_hp:
+        return "invalid_hp"
+    end = resolve(state, state.settings.searcher.max_length)
+    is_done = state.reached is not None and state.reached.steps_completed == end
+    return "completed" if is_done else "paused"
+
+
+class Recovery(NamedTuple):
+    """What becomes of workers that have failed, and then of their trial."""
+
+    workers: Literal["keep", "shut down", "kill"]
+    then: Literal["retry", "skip revision", "end"]
+    status: Halt | None = None
+    """The status to log, if the trial ends and the failure has not decided that already."""
+    delay: float = 0.0
+    interrupts: bool = False
+    """The goal is given up, so that a trial which needs the slots waits for no second hang."""
+
+
+def recovery(
+    failure: Failure | None,
+    lifecycle: Lifecycle,
+    state: State,
+    workers: WorkerStatus,
+    single_attempt: bool = False,
+) -> Recovery:
+    """What follows a failure that is in the log. With none, only their checkpoint was damaged."""
+    if failure is None:
+        return Recovery("kill", "retry")
+    if failure.kind == "invalid_hp":
+        can_save = state.invalid_hp != "at once" and workers.is_current(state) and workers.in_sync
+        return Recovery("keep" if can_save else "shut down", "end")
+    fate: Literal["shut down", "kill"] = "kill" if failure.kind in ("exit", "hang") else "shut down"
+    if single_attempt:
+        return Recovery(fate, "end", "failed")
+    interrupts = lifecycle.evicted and failure.kind == "hang"
+    if not (status := restarts.verdict(state.streak, state.settings)):
+        return Recovery(fate, "retry", delay=restarts.delay(state.streak), interrupts=interrupts)
+    if workers.revision < len(state.revisions) - 1 and restarts.blames_code(state, failure):
+        return Recovery(fate, "skip revision", interrupts=interrupts)
+    return Recovery(fate, "end", status)

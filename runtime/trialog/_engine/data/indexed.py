@@ -1,0 +1,214 @@
+"""Batches from a stock DataLoader, each seeded by its index wherever it is fetched."""
+
+import contextlib
+import itertools
+from collections.abc import Container, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+
+from trialog._core.config.updates import EpochBoundaries
+from trialog._engine.data.order import BatchOrder
+from trialog._engine.data.threads import iterating_on_one_thread, on_all_threads, on_one_thread
+from trialog._engine.seeding import Seeder, Seeds
+from trialog._engine.setup import EngineSetup
+from trialog._errors import InvalidTrial
+from trialog._failures import DescribedError, describe
+
+
+class Batch(NamedTuple):
+    indices: Any
+    data: Any
+
+
+class IndexedData:
+    """Training data whose every batch follows from its index, so that it has no state."""
+
+    def __init__(
+        self, loader: DataLoader[Any], seeds: Seeds, setup: EngineSetup, shard: bool
+    ) -> None:
+        self._setup = setup
+        seed = seeds.own(setup.ranks.rank).for_loading("fetch", setup.scheme)
+        self._fetcher = _Fetcher(loader, seed, setup, frozenset(setup.settings.skip_batches))
+        self._indices: Iterator[Any] | None = None
+        self._batches: Iterator[Batch] = iter(())
+        self._until = 0
+        try:
+            batches = len(loader)
+        except TypeError:
+            raise InvalidTrial(
+                "The training loader has no length. Give its sampler a __len__: that is one epoch."
+            ) from None
+        self._order = BatchOrder(
+            loader, seeds.for_loading("order", setup.scheme), setup, shard, batches
+        )
+        self._pass_length = self._order.own_length(batches)
+        self.length = setup.ranks.broadcast(self._pass_length)  # A trial's own shards may differ.
+        if self._pass_length == 0:
+            raise InvalidTrial(
+                "The training loader is empty. Check the data set, and with drop_last that it "
+                "holds one whole batch for each rank."
+            )
+
+    def fetch(self, batch_idx: int, epochs: EpochBoundaries) -> Batch:
+        """Ask for consecutive batches. None is drawn before the first of its epoch is asked for."""
+        if batch_idx >= self._until:
+            if self._indices is None:
+                in_order = epochs.start(self._setup.settings.curriculum_epochs)
+                self._indices = self._order.endless(
+                    batch_idx, self._pass_length, -(-in_order // self._pass_length)
+                )
+            epoch = epochs.containing(batch_idx)
+            self._until = epochs.start(epoch + 1)
+            keys = zip(range(batch_idx, self._until), self._indices, strict=False)
+            by_epoch = self._setup.scheme.seeds_children_by_epoch
+            place = (epoch, batch_idx - epochs.start(epoch)) if by_epoch else (0, 0)
+            self._batches = self._fetcher.load(map(self._observed, keys), *place)
+        return next(self._batches)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    def _observed(self, key: tuple[int, Any]) -> tuple[int, Any]:
+        self._setup.observer.drew(*key)
+        return key
+
+
+class ValidationData:
+    """Gives the same batches every time."""
+
+    def __init__(self, loader: Any, seeds: Seeds, setup: EngineSetup, shard: bool) -> None:
+        if not isinstance(loader, DataLoader):
+            raise InvalidTrial(
+                f"build_validation_data_loader returned {type(loader).__name__}. "
+                "Return a torch.utils.data.DataLoader, or a dict of them by name."
+            )
+        make_repeatable(loader)
+        self._loader = loader
+        self._on_one_thread = setup.scheme.loads_on_one_thread
+        seed = seeds.for_loading("validation order", setup.scheme)
+        shard &= not isinstance(loader.dataset, IterableDataset)
+        self._order = BatchOrder(loader, seed, setup, shard)
+        self._fetcher = _Fetcher(loader, seeds.for_loading("validation fetch", setup.scheme), setup)
+
+    @contextlib.contextmanager
+    def whole(self) -> Iterator[DataLoader[Any]]:
+        """The loader itself, seeded and ready for one validation."""
+        self._order.reseed(0)
+        with contextlib.ExitStack() as stack:
+            if self._on_one_thread:
+                stack.enter_context(iterating_on_one_thread(self._loader))
+            yield self._loader
+
+    def count_samples(self) -> int:
+        loader = self._loader
+        samples: Any = (
+            loader.sampler if loader.batch_size and is_indexed(loader) else loader.dataset
+        )
+        return len(samples) if hasattr(samples, "__len__") else 0
+
+    def batches(self) -> Iterator[tuple[int, Batch]]:
+        """This rank's, each with its place among those of all ranks. None is added as padding."""
+        share = self._order.rank, None, self._order.size
+        if not is_indexed(self._loader):
+            with self.whole() as loader:
+                whole = map(Batch, itertools.repeat(None), loader)
+            return itertools.islice(enumerate(whole), *share)
+        keys = itertools.islice(enumerate(self._order.one_pass(0)), *share)
+        places = itertools.count(self._order.rank, self._order.size)
+        return zip(places, self._fetcher.load(keys), strict=False)
+
+
+class _Fetcher(Dataset[Batch | DescribedError | None]):
+    """The user's data set and collation, indexed by (position, sample indices)."""
+
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        seed: Seeder,
+        setup: EngineSetup,
+        skipped: Container[int] = (),
+    ) -> None:
+        self._loader = loader
+        self._seed = seed
+        self._skipped = skipped
+        self._in_process = setup.observer.loads_in_process
+        self._call = on_one_thread if setup.scheme.loads_on_one_thread else on_all_threads
+
+    def __getitem__(self, key: tuple[int, Any] | None) -> Batch | DescribedError | None:
+        return None if key is None else self._call(self._fetch, key)
+
+    def _fetch(self, key: tuple[int, Any]) -> Batch | DescribedError:
+        position, indices = key
+        if position in self._skipped:
+            return Batch(indices, None)
+        dataset = self._loader.dataset
+        self._seed(position)
+        try:
+            if self._loader.batch_sampler is None:
+                samples = dataset[indices]
+            elif fetch_many := getattr(dataset, "__getitems__", None):
+                samples = fetch_many(indices)
+            else:
+                samples = [dataset[index] for index in indices]
+            return Batch(indices, self._loader.collate_fn(samples))
+        except (Exception, SystemExit) as error:
+            # As a value, since torch would flatten an error from a loader child into a string.
+            reported = DescribedError(describe(error, sample_indices=indices))
+            reported.__cause__ = error
+            return reported
+
+    def _start_child(self, child: int) -> None:
+        object.__setattr__(get_worker_info(), "dataset", self._loader.dataset)
+        if self._loader.worker_init_fn:
+            self._loader.worker_init_fn(child)
+
+    def load(
+        self, keys: Iterable[tuple[int, Any]], epoch: int = 0, done: int = 0
+    ) -> Iterator[Batch]:
+        """`done` batches of the epoch came before the first of `keys`."""
+        loader = self._loader
+        results: Iterable[Batch | DescribedError | None] = map(self.__getitem__, keys)
+        pin_memory = loader.pin_memory and torch.cuda.is_initialized()
+        if (loader.num_workers or pin_memory) and not self._in_process:
+            # Children take keys in turn, so blanks keep each batch with its child after a restore.
+            blanks = [None] * (done % max(loader.num_workers, 1))
+            results = DataLoader(
+                self,
+                batch_size=None,
+                sampler=itertools.chain(blanks, keys),
+                collate_fn=lambda fetched: fetched,
+                num_workers=loader.num_workers,
+                pin_memory=pin_memory,
+                timeout=loader.timeout,
+                worker_init_fn=self._start_child,
+                multiprocessing_context="fork" if loader.num_workers else None,
+                generator=torch.Generator().manual_seed(self._seed.private(epoch, 0)),
+                prefetch_factor=loader.prefetch_factor,
+            )
+        for result in results:
+            if isinstance(result, DescribedError):
+                raise result
+            if result is not None:
+                yield result
+
+
+def make_repeatable(loader: DataLoader[Any]) -> None:
+    """For a loader that starts its own children."""
+    # Children that outlive a pass would keep state that no checkpoint holds.
+    vars(loader).update(persistent_workers=False, in_order=True)
+    if loader.num_workers and loader.multiprocessing_context is None:
+        loader.multiprocessing_context = "fork"
+
+
+def is_indexed(loader: object) -> bool:
+    """Whether drawing from its sampler and fetching by index is all that the loader does."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return False
+    if type(loader).__iter__.__module__.startswith("torchdata."):
+        return not hasattr(loader.dataset, "state_dict")
+    return type(loader).__iter__ is DataLoader.__iter__

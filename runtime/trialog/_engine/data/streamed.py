@@ -1,0 +1,179 @@
+"""Training data that can only be read in order."""
+
+import bisect
+import functools
+import inspect
+import random
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
+
+from trialog._core.config.updates import EpochBoundaries
+from trialog._engine.data.indexed import Batch, make_repeatable
+from trialog._engine.data.order import generators_of, layers_of
+from trialog._engine.data.threads import on_all_threads, on_one_thread
+from trialog._engine.seeding import Seeds
+from trialog._engine.setup import EngineSetup
+from trialog._errors import InvalidTrial
+
+_END = object()
+
+
+class DiscoveredEpochs:
+    """The epochs of a stream with no length, as far as they have been found."""
+
+    def __init__(self) -> None:
+        self.starts = [0]
+
+    def start(self, epoch: int) -> int:
+        return self.starts[epoch] if epoch < len(self.starts) else sys.maxsize
+
+    def containing(self, batch_idx: int) -> int:
+        return bisect.bisect_right(self.starts, batch_idx) - 1
+
+
+class StreamedData:
+    """Resumes by the loader's own state if it has one, and else by reading the pass again."""
+
+    def __init__(self, loader: Any, seeds: Seeds, setup: EngineSetup, shard: bool) -> None:
+        if setup.settings.curriculum_epochs:
+            raise InvalidTrial(
+                "curriculum_epochs needs a data set with __getitem__, since trialog cannot order "
+                "a stream. Set it to 0."
+            )
+        self._ranks = setup.ranks
+        self._loader = loader
+        self._seed = seeds.own(setup.ranks.rank).for_loading("stream", setup.scheme)
+        self._call = on_one_thread if setup.scheme.loads_on_one_thread else on_all_threads
+        self._stateful = _knows_its_place(loader)
+        self._generators = generators_of(loader) if isinstance(loader, DataLoader) else {}
+        self._batches: Iterator[Any] | None = None
+        self._pass = self._taken = 0
+        self._saved: Any = None
+        self.passes = DiscoveredEpochs()
+        self.length = min(setup.ranks.allgather(_length(loader)))
+        if isinstance(loader, DataLoader):
+            make_repeatable(loader)
+            if shard and setup.ranks.size > 1:
+                _require_sharded(loader)
+            if self._stateful and _has_state(loader.dataset):
+                loader.worker_init_fn = functools.partial(_save_generators, loader.worker_init_fn)
+
+    def fetch(self, batch_idx: int, epochs: EpochBoundaries) -> Batch | None:
+        """None ends an epoch that is one pass of unknown length: for all ranks, if for any."""
+        batch = self._call(self._next, batch_idx)
+        if epochs is self.passes:
+            if any(self._ranks.any_rank([batch is _END])):
+                self._end_pass()
+                self.passes.starts.append(batch_idx)
+                return None
+        elif batch is _END:
+            self._end_pass()
+            return self.fetch(batch_idx, epochs)
+        self._taken += 1
+        return Batch(None, batch)
+
+    def state_dict(self) -> dict[str, Any]:
+        is_open = self._stateful and self._batches is not None
+        loader = self._loader.state_dict() if is_open else self._saved
+        starts = self.passes.starts
+        return {"pass": self._pass, "taken": self._taken, "starts": starts, "loader": loader}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._pass, self._taken, self._saved = state["pass"], state["taken"], state["loader"]
+        self.passes.starts = state["starts"]
+
+    def _next(self, batch_idx: int) -> Any:
+        if self._batches is None:
+            self._batches = self._open(batch_idx - self._taken)
+        self._seed(2 * batch_idx + 1)
+        return next(self._batches, _END)
+
+    def _open(self, first: int) -> Iterator[Any]:
+        loader, saved, self._saved = self._loader, self._saved, None
+        self._seed(2 * first)
+        parts = [getattr(loader, "dataset", None)]
+        for part in parts + (layers_of(loader) if isinstance(loader, DataLoader) else []):
+            if part is not None and hasattr(part, "set_epoch"):
+                part.set_epoch(self._pass)
+        for generator, own_seed in self._generators.items():
+            generator.manual_seed(self._seed.private(first, own_seed))
+        if resumes := self._stateful and saved is not None:
+            loader.load_state_dict(saved)
+        batches: Iterator[Any] = iter(loader)
+        if resumes:
+            return batches
+        if self._taken:
+            warnings.warn(
+                f"The training data has no state, so {self._taken} batches are read again to find "
+                "its place. To avoid that, give the data set state_dict and load_state_dict, and "
+                "use torchdata's StatefulDataLoader.",
+                stacklevel=1,
+            )
+        for batch_idx in range(first, first + self._taken):
+            self._seed(2 * batch_idx + 1)
+            next(batches, _END)
+        return batches
+
+    def _end_pass(self) -> None:
+        if self._taken == 0:
+            raise InvalidTrial(
+                f"The training loader gave no batch in its pass {self._pass}. "
+                "Its data set must start afresh each time, and have data for every rank."
+            )
+        self._pass, self._taken, self._batches = self._pass + 1, 0, None
+
+
+def _length(loader: Any) -> int:
+    try:
+        return len(loader)
+    except TypeError:
+        return 0
+
+
+def _has_state(part: object) -> bool:
+    return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
+
+
+def _knows_its_place(loader: Any) -> bool:
+    if type(loader).__iter__.__module__.startswith("torchdata.stateful_dataloader"):
+        # With nothing to save it would read the pass again itself, under other seeds.
+        is_generator = inspect.isgeneratorfunction(getattr(loader.dataset, "__iter__", None))
+        return _has_state(loader.dataset) or not is_generator
+    return _has_state(loader)
+
+
+def _save_generators(start_child: Callable[[int], None] | None, child: int) -> None:
+    """A loader child is seeded once a pass, so its generators join its data set's state."""
+    if start_child:
+        start_child(child)
+    info: Any = get_worker_info()
+    save, load = info.dataset.state_dict, info.dataset.load_state_dict
+
+    def state_dict() -> dict[str, Any]:
+        generators = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        return {"own": save(), "generators": generators}
+
+    def load_state_dict(state: dict[str, Any]) -> None:
+        load(state["own"])
+        of_python, of_numpy, of_torch = state["generators"]
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+        torch.set_rng_state(of_torch)
+
+    vars(info.dataset).update(state_dict=state_dict, load_state_dict=load_state_dict)
+
+
+def _require_sharded(loader: DataLoader[Any]) -> None:
+    sharded = any(isinstance(layer, DistributedSampler) for layer in layers_of(loader))
+    if not sharded and not isinstance(loader.dataset, IterableDataset):
+        raise InvalidTrial(
+            "trialog cannot shard a loader that iterates in its own way. Give it a "
+            "DistributedSampler, or if you shard it otherwise, call "
+            "context.experimental.disable_dataset_reproducibility_checks()."
+        )

@@ -1,0 +1,1 @@
+"""The metrics of a step or a validation, over all ranks."""

@@ -1,0 +1,60 @@
+"""The metrics of the step in hand, over all ranks and across suspensions."""
+
+from typing import Any, TypeVar
+
+from trialog._engine.metrics.columns import MetricColumns, first_non_finite
+from trialog._engine.ranks.group import Ranks
+from trialog_wire.codec import pack, unpack
+
+T = TypeVar("T")
+
+
+class StepMetrics:
+    def __init__(self) -> None:
+        self.own = MetricColumns()
+        self.own_inputs = 0
+        """`own` is this rank's, since the last `merge`. The rest is the same on every rank."""
+        self.columns: dict[str, list[Any]] = {}
+        self.rows = 0
+        self.inputs = 0
+        self.overflows = 0
+        self.nan_row: int | None = None
+
+    def merge(self, ranks: Ranks, averaged: bool, extra: T) -> list[T]:
+        """Return every rank's `extra`, which travels with the metrics to save a message."""
+        by_rank, inputs, extras = zip(
+            *ranks.allgather((self.own.values(), self.own_inputs, extra)), strict=True
+        )
+        nans = [first_non_finite(columns.get("loss", [0.0])) for columns in by_rank]
+        if self.nan_row is None and (found := [row for row in nans if row is not None]):
+            self.nan_row = self.rows + min(found)
+        new = _mean(list(by_rank)) if averaged and ranks.size > 1 else by_rank[0]
+        for name in self.columns | new:
+            earlier = self.columns.get(name, [None] * self.rows)
+            self.columns[name] = earlier + new.get(name, [None] * self.own.rows)
+        self.rows += self.own.rows
+        self.inputs += sum(inputs)
+        self.own, self.own_inputs = MetricColumns(), 0
+        return list(extras)
+
+    def state_dict(self) -> dict[str, Any]:
+        counts = {key: getattr(self, key) for key in ("rows", "inputs", "overflows", "nan_row")}
+        return {"columns": pack(self.columns)} | counts
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, columns=unpack(state["columns"]))
+
+
+def _mean(by_rank: list[Any]) -> Any:
+    """Number by number, where the ranks' values have one shape. Otherwise the first rank's."""
+    values = [value for value in by_rank if value is not None]
+    if not values:
+        return None
+    if all(isinstance(value, int | float) for value in values):
+        return values[0] if values.count(values[0]) == len(values) else sum(values) / len(values)
+    if all(isinstance(value, dict) for value in values):
+        keys = dict.fromkeys(key for value in values for key in value)
+        return {key: _mean([value.get(key) for value in values]) for key in keys}
+    if all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
+        return [_mean(list(each)) for each in zip(*values, strict=True)]
+    return values[0]

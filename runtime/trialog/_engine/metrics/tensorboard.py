@@ -1,0 +1,25 @@
+"""A TensorBoard writer that does not report repeated work twice."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trialog._engine.setup import Progress
+from trialog._errors import InvalidTrial
+
+
+def open_writer(folder: Path, progress: Progress) -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError:
+        raise InvalidTrial(
+            "get_tensorboard_writer needs TensorBoard. Install it: pip install tensorboard."
+        ) from None
+
+    def unless_replaying(method: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: None if progress.replaying else method(*args, **kwargs)
+
+    # The constructor calls `_get_file_writer` only to open the file early.
+    muted = [name for name in dir(SummaryWriter) if name.startswith(("add_", "_get_file_writer"))]
+    methods = {name: unless_replaying(getattr(SummaryWriter, name)) for name in muted}
+    return type("Writer", (SummaryWriter,), methods)(str(folder))

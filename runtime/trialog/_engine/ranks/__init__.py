@@ -1,0 +1,1 @@
+"""Data parallelism: what the workers of one trial exchange."""

@@ -1,0 +1,194 @@
+"""The workers of one trial, and what they say to each other."""
+
+import contextlib
+import datetime
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trialog._engine.ranks.interfaces import NODE_ADDRESS, choose_interface
+
+T = TypeVar("T")
+Waiting = Callable[[], contextlib.AbstractContextManager[None]]
+
+_NO_TIMEOUT = datetime.timedelta(days=20)  # The coordinator decides what is a hang.
+_VOTE_SECONDS = 0.05
+_LONGEST_STRIDE = 64
+_BUCKET_BYTES = 32 << 20
+_ALONE_BYTES = 2 << 20  # From here on, a message of its own costs less than two copies.
+
+
+class Ranks:
+    """The exchanges among a trial's ranks. This base class is for a trial with only one."""
+
+    rank = local_rank = cross_rank = 0
+    size = local_size = cross_size = 1
+
+    def allgather(self, value: T) -> list[T]:
+        """Every rank's value, in order of rank. All ranks must call this."""
+        return [value]
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value. All ranks must call this."""
+        return value
+
+    def any_rank(self, flags: list[bool]) -> list[bool]:
+        return flags
+
+    def vote_at_next_batch(self) -> None:
+        self._next_vote = 0
+
+    def agree_to_suspend(self, batch_idx: int, wish: bool, urgent: bool) -> bool:
+        return wish
+
+    def copy_from_rank_0(self, tensors: Sequence[torch.Tensor]) -> None:
+        pass
+
+    def average_gradients(self, parameters: Sequence[torch.Tensor], sparse: set[int]) -> None:
+        pass
+
+
+class ProcessGroupRanks(Ranks):
+    """Ranks on `torch.distributed`: gloo, and NCCL where each has a GPU of its own."""
+
+    def __init__(
+        self, rank: int, size: int, rendezvous: str, device: torch.device, waiting: Waiting
+    ) -> None:
+        """`waiting` is entered for as long as this rank waits for the others."""
+        self.rank, self.size, self._waiting = rank, size, waiting
+        with waiting():
+            self._join(rendezvous, device)
+        self._next_vote = 0
+        self._stride = 1
+        self._voted_at = 0.0
+
+    def _join(self, rendezvous: str, device: torch.device) -> None:
+        rank, size = self.rank, self.size
+        store = dist.FileStore(rendezvous, size)  # type: ignore[attr-defined]
+        store.set_timeout(_NO_TIMEOUT)
+        machine = f"{socket.gethostname()}/{os.environ.get(NODE_ADDRESS, '')}"
+        store.set(f"place {rank}", f"{machine} {os.environ['CUDA_VISIBLE_DEVICES']}")
+        places = [store.get(f"place {each}") for each in range(size)]
+        hosts = [place.partition(b" ")[0] for place in places]
+        self.local_rank, self.local_size = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
+        self.cross_rank = list(dict.fromkeys(hosts)).index(hosts[rank])
+        self.cross_size = len(set(hosts))
+        choose_interface(self.cross_size)
+        apart = device.type == "cuda" and len(set(places)) == size
+        backend = "cpu:gloo,cuda:nccl" if apart else "gloo"
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=_NO_TIMEOUT
+        )
+        world: Any = dist.group.WORLD
+        kinds = ("cpu", "cuda") if apart else ("cpu",)
+        self._backends = [world._get_backend(torch.device(kind)) for kind in kinds]
+
+    def allgather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        with self._waiting():
+            dist.all_gather_object(values, value)
+        return values
+
+    def broadcast(self, value: T) -> T:
+        values = [value]
+        with self._waiting():
+            dist.broadcast_object_list(values, 0)
+        return values[0]
+
+    def count_collectives(self) -> int:
+        """How many this rank has begun, the trial's own among them. Any thread may ask."""
+        return sum(backend._get_sequence_number_for_group() for backend in self._backends)
+
+    def any_rank(self, flags: list[bool]) -> list[bool]:
+        votes = torch.tensor(flags, dtype=torch.uint8)
+        with self._waiting():
+            dist.all_reduce(votes, dist.ReduceOp.MAX)
+        return votes.bool().tolist()
+
+    def agree_to_suspend(self, batch_idx: int, wish: bool, urgent: bool) -> bool:
+        """Rank 0 decides, and names the batch of the next vote, so quick batches pay for few."""
+        if batch_idx < self._next_vote:
+            return False
+        now = time.monotonic()
+        pace = max(now - self._voted_at, 1e-6) / self._stride
+        stride = 1 if urgent else min(int(_VOTE_SECONDS / pace), 2 * self._stride, _LONGEST_STRIDE)
+        ballot = torch.tensor([wish, max(stride, 1)])
+        with self._waiting():
+            dist.broadcast(ballot, 0)
+        pause, self._stride = ballot.tolist()
+        self._next_vote, self._voted_at = batch_idx + self._stride, now
+        return bool(pause)
+
+    @torch.no_grad()
+    def copy_from_rank_0(self, tensors: Sequence[torch.Tensor]) -> None:
+        for bucket in _buckets(tensors, by_dtype=False):
+            # Widest first, so that each lies at a multiple of its own size.
+            bucket.sort(key=torch.Tensor.element_size, reverse=True)
+            flat = torch.cat([each.contiguous().view(-1).view(torch.uint8) for each in bucket])
+            with self._waiting():
+                dist.broadcast(flat, 0)
+            if self.rank:
+                parts = flat.split_with_sizes([each.nbytes for each in bucket])
+                for tensor, part in zip(bucket, parts, strict=True):
+                    tensor.data.copy_(part.view(tensor.dtype).view(tensor.shape))
+
+    @torch.no_grad()
+    def average_gradients(self, parameters: Sequence[torch.Tensor], sparse: set[int]) -> None:
+        """The layout follows the parameters alone, so a restored worker sums in the same order."""
+        for bucket in _buckets([each for each in parameters if id(each) not in sparse]):
+            self._average_dense(bucket)
+        if embeddings := [each for each in parameters if id(each) in sparse]:
+            self._average_sparse(embeddings)
+
+    def _average_dense(self, bucket: list[torch.Tensor]) -> None:
+        """With the gradients go two flags for each: some rank has one, and it is sparse."""
+        grads: list[Any] = [each.grad for each in bucket]
+        odd = [i for i, grad in enumerate(grads) if grad is None or grad.is_sparse]
+        flags = bucket[0].new_zeros(2, len(bucket))
+        flags[0] = 1
+        for i in odd:
+            flags[:, i] = grads[i] is not None
+            grads[i] = torch.zeros_like(bucket[i]) if grads[i] is None else grads[i].to_dense()
+        self._average([*(grad for grad in grads if grad.nbytes < _ALONE_BYTES), flags])
+        for grad in grads:
+            if grad.nbytes >= _ALONE_BYTES:
+                self._average([grad])
+        for i in odd:
+            used, is_sparse = flags[:, i].tolist()
+            if used:  # One that no rank used keeps no gradient, as on a single slot.
+                bucket[i].grad = grads[i].to_sparse(1) if is_sparse else grads[i]
+
+    def _average(self, tensors: list[torch.Tensor]) -> None:
+        flat = torch._utils._flatten_dense_tensors(tensors)  # Of one tensor, it is usually a view.
+        with self._waiting():
+            dist.all_reduce(flat.div_(self.size))
+        if flat.data_ptr() != tensors[0].data_ptr():
+            torch._foreach_copy_(tensors, torch._utils._unflatten_dense_tensors(flat, tensors))
+
+    def _average_sparse(self, parameters: list[torch.Tensor]) -> None:
+        grads = (each.grad for each in parameters)
+        own = [g if g is None else (g.coalesce() if g.is_sparse else g).cpu() for g in grads]
+        for parameter, *by_rank in zip(parameters, *self.allgather(own), strict=True):
+            # One that is tied to a dense layer may be dense, and torch wants that on the left.
+            if found := sorted((g for g in by_rank if g is not None), key=lambda g: g.is_sparse):
+                parameter.grad = (sum(found[1:], found[0]) / self.size).to(parameter.device)
+
+
+def _buckets(
+    tensors: Sequence[torch.Tensor], by_dtype: bool = True
+) -> Iterator[list[torch.Tensor]]:
+    filling: dict[object, tuple[list[torch.Tensor], int]] = {}
+    for tensor in tensors:
+        key = tensor.device, by_dtype and tensor.dtype
+        bucket, size = filling.pop(key, ([], 0))
+        bucket.append(tensor)
+        if (size := size + tensor.nbytes) >= _BUCKET_BYTES:
+            yield bucket
+        else:
+            filling[key] = bucket, size
+    yield from (bucket for bucket, _ in filling.values())

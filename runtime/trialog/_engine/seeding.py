@@ -1,0 +1,65 @@
+"""Randomness as a function of position, so that no generator's state needs saving."""
+
+import hashlib
+import os
+import random
+import struct
+
+import numpy as np
+import torch
+
+from trialog._engine.scheme import Scheme
+
+_LOW_32 = 0xFFFFFFFF  # torch's CPU generator and NumPy's global one read no more of a seed.
+_ODD = 0x9E3779B1  # So no two positions of a stream share a seed.
+
+
+class Seeder:
+    """Call it with a position to seed `random`, NumPy and torch."""
+
+    def __init__(self, key: str, of_device: torch.Generator | None) -> None:
+        # All three are Mersenne Twisters: given one seed they would draw the same numbers.
+        digest = hashlib.blake2b(key.encode(), digest_size=12).digest()
+        self._python, self._numpy, self._torch = struct.unpack("<3I", digest)
+        self._key = key
+        self._of_device = of_device
+        self._pid = os.getpid()
+
+    def __call__(self, position: int) -> None:
+        step = position * _ODD
+        random.seed((self._python + step) & _LOW_32)
+        np.random.seed((self._numpy + step) & _LOW_32)
+        seed = (self._torch + step) & _LOW_32
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed is two hundred times slower.
+        # A loader child is a fork, so it must not touch CUDA.
+        if self._of_device is not None and os.getpid() == self._pid:
+            self._of_device.manual_seed(seed)
+
+    def branch(self, name: str) -> "Seeder":
+        """Another stream for the same generators, for when this one's positions are used up."""
+        return Seeder(f"{self._key}/{name}", self._of_device)
+
+    def private(self, position: int, salt: int) -> int:
+        """A seed for a generator of the user's own."""
+        return int(((self._torch ^ self._numpy) + (position + salt * _ODD) * _ODD) & _LOW_32)
+
+
+class Seeds:
+    def __init__(self, seed: int | str, device: torch.device) -> None:
+        self._seed = seed
+        self._device = device
+
+    def own(self, rank: int) -> "Seeds":
+        """For draws in which the ranks should differ."""
+        return Seeds(f"{self._seed}/rank {rank}", self._device) if rank else self
+
+    def stream(self, purpose: str, *, host_only: bool = False) -> Seeder:
+        """With `host_only`, it leaves the device's generator alone."""
+        of_device = None
+        if self._device.type == "cuda" and not host_only:
+            of_device = torch.cuda.default_generators[self._device.index]
+        return Seeder(f"{self._seed}/{purpose}", of_device)
+
+    def for_loading(self, purpose: str, scheme: Scheme) -> Seeder:
+        """A stream for samplers, data sets and collators."""
+        return self.stream(purpose, host_only=not scheme.seeds_device_for_loading)

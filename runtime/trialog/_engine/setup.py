@@ -1,0 +1,58 @@
+"""What the parts of the engine share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from attrs import Factory, define, frozen
+
+from trialog._core.config.settings import Settings
+from trialog._core.config.updates import EpochBoundaries
+from trialog._engine.ranks.group import Ranks
+from trialog._engine.scheme import SCHEMES, Scheme
+from trialog_wire.events import ENGINE_SCHEME
+
+
+class Observer:
+    """Replay looks into a trial through one of these. The usual one does nothing."""
+
+    loads_in_process = False
+
+    def drew(self, batch_idx: int, indices: Any) -> None:
+        """The samples of a batch are about to be loaded."""
+
+    def around(self, train_batch: Callable[..., Any], models: list[Any]) -> Callable[..., Any]:
+        return train_batch
+
+
+@frozen
+class EngineSetup:
+    """What stays the same for the life of a worker."""
+
+    trial_id: str
+    settings: Settings
+    first_settings: Settings
+    device: torch.device
+    output_dir: Path
+    initial_batch: int
+    ranks: Ranks = Factory(Ranks)
+    observer: Observer = Factory(Observer)
+    engine_scheme: int = ENGINE_SCHEME
+
+    @property
+    def scheme(self) -> Scheme:
+        """What `engine_scheme` stands for. Nothing else in the engine looks at the number."""
+        return SCHEMES[self.engine_scheme]
+
+
+@define
+class Progress:
+    """Where the trial is now. The engine moves it, and the context shows it."""
+
+    batches: int
+    replaying: bool
+    batch_idx: int | None = None
+    """The batch in training, or between batches the latest one."""
+    epochs: EpochBoundaries | None = None
+    stop_requested: bool = False

@@ -1,0 +1,44 @@
+"""Buffers with `persistent=False`, which a `state_dict` leaves out but a batch may depend on."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import xxhash
+
+from trialog._core.config.settings import Settings
+from trialog._engine.state.snapshot import tensor_digest
+from trialog_wire.codec import pack
+
+Modules = Mapping[str, torch.nn.Module]
+
+
+class NonPersistentBuffers:
+    """One that a fork builds differently, such as class weights, wins over the saved one."""
+
+    def __init__(self, modules: Modules, settings: Settings) -> None:
+        self._inputs = xxhash.xxh3_64_hexdigest(pack([settings.hyperparameters, settings.data]))
+        self._as_built = {name: tensor_digest([at[key]]) for name, at, key in _places(modules)}
+
+    def gather(self, modules: Modules) -> dict[str, Any]:
+        values = {name: at[key] for name, at, key in _places(modules)}
+        return {"inputs": self._inputs, "as_built": self._as_built, "values": values}
+
+    def restore(self, modules: Modules, saved: dict[str, Any], device: torch.device) -> None:
+        forked = saved["inputs"] != self._inputs
+        for name, at, key in _places(modules):
+            rebuilt = forked and saved["as_built"].get(name) != self._as_built.get(name)
+            if name not in saved["values"] or rebuilt:
+                continue
+            built, value = at[key], saved["values"][name]
+            if built is None or value is None:
+                at[key] = None if value is None else value.to(device)
+            elif not torch.nn.parameter.is_lazy(value):
+                built.data = value.to(built.device)
+
+
+def _places(modules: Modules) -> Iterator[tuple[str, dict[str, torch.Tensor | None], str]]:
+    for prefix, module in modules.items():
+        for key in module._buffers:
+            if key in module._non_persistent_buffers_set:
+                yield f"{prefix}.{key}", module._buffers, key

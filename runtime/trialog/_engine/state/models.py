@@ -1,0 +1,215 @@
+"""The state of the models, optimizers and schedulers: gathering it, and putting it back."""
+
+import copy
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+
+from trialog._core.config.settings import Settings
+from trialog._engine.setup import EngineSetup
+from trialog._engine.state.buffers import NonPersistentBuffers
+from trialog._engine.state.modes import modules_of
+from trialog._engine.state.snapshot import decode, file_name, read
+from trialog._engine.updates.optimization import AccumulationWindow, Optimization, parameters_of
+from trialog._errors import InvalidTrial
+
+_FOR_TORCH = ("models_state_dict", "tensors", "unlisted")
+
+
+class ModelState:
+    def __init__(self, optimization: Optimization, settings: Settings) -> None:
+        self._parts = optimization
+        self._non_persistent = NonPersistentBuffers(self._modules(), settings)
+        self._as_built = copy.deepcopy(self._options())
+
+    def gather(self) -> dict[str, Any]:
+        """The result refers to live tensors."""
+        parts = self._parts
+        return {
+            "models_state_dict": [model.state_dict() for model in parts.models],
+            "model_names": parts.model_names,
+            "optimizers_state_dict": [each.state_dict() for each in parts.optimizers],
+            "lr_schedulers_state_dict": [each.scheduler.state_dict() for each in parts.schedulers],
+            "as_built": self._as_built,
+            "window": attrs.asdict(parts.window),
+            "scaler_state_dict": parts.precision.scaler.state_dict()
+            if parts.precision.scaler
+            else {},
+            "tensors": {
+                name: {"value": None if covered else tensor, "trains": tensor.requires_grad}
+                | {"grad": tensor.grad if tensor.is_leaf else None}
+                for name, (tensor, covered) in self._tensors().items()
+            },
+            "unlisted": self._non_persistent.gather(self._modules()),
+            "modes": {name: module.training for name, module in self._modules().items()},
+        }
+
+    def restore(self, saved: dict[str, Any], device: torch.device) -> None:
+        parts = self._parts
+        for model, state in _pairs("models", parts.models, saved["models_state_dict"]):
+            model.load_state_dict(state)
+        for optimizer, state in _pairs(
+            "optimizers", parts.optimizers, saved["optimizers_state_dict"]
+        ):
+            _load_optimizer(optimizer, state)
+        self._restore_options(saved)
+        parts.window = AccumulationWindow(**saved["window"])
+        if parts.precision.scaler and saved["scaler_state_dict"]:
+            parts.precision.load_state_dict(saved["scaler_state_dict"], parts.window.trained > 0)
+        for name, (tensor, _) in self._tensors().items():
+            if name in saved["tensors"]:
+                _restore_tensor(tensor, **saved["tensors"][name])
+        for name, module in self._modules().items():
+            module.training = saved["modes"].get(name, module.training)
+        self._non_persistent.restore(self._modules(), saved["unlisted"], device)
+
+    def _options(self) -> dict[str, Any]:
+        return {
+            "groups": [
+                [
+                    {key: value for key, value in group.items() if key != "params"}
+                    for group in groups
+                ]
+                for groups in (optimizer.param_groups for optimizer in self._parts.optimizers)
+            ],
+            "schedulers": [each.scheduler.state_dict() for each in self._parts.schedulers],
+        }
+
+    def _restore_options(self, saved: dict[str, Any]) -> None:
+        """An option that this revision builds differently wins over the saved one."""
+        then, now = saved["as_built"], self._as_built
+        for optimizer, *built in zip(
+            self._parts.optimizers, then["groups"], now["groups"], strict=True
+        ):
+            for group, old, new in zip(optimizer.param_groups, *built, strict=False):
+                rate = group.get("lr")
+                group.update(_merge({key: group[key] for key in old if key in group}, old, new))
+                if rate is not None:
+                    group["lr"] = _rebased(rate, _base_rate(old), _base_rate(new))
+        states = _pairs("schedulers", self._parts.schedulers, saved["lr_schedulers_state_dict"])
+        for (each, state), old, new in zip(
+            states, then["schedulers"], now["schedulers"], strict=True
+        ):
+            merged = _merge(state, old, new)
+            if "_last_lr" in merged and not _equal(then["groups"], now["groups"]):
+                merged["_last_lr"] = [
+                    group["lr"] for group in each.scheduler.optimizer.param_groups
+                ]
+            each.scheduler.load_state_dict(copy.deepcopy(merged))
+
+    def _tensors(self) -> dict[str, tuple[torch.Tensor, bool]]:
+        """Each parameter once, and whether a model's own state holds its value."""
+        found: dict[int, tuple[str, torch.Tensor, bool]] = {}
+        for prefix, module in self._modules().items():
+            for name, parameter in module.named_parameters(prefix, recurse=False):
+                found.setdefault(id(parameter), (name, parameter, True))
+        for i, optimizer in enumerate(self._parts.optimizers):
+            for j, tensor in enumerate(parameters_of(optimizer)):
+                found.setdefault(id(tensor), (f"optimizer{i}.{j}", tensor, False))
+        return {name: (tensor, covered) for name, tensor, covered in found.values()}
+
+    def _modules(self) -> dict[str, torch.nn.Module]:
+        return modules_of(self._parts.models)
+
+
+def own_part(state: dict[str, Any], models: list[Any], keys: Iterable[str]) -> dict[str, Any]:
+    """What a rank other than 0 saves: the driver's `keys`, and what no gradient keeps alike."""
+    rest = []
+    for model, tensors in zip(models, state["models_state_dict"], strict=True):
+        parameters = model.named_parameters(remove_duplicate=False)
+        trained = {name for name, each in parameters if each.requires_grad}
+        rest.append({name: each for name, each in tensors.items() if name not in trained})
+    own = {key: state[key] for key in ("tensors", "unlisted", "modes", *keys)}
+    return own | {"models_state_dict": rest}
+
+
+def read_state(checkpoint: Path, setup: EngineSetup) -> dict[str, Any]:
+    """After a fork to another number of ranks, each takes rank 0's state."""
+    state, ranks = read(checkpoint), setup.ranks
+    if ranks.rank and ranks.size == state["ranks"]:
+        own = read(checkpoint, file_name(ranks.rank))
+        for whole, rest in zip(
+            state["models_state_dict"], own.pop("models_state_dict"), strict=True
+        ):
+            whole.update(rest)
+        state |= own
+    # What torch copies into place by itself stays on the host, to spare the device's memory.
+    return {
+        key: decode(each, "cpu" if key in _FOR_TORCH else setup.device)
+        for key, each in state.items()
+    }
+
+
+def _pairs(kind: str, built: list[Any], saved: list[Any]) -> list[tuple[Any, Any]]:
+    if len(built) != len(saved):
+        raise InvalidTrial(
+            f"The checkpoint has {len(saved)} {kind}, but the trial wraps {len(built)}. "
+            "Wrap the same ones in the same order, or start a new trial."
+        )
+    return list(zip(built, saved, strict=True))
+
+
+def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    optimizer.load_state_dict(state)
+    vars(optimizer)["_opt_called"] = True  # Else a scheduler warns that it has never stepped.
+    # That casts each moment to its parameter's dtype, which loses bits where the two differ.
+    for index, parameter in enumerate(parameters_of(optimizer)):
+        if saved := state.get("state", {}).get(index):
+            optimizer.state[parameter] = _uncast(optimizer.state[parameter], saved)
+
+
+def _uncast(loaded: Any, saved: Any) -> Any:
+    if torch.is_tensor(loaded) and torch.is_tensor(saved):
+        return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
+    if isinstance(loaded, dict) and isinstance(saved, dict):
+        return {key: _uncast(item, saved.get(key)) for key, item in loaded.items()}
+    if type(loaded) in (list, tuple) and type(saved) is type(loaded) and len(saved) == len(loaded):
+        return type(loaded)(map(_uncast, loaded, saved))
+    return saved if isinstance(saved, str) else loaded  # torch garbles text, as any iterable.
+
+
+def _restore_tensor(
+    tensor: torch.Tensor, value: torch.Tensor | None, trains: bool, grad: torch.Tensor | None
+) -> None:
+    if torch.nn.parameter.is_lazy(tensor):
+        return
+    if value is not None:
+        tensor.data = value.to(tensor.device)
+    if tensor.is_leaf:
+        tensor.requires_grad_(trains)
+        tensor.grad = None if grad is None else grad.to(tensor.device)
+
+
+def _base_rate(group: dict[str, Any]) -> Any:
+    return group.get("initial_lr", group.get("lr"))
+
+
+def _rebased(rate: Any, old_base: Any, new_base: Any) -> Any:
+    if _equal(old_base, new_base):
+        return rate
+    return new_base if rate == old_base or not old_base else rate * (new_base / old_base)
+
+
+def _merge(saved: Any, old: Any, new: Any) -> Any:
+    """`saved`, but with each value of `new` that differs from its place in `old`."""
+    if _equal(old, new):
+        return saved
+    if all(type(each) is dict for each in (saved, old, new)):
+        changed = {key: _merge(saved.get(key), old.get(key), new[key]) for key in new}
+        return saved | {key: changed[key] for key in new if not _equal(old.get(key), new[key])}
+    if all(type(each) is list and len(each) == len(new) for each in (new, saved, old)):
+        return [_merge(*three) for three in zip(saved, old, new, strict=True)]
+    return new
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    if hasattr(a, "tolist") and hasattr(b, "tolist"):
+        return _equal(a.tolist(), b.tolist())
+    return bool(a == b or (a != a and b != b))

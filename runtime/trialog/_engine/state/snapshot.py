@@ -1,0 +1,212 @@
+"""A copy of a trial's state that training cannot change, and that loads with no pickled code."""
+
+import collections
+import contextlib
+import mmap
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from attrs import frozen
+
+from trialog._errors import InvalidTrial
+
+_TAG = "trialog:"
+_MAX_DEPTH = 64
+_BULK_BYTES = 1 << 20
+_POPULATE = getattr(mmap, "MAP_POPULATE", 0)
+_ATOMS = (type(None), bool, float, complex, str, torch.dtype, torch.device, torch.Size)
+_MAPS = (dict, collections.OrderedDict, collections.Counter)
+
+
+def file_name(rank: int) -> str:
+    return f"rank-{rank}.pt" if rank else "state.pt"
+
+
+@frozen
+class Snapshot:
+    state: dict[str, Any]
+    copied: "torch.cuda.Event | None"
+    """Copies from a GPU are still under way until this."""
+
+    def write(self, file: Any) -> None:
+        if self.copied:
+            self.copied.synchronize()
+        torch.save(self.state, file)
+
+
+class Snapshotter:
+    """Each snapshot overwrites the one before, whose buffers it reuses."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, torch.Tensor] = {}
+        self._spare: dict[str, torch.Tensor] = {}
+        self._mapped: dict[int, list[mmap.mmap]] | None = collections.defaultdict(list)
+        self._copies: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def preallocate(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Have memory for copies of these mapped in the background, ahead of the first snapshot."""
+        sizes = [each.nbytes for each in tensors if _is_bulk(each)]
+        if sizes and not self._buffers:
+            threading.Thread(target=self._map_ahead, args=(sizes,), daemon=True).start()
+
+    def _map_ahead(self, sizes: list[int]) -> None:
+        with contextlib.suppress(OSError):
+            for size in sizes:
+                if (mapped := self._mapped) is not None:
+                    # Shared, so that forking a loader child does not make its pages fault again.
+                    mapped[size].append(mmap.mmap(-1, size, mmap.MAP_SHARED | _POPULATE))
+
+    def take(self, state: dict[str, Any]) -> Snapshot:
+        if not torch.cuda.is_initialized():
+            return Snapshot(self._copy_all(state), None)
+        # The host goes on at once. The GPU's next work waits for the copies, not they for it.
+        compute, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        side.wait_stream(compute)
+        with torch.cuda.stream(side):
+            copied = self._copy_all(state)
+        compute.wait_stream(side)
+        return Snapshot(copied, side.record_event())
+
+    def _copy_all(self, state: dict[str, Any]) -> dict[str, Any]:
+        self._spare, self._buffers = self._buffers, {}
+        try:
+            return {key: self._copy(value, key, 0) for key, value in state.items()}
+        finally:
+            self._spare, self._copies, self._mapped = {}, {}, None
+
+    def _copy(self, value: Any, path: str, depth: int) -> Any:
+        kind = type(value)
+        if depth > _MAX_DEPTH:
+            raise _unsavable(f"{path:.200}", "nests too deep, or holds itself")
+        if kind in _ATOMS or (kind is int and value.bit_length() < 2000):
+            return value
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, path)
+        if kind in _MAPS:
+            copied: Any = kind()
+            for key, item in value.items():
+                inner = f"{path}[{key!r}]"
+                copied[self._copy(key, inner, depth + 1)] = self._copy(item, inner, depth + 1)
+            if hasattr(value, "_metadata"):  # The versions of a model's modules.
+                copied._metadata = self._copy(value._metadata, f"{path}._metadata", depth + 1)
+            return copied
+        if kind in (list, tuple, set, collections.deque):
+            items = [self._copy(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(value)]
+            return (
+                (f"{_TAG}deque", items, value.maxlen) if kind is collections.deque else kind(items)
+            )
+        if kind is bytes:
+            return (f"{_TAG}bytes", self._array(np.frombuffer(value, np.uint8), path))
+        if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind not in "OV":
+            if isinstance(value, np.generic):  # As text, so that it can be the key of a dict.
+                return (f"{_TAG}scalar", value.dtype.str, value.tobytes().hex())
+            return (f"{_TAG}array", value.dtype.str, value.shape, self._array(value, path))
+        raise _unsavable(path, f"is of type {kind.__name__}")
+
+    def _array(self, array: Any, path: str) -> torch.Tensor:
+        buffer = self._buffer(path, torch.empty(array.nbytes, dtype=torch.uint8, device="meta"))
+        buffer.numpy()[:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        return buffer
+
+    def _tensor(self, value: torch.Tensor, path: str) -> Any:
+        if torch.nn.parameter.is_lazy(value):
+            return (f"{_TAG}lazy",)
+        value = value.detach()
+        if type(value) is not torch.Tensor:
+            raise _unsavable(path, f"is of type {type(value).__name__}")
+        if value.layout is not torch.strided or value.is_quantized:
+            copied = value.to("cpu", copy=True)
+        else:
+            # Tied weights are copied once. The source is held so that its address is not reused.
+            identity = (value.data_ptr(), value.shape, value.stride(), value.dtype, value.device)
+            if identity not in self._copies:
+                buffer = self._buffer(path, value).copy_(value, non_blocking=True)
+                self._copies[identity] = value, buffer
+            copied = self._copies[identity][1]
+        return copied if value.is_cpu else (f"{_TAG}device", copied)
+
+    def _buffer(self, path: str, like: torch.Tensor) -> torch.Tensor:
+        buffer = self._spare.pop(path, None)
+        if buffer is None or (buffer.shape, buffer.dtype) != (like.shape, like.dtype):
+            if self._mapped and _is_bulk(like) and (ready := self._mapped.get(like.nbytes)):
+                buffer = torch.frombuffer(ready.pop(), dtype=like.dtype).view(like.shape)
+            else:
+                buffer = torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)
+        self._buffers[path] = buffer
+        return buffer
+
+
+def is_savable(value: object) -> bool:
+    try:
+        Snapshotter().take({"": value})
+    except InvalidTrial:
+        return False
+    return True
+
+
+def read(folder: Path, name: str = file_name(0)) -> dict[str, Any]:
+    snapshot: dict[str, Any] = torch.load(folder / name, "cpu", weights_only=True)
+    return snapshot
+
+
+def decode(value: Any, device: torch.device | str = "cpu") -> Any:
+    """Undo the encoding of a snapshot. Tensors that were on an accelerator go to `device`."""
+    kind = type(value)
+    if kind is tuple and value and type(value[0]) is str and value[0].startswith(_TAG):
+        tagged: Any = (value[0].removeprefix(_TAG), *value[1:])
+        match tagged:
+            case "device", tensor:
+                return tensor.to(device)
+            case "deque", items, longest:
+                return collections.deque(decode(items, device), longest)
+            case "bytes", data:
+                return data.numpy().tobytes()
+            case "scalar", dtype, data:
+                return np.ndarray((), dtype, bytes.fromhex(data))[()]
+            case "array", dtype, shape, data:
+                return np.ndarray(shape, dtype, data.numpy())
+            case ("lazy",):
+                return torch.nn.UninitializedParameter()
+    if kind in _MAPS:
+        thawed: Any = kind({decode(key): decode(item, device) for key, item in value.items()})
+        if hasattr(value, "_metadata"):
+            thawed._metadata = value._metadata
+        return thawed
+    if kind in (list, tuple, set):
+        return kind(decode(item, device) for item in value)
+    return value
+
+
+def digest(snapshot: dict[str, Any]) -> str:
+    """Of the tensors of each model, in order."""
+    models = decode(snapshot["models_state_dict"])
+    return tensor_digest(tensor for model in models for tensor in model.values())
+
+
+def tensor_digest(values: Iterable[object]) -> str:
+    """A hash of the dtype, shape and bytes of each tensor."""
+    hasher = xxhash.xxh3_128()
+    for tensor in values:
+        if isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor):
+            hasher.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
+            dense = tensor.int_repr() if tensor.is_quantized else tensor.detach().to_dense()
+            hasher.update(dense.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return hasher.hexdigest()
+
+
+def _is_bulk(tensor: torch.Tensor) -> bool:
+    if torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided:
+        return False
+    return tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes >= _BULK_BYTES
+
+
+def _unsavable(path: str, problem: str) -> InvalidTrial:
+    return InvalidTrial(
+        f"Cannot save {path}: it {problem}. A checkpoint holds tensors, arrays, numbers, text "
+        "and plain lists, tuples, sets and dicts. Convert it in state_dict, and back on loading."
+    )

@@ -1,0 +1,1 @@
+"""The driver of a `PyTorchTrial`: it builds the class and runs the loop around it."""

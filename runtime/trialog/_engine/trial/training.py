@@ -1,0 +1,161 @@
+"""Steps of training, batch by batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from trialog._core.config.updates import UpdatePlan
+from trialog._engine.data.indexed import Batch
+from trialog._engine.data.training import TrainingData, epoch_boundaries, open_training_data
+from trialog._engine.metrics.columns import average, named
+from trialog._engine.metrics.logged import LoggedMetrics, declared
+from trialog._engine.metrics.step import StepMetrics
+from trialog._engine.seeding import Seeds
+from trialog._engine.trial.hooks import Hooks
+from trialog._engine.trial.parts import TrialParts
+from trialog._errors import InvalidTrial
+from trialog._failures import DescribedError, describe
+from trialog.pytorch._batches import to_device
+from trialog.pytorch._trial import PyTorchTrial
+from trialog_wire.codec import batch_rows, pack
+from trialog_wire.workloads import Failure, Suspended, Trained, Workload
+
+
+def training_data(trial: PyTorchTrial, parts: TrialParts, seeds: Seeds) -> TrainingData:
+    loader = trial.build_training_data_loader()
+    if not isinstance(loader, torch.utils.data.DataLoader) and not hasattr(loader, "state_dict"):
+        raise InvalidTrial(
+            f"build_training_data_loader returned {type(loader).__name__}. "
+            "Return a torch.utils.data.DataLoader."
+        )
+    return open_training_data(loader, seeds, parts.setup, parts.data_options.shard)
+
+
+class Training:
+    def __init__(self, trial: PyTorchTrial, parts: TrialParts, hooks: Hooks, seeds: Seeds) -> None:
+        setup = self._setup = parts.setup
+        self._trial = trial
+        self._parts = parts
+        self._hooks = hooks
+        self._progress = parts.progress
+        self._optimization = parts.optimization
+        self._modes = parts.modes
+        self._seed = seeds.own(setup.ranks.rank).stream("train")
+        self._skipped = frozenset(setup.settings.skip_batches)
+        self._train_batch = setup.observer.around(trial.train_batch, parts.optimization.models)
+        self.data = training_data(trial, parts, seeds)
+        self._epochs = self._progress.epochs = epoch_boundaries(setup.settings, self.data)
+        self.updates = UpdatePlan(setup.settings.optimizations.aggregation_frequency, self._epochs)
+        self.step, self.logged = StepMetrics(), LoggedMetrics()
+        self._declared = declared()
+
+    def run(
+        self, workload: Workload, suspend_at: int | None, should_suspend: Callable[[int], bool]
+    ) -> Trained | Suspended:
+        """Run a step, or the rest of one. `should_suspend` is asked before each batch."""
+        with self.logged.listening(alone=False):
+            with self._modes.training():
+                suspended = self._run(workload, suspend_at, should_suspend)
+            return suspended or self._finish(workload.total_batches_processed)
+
+    def _run(
+        self, workload: Workload, suspend_at: int | None, should_suspend: Callable[[int], bool]
+    ) -> Suspended | None:
+        step, first, reducers = self.step, workload.total_batches_processed, self._parts.reducers
+        assert first + step.rows == self._progress.batches, "the worker is not at this step"
+        may_suspend = True
+        for batch_idx in range(self._progress.batches, first + workload.num_batches):
+            if batch_idx == suspend_at or (
+                should_suspend(batch_idx)
+                and may_suspend
+                and (may_suspend := reducers.can_be_saved())
+                and self.logged.can_be_saved(batch_idx - first, self._declared)
+            ):
+                self._merge(first)
+                return Suspended(step.rows, pack(step.columns))
+            if batch_idx == first:
+                reducers.reset()
+                self._modes.before_step()
+            self._batch(batch_idx)
+        return None
+
+    def _batch(self, batch_idx: int) -> None:
+        indices, epochs = None, self._epochs
+        self._progress.batch_idx = batch_idx
+        try:
+            epoch, (indices, batch) = self._fetch(batch_idx)
+            skipped = batch_idx in self._skipped
+            self.step.own.add({} if skipped else self._train(batch, epoch, batch_idx))
+            self._progress.batches = batch_idx + 1
+            if batch_idx + 1 == epochs.start(epoch + 1):
+                self._end_epoch(batch_idx, epoch)
+        except (Exception, SystemExit) as error:
+            raise DescribedError(describe(error, batch_idx, indices)) from error
+
+    def _fetch(self, batch_idx: int) -> tuple[int, Batch]:
+        while True:
+            epoch = self._epochs.containing(batch_idx)
+            self._modes.before_batch()
+            if batch_idx == self._epochs.start(epoch):
+                self._hooks.run("on_training_epoch_start", batch_idx, epoch)
+                self._modes.before_batch()
+                self._optimization.replicas.survey()
+            if fetched := self.data.fetch(batch_idx, self._epochs):
+                return epoch, fetched
+            self._optimization.end_epochs(epoch, epoch + 1)
+            self._end_epoch(batch_idx - 1, epoch)
+
+    def _end_epoch(self, last_batch: int, epoch: int) -> None:
+        if self._hooks.listeners("on_training_epoch_end"):
+            with self._modes.ending_epoch():
+                self._hooks.run("on_training_epoch_end", last_batch, epoch)
+
+    def _train(self, batch: Any, epoch: int, batch_idx: int) -> Any:
+        optimization = self._optimization
+        if self._parts.data_options.to_device:
+            batch = to_device(batch, self._setup.device)
+        self.step.own_inputs += int(self._trial.get_batch_length(batch))
+        optimization.begin_batch(batch_idx)
+        self._seed(batch_idx)
+        with optimization.precision.casting():
+            metrics = self._train_batch(batch=batch, epoch_idx=epoch, batch_idx=batch_idx)
+        optimization.end_batch(batch_idx)
+        if type(metrics) is dict:
+            return metrics
+        is_loss = isinstance(metrics, torch.Tensor)
+        return {"loss": metrics} if is_loss else named(metrics, "train_batch")
+
+    def _merge(self, first: int) -> bool:
+        """Return whether any rank asks to stop."""
+        step, settings, progress = self.step, self._setup.settings, self._progress
+        averaged = settings.optimizations.average_training_metrics
+        reducers = self._parts.reducers
+        own = progress.stop_requested, reducers.names(training=True)
+        by_rank = step.merge(self._setup.ranks, averaged, own)
+        reducers.compare([names for _, names in by_rank], training=True)
+        step.overflows += self._optimization.overflows
+        self._optimization.overflows = 0
+        if step.nan_row is not None and settings.recovery.on_nan == "fail":
+            batch_idx = first + step.nan_row
+            message = f"The loss of batch {batch_idx} is not finite, and recovery.on_nan is fail."
+            raise DescribedError(Failure("misuse", "NonFiniteLoss", message, batch_idx))
+        return any(stop_requested for stop_requested, _ in by_rank)
+
+    def _finish(self, first: int) -> Trained:
+        self._progress.stop_requested = self._merge(first)
+        step, self.step, progress = self.step, StepMetrics(), self._progress
+        logged, self.logged = self.logged, LoggedMetrics()
+        averages: dict[str, Any] = {name: average(each) for name, each in step.columns.items()}
+        if self._optimization.precision.scaler is not None:
+            averages["skipped_updates"] = step.overflows
+        averages |= self._parts.reducers.reduce(training=True) | logged.news()
+        packed = pack(step.columns)
+        if "on_training_workload_end" in self._hooks.on_any_rank:
+            rows = batch_rows(packed, step.rows)
+            self._hooks.run("on_training_workload_end", progress.batches, dict(averages), rows)
+            averages |= logged.news()
+            progress.stop_requested = any(self._setup.ranks.allgather(progress.stop_requested))
+        first_nan = None if step.nan_row is None else first + step.nan_row
+        stop = progress.stop_requested
+        return Trained(averages, packed, step.inputs, stop, first_nan, step.overflows, logged.timed)

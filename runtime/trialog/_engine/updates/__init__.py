@@ -1,0 +1,1 @@
+"""Optimizer updates: accumulation, schedulers and mixed precision."""

@@ -1,0 +1,80 @@
+"""The aggregates of this process: those with a name, those that are open, and their merger."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from trialog._meters.aggregate import Aggregate, Derived, formulas, is_timed
+from trialog._meters.kinds import State
+
+DEFAULT = "default"
+
+
+class Reading(NamedTuple):
+    values: dict[str, Any]
+    timed: list[str]
+    """The keys whose values follow the clock."""
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.named = {DEFAULT: Aggregate()}
+        self.entries: dict[object, tuple[Aggregate, bool]] = {DEFAULT: (self.named[DEFAULT], True)}
+        self.active = [self.named[DEFAULT]]
+        self.allgather: Callable[[Any], list[Any]] = lambda own: [own]
+
+    @contextlib.contextmanager
+    def entered(self, meters: Aggregate, new_root: bool) -> Iterator[Aggregate]:
+        entry = object()  # Generators and threads may leave in another order than they came.
+        self.entries[entry] = meters, new_root
+        try:
+            self._find_active()
+            yield meters
+        finally:
+            del self.entries[entry]
+            self._find_active()
+
+    def read_all_ranks(self, own: Aggregate) -> Reading:
+        """Sums and weights are merged, and then values derived. All ranks must call this."""
+        states = self.allgather(own.state_dict())
+        if not any(states):
+            return Reading({}, [])
+        merged = Aggregate()
+        merged.merge(states, formulas(own))
+        shown = [key for key in merged if not key.startswith("_")]
+        # A function may be on one rank alone, and each has its own clock, so the first one tells.
+        found: dict[str, tuple[Any, bool]] = {}
+        known = [k for k in shown if not isinstance(merged[k], Derived) or merged[k].is_known]
+        for theirs in self.allgather({key: _read(merged, key) for key in known}):
+            found = theirs | found
+        results = {key: found.get(key) or _read(merged, key) for key in shown}
+        values = {key: value for key, (value, _) in results.items()}
+        return Reading(values, [key for key, (_, timed) in results.items() if timed])
+
+    def state_dict(self) -> dict[str, dict[str, State]]:
+        return {name: meters.state_dict() for name, meters in self.named.items()}
+
+    def load_state_dict(self, state: Mapping[str, Mapping[str, State]]) -> None:
+        """In place, so that what is open goes on being fed and read."""
+        everywhere = formulas(self.named[DEFAULT])
+        is_open = {id(meters) for meters, _ in self.entries.values()}
+        for name in self.named | dict(state):
+            meters = self.named.setdefault(name, Aggregate())
+            meters.merge([state.get(name, {})], everywhere | formulas(meters))
+            if name not in state and id(meters) not in is_open:
+                del self.named[name]
+
+    def _find_active(self) -> None:
+        active: dict[int, Aggregate] = {}
+        for meters, new_root in list(self.entries.values()):
+            if new_root:
+                active.clear()
+            active[id(meters)] = meters
+        self.active = list(active.values())
+
+
+def _read(meters: Aggregate, key: str) -> tuple[Any, bool]:
+    return meters[key].smoothed_value, is_timed(meters, key)
+
+
+REGISTRY = Registry()

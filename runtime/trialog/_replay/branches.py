@@ -1,0 +1,67 @@
+"""Forks and exports. Each opens a branch of a trial at some batch, and has it catch up."""
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from trialog._coordinator.runtime import Coordinator, OpenTrial, open_coordinator
+from trialog._coordinator.trial.mode import RunMode
+from trialog._core.lifecycle import Goal
+from trialog._core.slots import SingleTrialSlots
+from trialog._errors import TrialLocked
+from trialog._store.branch import At, BranchOptions, is_forked, write_branch
+from trialog._store.config import StrPath
+from trialog._store.folder import Folder
+
+
+async def fork(
+    coordinator: Coordinator, source: StrPath, target: StrPath, options: BranchOptions
+) -> None:
+    """Make the fork under a hidden name, and rename it into place once it has a checkpoint."""
+    coordinator.require_open()
+    parent, child = coordinator.folder(source), coordinator.folder(target)
+    offload = coordinator.platform.offload
+    if await offload(lambda: is_forked(parent, child, options)):
+        return
+    draft = coordinator.folder(child.path.with_name(f".{child.path.name}.fork"))
+    try:
+        async with _open(coordinator, parent, draft, options) as trial:
+            await trial.pursue(Goal.PAUSE)
+        with trio.CancelScope(shield=True):
+            await offload(lambda: child.disk.publish(draft.path, child.path))
+    except BaseException as error:
+        if not isinstance(error, TrialLocked):  # A locked draft belongs to another process.
+            await coordinator.clean_up(draft.path)
+        raise
+
+
+@contextlib.asynccontextmanager
+async def rebuild(coordinator: Coordinator, path: StrPath, at: At) -> AsyncIterator[Path]:
+    """Yield a temporary checkpoint of a trial after `at` batches. Its folder is not changed."""
+    async with coordinator.scratch("trialog-") as scratch:
+        source, branch = coordinator.folder(path), coordinator.folder(scratch)
+        async with _open(coordinator, source, branch, BranchOptions(at, temporary=True)) as trial:
+            saved = await trial.calls.call(trial.save)
+        yield saved.path
+
+
+async def weights_at(path: StrPath, at: At, model: str | None) -> dict[str, Any]:
+    """A model's weights after any batch, rebuilt if no checkpoint of that batch is kept."""
+    async with (
+        open_coordinator(SingleTrialSlots()) as coordinator,
+        rebuild(coordinator, path, at) as checkpoint,
+    ):
+        from trialog._engine.state.weights import read_weights
+
+        return await coordinator.platform.offload(lambda: read_weights(checkpoint, model))
+
+
+def _open(
+    coordinator: Coordinator, source: Folder, target: Folder, how: BranchOptions
+) -> OpenTrial:
+    write = functools.partial(write_branch, coordinator.opener, source, target, how)
+    return coordinator.open_branch(target, write, RunMode(rehearsal=True, refuse_divergence=True))

@@ -1,0 +1,339 @@
+"""Running a trial's logged workloads again in a scratch copy, and saying whether they repeat."""
+
+import contextlib
+import functools
+import os
+import re
+import termios
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import trio
+from attrs import evolve, frozen
+
+from trialog._coordinator.runtime import Coordinator, open_coordinator
+from trialog._coordinator.trial.controller import TrialController
+from trialog._coordinator.trial.mode import RunMode
+from trialog._core import restarts
+from trialog._core.bursts import next_step
+from trialog._core.lifecycle import Goal
+from trialog._core.schedule import next_workload
+from trialog._core.slots import SingleTrialSlots
+from trialog._core.state import Checkpoint, State
+from trialog._errors import ConfigError, InvalidHP, StorageError, TrialFailed
+from trialog._store.branch import CopyOptions, write_copy
+from trialog._store.config import StrPath
+from trialog._store.folder import Folder
+from trialog_wire import events
+from trialog_wire.codec import unpack
+from trialog_wire.messages import Probe
+from trialog_wire.workloads import Failure, Workload
+
+Watching = Callable[[TrialController], contextlib.AbstractAsyncContextManager[object]]
+
+QUIT = "BdbQuit"
+_NON_FINITE = "NonFiniteLoss"
+_FAULTS_THAT_FAIL = ("kill-worker", "hang", "raise", "out-of-memory", "disk-full", "torn-write")
+_LOADER_DIED = "DataLoader worker (pid"
+_WAITS_FOR_LOADER = re.compile(r'dataloader\.py", line \d+ in _try_get_data')
+_MOST_PREFETCHED = 128
+
+
+@frozen
+class Replay:
+    """How a replay turned out."""
+
+    result: Literal["identical", "reproduced", "not_reproduced", "diverged"]
+    batch_idx: int | None
+    sample_indices: list[Any] | None
+    rank: int
+    failure: Failure | None
+    """What happened in the replay, which may be another failure than the logged one."""
+    logged_failure: Failure | None
+    injected: str | None
+    """The fault that caused the logged failure, if one did."""
+    diverged_at: int | None
+    start: int
+    """The batches that the trial had behind it where the replay began."""
+    end: int
+    """The same for the last logged result that it was to repeat."""
+
+
+@frozen
+class ReplayOptions:
+    start: int | None = None
+    end: int | None = None
+    debug: bool = False
+    rank: int | None = None
+    first_nan: bool = False
+    current_code: bool = False
+
+
+@frozen
+class _LoggedFailure:
+    """What went wrong in the log, and the workload to run after those that were answered."""
+
+    failure: Failure | None = None
+    workload: Workload | None = None
+    injected: str | None = None
+    in_loader: bool = False
+    """Look for it with no loader processes, whose crashes and hangs leave no stack."""
+
+
+async def replay(path: StrPath, options: ReplayOptions, watching: Watching) -> Replay:
+    with _console() as console:
+        async with open_coordinator(SingleTrialSlots(), inherited=console) as coordinator:
+            return await replay_on(coordinator, console, path, options, watching)
+
+
+async def replay_on(
+    coordinator: Coordinator,
+    console: list[int],
+    path: StrPath,
+    options: ReplayOptions,
+    watching: Watching,
+) -> Replay:
+    source = coordinator.folder(path)
+    state = await coordinator.platform.offload(source.read_state)
+    target = await coordinator.platform.offload(
+        lambda: _find_logged_failure(source, state, options)
+    )
+    attempt = functools.partial(_attempt, coordinator, console, watching, source, state)
+    failure, scouted = target.failure, None
+    has_ranks = state.settings.resources.slots_per_trial > 1
+    if failure and _is_of_loader_child(failure):
+        scouted = await attempt(evolve(target, in_loader=True), evolve(options, debug=False))
+    elif failure and failure.type == _NON_FINITE and has_ranks and options.debug:
+        scouted = await attempt(target, evolve(options, debug=False))  # The log has no rank.
+    if scouted is None or scouted.result != "reproduced":
+        return await attempt(target, options)
+    if options.debug:
+        in_loader = bool(failure and _is_of_loader_child(failure))
+        await attempt(evolve(target, failure=scouted.failure, in_loader=in_loader), options)
+    return scouted
+
+
+async def _attempt(
+    coordinator: Coordinator,
+    console: list[int],
+    watching: Watching,
+    source: Folder,
+    state: State,
+    target: _LoggedFailure,
+    options: ReplayOptions,
+) -> Replay:
+    copying, hunt_from = _extent(state, target, options)
+    failure = target.failure
+    expected = None if failure or copying.end < state.steps_completed else state.saved
+    rank = options.rank if options.rank is not None else failure.rank if failure else 0
+    async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(_terminal_kept(console))
+        scratch = await stack.enter_async_context(coordinator.scratch("trialog-replay-"))
+        probe = Probe(console, options.debug, rank, str(scratch), hunt_from=hunt_from)
+        if failure:
+            is_unplaced = target.in_loader and failure.batch_idx is None and not options.debug
+            batch_idx = state.steps_completed if is_unplaced else failure.batch_idx
+            probe = evolve(probe, batch_idx=batch_idx, stack=_stack(target, options))
+        mode = RunMode(
+            rehearsal=True, refuse_divergence=failure is None, single_attempt=True, probe=probe
+        )
+        copy = coordinator.folder(Path(scratch, "trial"))
+        write = functools.partial(write_copy, coordinator.opener, source, copy, copying)
+        async with coordinator.open_branch(copy, write, mode) as trial, watching(trial):
+            first_event, began = trial.log.count, trial.state.checkpoints
+            try:
+                await _abortably(trial, functools.partial(_repeat, trial, target, expected))
+            except StorageError:
+                raise  # That is the scratch folder's failure, and tells nothing of the trial.
+            except (TrialFailed, InvalidHP):
+                pass
+            news = list(trial.log.read(first_event))
+        start = began[-1].steps_completed if began else 0
+        outcome = _judge(target, options, news, start, copying.end)
+        notes = Path(scratch, f"indices-{outcome.rank}-{outcome.batch_idx}")
+        if outcome.sample_indices is None and notes.exists():
+            return evolve(outcome, sample_indices=unpack(notes.read_bytes()))
+    return outcome
+
+
+def _stack(target: _LoggedFailure, options: ReplayOptions) -> str:
+    """The logged one, where the worker will have no exception to show the way."""
+    assert target.failure, "only a failure has a stack"
+    failure = target.failure
+    raises = failure.kind not in ("exit", "hang") and options.rank in (None, failure.rank)
+    is_needed = not raises if options.debug else target.in_loader
+    return failure.traceback if is_needed else ""
+
+
+async def _abortably(trial: TrialController, work: Callable[[], Awaitable[None]]) -> None:
+    """An interrupt would wait for the end of the batch, which a debugger or a hang withholds."""
+    abort = trio.CancelScope()
+
+    async def call() -> None:
+        try:
+            with abort:
+                await work()
+        finally:
+            await trial.supervisor.release(run_hooks=False)
+
+    try:
+        await trial.calls.call(call)
+    finally:
+        abort.cancel()
+
+
+async def _repeat(
+    trial: TrialController, target: _LoggedFailure, expected: Checkpoint | None
+) -> None:
+    supervisor, workload = trial.supervisor, target.workload
+    await (supervisor.complete(workload) if workload else supervisor.pursue(Goal.CATCH_UP))
+    failed_at = target.failure.batch_idx if target.failure else None
+    if workload and workload.num_batches and failed_at is not None:
+        while trial.log.state.steps_completed <= failed_at:  # The log may trail a burst.
+            workload = next_step(workload)
+            await supervisor.complete(workload)
+    if target.in_loader and target.failure and target.failure.kind != "hang":
+        # A loader child dies at a batch that it prefetches, which may be of a later step.
+        kind = Workload.Kind.RUN_STEP
+        await supervisor.complete(next_workload(trial.log.state, kind, _MOST_PREFETCHED))
+    await supervisor.pursue(Goal.COMMIT)
+    # No metric shows the last update, so the weights are compared too.
+    if expected and (digest := (await trial.save()).digest) != expected.digest:
+        last = max(expected.position.batches - 1, 0)
+        trial.log.append(events.Diverged(last, "digest", expected.digest, digest))
+
+
+def _is_of_loader_child(failure: Failure) -> bool:
+    waited = failure.kind == "hang" and _WAITS_FOR_LOADER.search(failure.traceback)
+    return bool(waited) or failure.message.startswith(_LOADER_DIED)
+
+
+def _find_logged_failure(source: Folder, state: State, options: ReplayOptions) -> _LoggedFailure:
+    for name, value in (("from", options.start), ("to", options.end), ("rank", options.rank)):
+        if value is not None and (type(value) is not int or value < 0):
+            raise ConfigError(f"{name} is {value!r:.60}. Give a whole number from 0.")
+    if (options.rank or 0) >= (ranks := state.settings.resources.slots_per_trial):
+        raise ConfigError(f"There is no rank {options.rank}. Give one from 0 to {ranks - 1}.")
+    if options.first_nan and state.first_nan is not None:
+        return _LoggedFailure(Failure("exception", _NON_FINITE, "", state.first_nan))
+    failure = state.failure or (state.streak.last if state.streak.count else None)
+    if options.first_nan and not (failure and failure.type == _NON_FINITE):
+        raise ConfigError(
+            f"No batch in {source.path} has a loss that is not finite. Leave out --first-nan."
+        )
+    if failure is None:
+        return _LoggedFailure()
+    reached = state.steps_completed if failure.batch_idx is None else failure.batch_idx + 1
+    if options.end is not None and options.end < reached:
+        return _LoggedFailure()
+    workload = fault = injected = None
+    for event in source.events():
+        match event:
+            case events.WorkloadIssued():
+                workload = event.workload
+            case events.WorkloadCompleted():
+                workload = None
+            case events.TrialOpened():
+                fault = None
+            case events.FaultInjected(name) if name.startswith(_FAULTS_THAT_FAIL):
+                fault = name
+            case (
+                events.WorkerLost() | events.WorkloadFailed() | events.CheckpointFailed(fatal=True)
+            ):
+                injected, fault = fault, None
+            case events.CheckpointFailed():
+                fault = None
+    return _LoggedFailure(failure, workload, injected)
+
+
+def _extent(
+    state: State, target: _LoggedFailure, options: ReplayOptions
+) -> tuple[CopyOptions, int | None]:
+    """What to copy, and the batch from which to look for the source of a NaN."""
+    failure, done, hunt_from = target.failure, state.steps_completed, None
+    start = end = done
+    if failure is None:
+        start, end = 0, done if options.end is None else options.end
+    elif failure.batch_idx is not None:
+        start = min(failure.batch_idx, done)
+        if failure.type == _NON_FINITE:
+            frequency = state.settings.optimizations.aggregation_frequency
+            window = frequency if isinstance(frequency, int) else max(frequency)
+            hunt_from = max(failure.batch_idx - window, 0)
+            start, end = min(hunt_from, done), min(failure.batch_idx + 1, done)
+    if max(options.start or 0, end) > done or (options.start or 0) > end:
+        raise ConfigError(
+            f"The log holds {done} batches, and this replay ends after {end}. "
+            f"Give --from and --to in order, from 0 to {done}."
+        )
+    # New code takes over at the workload that failed, as it would in a resume.
+    copying = CopyOptions(start if options.start is None else options.start, end, None)
+    if options.current_code:
+        copying = evolve(
+            copying, current_code="at the end" if target.workload else "from the start"
+        )
+    return copying, hunt_from
+
+
+def _judge(
+    target: _LoggedFailure, options: ReplayOptions, news: list[events.Event], start: int, end: int
+) -> Replay:
+    setbacks = (events.WorkerLost, events.WorkloadFailed, events.CheckpointFailed)
+    failed = (each for each in news if isinstance(each, setbacks) and getattr(each, "fatal", True))
+    failure = next((each.failure for each in failed), None)
+    diverged_at = next((e.batch_idx for e in news if isinstance(e, events.Diverged)), None)
+    logged = target.failure
+    if failure and logged and failure.type == logged.type == _NON_FINITE:
+        failure = evolve(failure, kind=logged.kind)  # The hunt raises earlier than `on_nan`.
+    subject = failure or logged
+    outcome = Replay(
+        result="not_reproduced" if subject else "identical",
+        batch_idx=subject.batch_idx if subject else None,
+        sample_indices=subject.sample_indices if subject else None,
+        rank=subject.rank if subject else 0,
+        failure=failure,
+        logged_failure=logged,
+        injected=target.injected,
+        diverged_at=diverged_at,
+        start=start,
+        end=end,
+    )
+    if failure and logged and _alike(failure, logged, target.in_loader):
+        return evolve(outcome, result="reproduced")
+    # A fix may well change results, and a loss that is now finite is bound to differ.
+    is_expected = logged and (options.current_code or diverged_at == logged.batch_idx)
+    if diverged_at is not None and not is_expected:
+        return evolve(outcome, result="diverged", batch_idx=diverged_at, sample_indices=None)
+    is_new = failure and not logged and failure.type != QUIT
+    return evolve(outcome, result="diverged") if is_new else outcome
+
+
+def _alike(now: Failure, logged: Failure, in_loader: bool) -> bool:
+    if logged.message.startswith(_LOADER_DIED):
+        return now.kind == "exit" if in_loader else now.message.startswith(_LOADER_DIED)
+    return restarts.same(now, logged)
+
+
+@contextlib.contextmanager
+def _terminal_kept(console: list[int]) -> Iterator[None]:
+    """A debugger that is killed at its prompt would leave the terminal with no echo."""
+    keyboard = console[0]
+    modes = termios.tcgetattr(keyboard) if os.isatty(keyboard) else None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(termios.error):  # The terminal may be gone.
+            if modes and modes != termios.tcgetattr(keyboard):
+                termios.tcsetattr(keyboard, termios.TCSADRAIN, modes)
+
+
+@contextlib.contextmanager
+def _console() -> Iterator[list[int]]:
+    """Copies of this program's input and output, for a debugger in a worker."""
+    copies = [os.dup(0), os.dup(1)]
+    try:
+        yield copies
+    finally:
+        for each in copies:
+            os.close(each)

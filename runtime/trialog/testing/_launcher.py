@@ -1,0 +1,125 @@
+"""A launcher whose workers are tasks, and whose messages take virtual time."""
+
+import functools
+import itertools
+import math
+import random
+import signal
+from collections import deque
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import trio
+
+from trialog._coordinator.launch.router import MessageRouter
+from trialog._coordinator.platform import Process, RankSpec
+from trialog._store.disk import Disk
+from trialog.testing._clock import VirtualClock
+from trialog.testing._worker import SimulatedModel, SimulatedWorker
+from trialog_wire.messages import Exited, FromWorker, ToWorker
+
+_ECHOES = 8
+
+
+def latency(rng: random.Random) -> float:
+    """Mostly none, so that the order of tasks decides; else up to a tenth of a second."""
+    return rng.random() * rng.choice((0, 0, 0, 0, 0, 0, 0, 1e-3, 1e-3, 0.1))
+
+
+class _Channel:
+    """One direction of one socket, so in order."""
+
+    def __init__(self, network: "SimulatedLauncher") -> None:
+        self._network = network
+        self._clear_at = -math.inf
+
+    def carry(self, arrive: Callable[[], None]) -> None:
+        clock, delay = self._network.clock, latency(self._network.rng)
+        if not delay and self._clear_at < clock.current_time():
+            arrive()
+        else:
+            self._clear_at = max(self._clear_at, clock.current_time() + delay)
+            clock.at(self._clear_at, arrive)
+
+
+class _Process:
+    def __init__(self, network: "SimulatedLauncher", launch: str, pid: int) -> None:
+        self.pid = pid
+        self._network = network
+        self._launch = launch
+        self._down, self._up, self._side = (_Channel(network) for _ in range(3))
+        self._life = trio.CancelScope()
+        self._said: deque[FromWorker] = deque(maxlen=_ECHOES)
+        self._worker = SimulatedWorker(
+            network.model, network.disk, network.clock, network.rng, self._report
+        )
+
+    async def run(self) -> None:
+        with self._life:
+            await self._worker.serve()
+
+    def send(self, message: ToWorker) -> None:
+        # The worker would ignore a repeat, so the simulation saves the time to carry it.
+        if not self._worker.protocol.is_working_on(message):
+            self._down.carry(lambda: self._worker.deliver(message))
+
+    def kill(self, *, want_stack: bool = False) -> None:
+        """If it was busy, its last messages come once more, long after the news of its exit."""
+        self._life.cancel()
+        self._worker.is_alive = False
+        network = self._network
+        while self._said and self._worker.protocol.command:
+            late = 1 + _ECHOES * network.model.batch_seconds * network.rng.random()
+            echo = functools.partial(network.router.route, self._launch, self._said.pop())
+            network.clock.at(network.clock.current_time() + late, echo)
+        exited = Exited(self._launch, -signal.SIGKILL, self._worker.batch_idx)
+        _Channel(self._network).carry(lambda: self._network.bury(exited))
+
+    def _report(self, message: FromWorker, from_writer: bool) -> None:
+        self._said.append(message)
+        channel = self._side if from_writer else self._up
+        channel.carry(lambda: self._network.router.route(self._launch, message))
+
+
+class SimulatedLauncher:
+    def __init__(
+        self,
+        nursery: trio.Nursery,
+        model: SimulatedModel,
+        disk: Disk,
+        clock: VirtualClock,
+        rng: random.Random,
+    ) -> None:
+        self.clock = clock
+        self.model = model
+        self.disk = disk
+        self.rng = rng
+        self.router = MessageRouter()
+        self._nursery = nursery
+        self._processes: dict[str, _Process] = {}
+        self._pids = itertools.count(1)
+
+    @property
+    def cores(self) -> int:
+        return 1
+
+    def threads_for(self, slots: int) -> int:
+        return 1
+
+    async def count_gpus(self) -> int:
+        return 0
+
+    async def launch(self, specs: Sequence[RankSpec], scratch: Path, output: Path) -> list[Process]:
+        for launch, _, deliver in specs:
+            self._processes[launch] = _Process(self, launch, next(self._pids))
+            self.router.connect(launch, deliver)
+            self._nursery.start_soon(self._processes[launch].run)
+        return [self._processes[spec.launch] for spec in specs]
+
+    def bury(self, exited: Exited) -> None:
+        self._processes.pop(exited.launch, None)
+        self.router.disconnect(exited)
+
+    def kill_all(self) -> None:
+        for process in list(self._processes.values()):
+            process.kill()

@@ -1,0 +1,157 @@
+"""What users may rely on in every later release: names, and folders that were written."""
+
+import importlib
+import shutil
+import sys
+
+import attrs
+import pytest
+
+import trialog
+from support import CHECKOUT, cli, events, run
+from trialog._cli.app import main
+from trialog_wire.frames import FORMAT
+
+NAMES = {
+    "trialog": """Config ConfigError Event Failure History InvalidHP LogCorrupted Outcome Preempted
+        Runtime SavedCheckpoint StepResult StorageError StreamDiverged Trial TrialFailed TrialLocked
+        TrialState TrialogError ValidationResult load_weights open_runtime read replay run""",
+    "trialog.aio": "Runtime Trial open_runtime",
+    "trialog.events": """CheckpointCommitted CheckpointDropped CheckpointFailed Diverged Event
+        Failure FaultInjected Position Recorded Saved Shape Suspended TargetReached Trained
+        TrialAmended TrialCreated TrialForked TrialHalted TrialOpened TrialResumed Validated
+        WorkerLost WorkerStarted Workload WorkloadCompleted WorkloadFailed WorkloadIssued
+        WorkloadRepeated WorkloadSuspended""",
+    "trialog.metrics": """Meters aggregate get_meter get_meters get_smoothed_value
+        get_smoothed_values load_state_dict log_derived log_scalar log_scalar_sum log_speed
+        log_start_time log_stop_time reset reset_meter reset_meters state_dict""",
+    "trialog.pytorch": """DataLoader EarlyStopping LRScheduler LearningRateWarmup MetricReducer
+        PyTorchCallback PyTorchTrial PyTorchTrialContext ReduceLROnPlateau Reducer TorchData
+        data_length to_device""",
+    "trialog.sync": "Runtime Trial open_runtime",
+    "trialog.testing": """CoordinatorKilled FaultPlan Simulation TrainAndValidate assert_resumable
+        simulate""",
+    "trialog.tune": "trainable",
+    "trialog.workload": """InvalidHP Response Stream Workload WorkloadResponseInterceptor
+        checkpoint_workload ignore_workload_response terminate_workload train_workload
+        validation_workload""",
+}
+MEMBERS = {
+    "Runtime": "fork open_trial record records",
+    "Trial": "checkpoint drive events path pause preempt run state stop train validate",
+    "History": "events metrics path state",
+    "Outcome": "metric status steps_completed validation_metrics",
+    "TrialState": """best checkpoints digest diverged_at epochs failure hyperparameters last_ckpt
+        last_val name reason restarts seconds skipped_updates status step_id steps_completed
+        validation_metrics""",
+}
+COMMANDS = {
+    "run": "--current-code --device --dir --fault --launcher --set --test",
+    "resume": "--current-code --device --fault --launcher --set",
+    "status": "--json",
+    "log": "--follow --json -f",
+    "metrics": "--csv --follow --json --kind --tensorboard -f",
+    "diff": "--json",
+    "verify": "--repair",
+    "report": "--out -o",
+    "export": "--at --model",
+    "replay": "--current-code --debug --first-nan --from --json --rank --to",
+    "fork": "--at --current-code --set",
+    "chaos": "--device --fault --json --runs --seed --set",
+    "init": "",
+    "demo": "",
+}
+
+
+def test_the_public_modules_are_these():
+    package = CHECKOUT / "runtime" / "trialog"
+    found = {f"trialog.{path.stem}" for path in package.glob("[!_]*") if path.name != "py.typed"}
+    assert found | {"trialog"} == {*NAMES, "trialog.examples"}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's own, as it is imported.
+@pytest.mark.parametrize("module", NAMES)
+def test_the_public_names_are_these(module):
+    imported = importlib.import_module(module)
+    assert sorted(imported.__all__) == NAMES[module].split()
+    assert all(hasattr(imported, name) for name in imported.__all__)
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_the_public_members_are_these(name):
+    members = [each for each in dir(getattr(trialog, name)) if not each.startswith("_")]
+    assert members == MEMBERS[name].split()
+
+
+def test_the_commands_and_their_flags_are_these():
+    def flags(name):
+        options = [each for param in main.get_command(None, name).params for each in param.opts]
+        return " ".join(sorted(each for each in options if each.startswith("-")))
+
+    assert {name: flags(name) for name in main.list_commands(None)} == COMMANDS
+
+
+def copy_of(version, tmp_path):
+    """It has a restart, a fork and a suspended step in an open accumulation window."""
+    return shutil.copytree(CHECKOUT / "tests" / "formats" / str(version), tmp_path / "trial")
+
+
+@pytest.fixture(params=[1, 2])
+def recorded(tmp_path, request):
+    return copy_of(request.param, tmp_path)
+
+
+def test_todays_format_has_a_recorded_folder():
+    assert (CHECKOUT / "tests" / "formats" / str(FORMAT) / "events.log").exists()
+
+
+def test_a_recorded_folder_reads_whole(recorded):
+    history = trialog.read(recorded)
+    state = attrs.asdict(history.state)
+    counters = [state[key] for key in ("status", "step_id", "steps_completed", "last_val")]
+    assert counters == ["preempted", 2, 11, 8]
+    assert [row["metrics"] for row in history.metrics()] == [{"weight": -37.5}, {"weight": -90.875}]
+    assert [row["metrics"]["noise"] for row in history.metrics("training")] == [52, 53]
+    assert len(list(history.metrics("batch"))) == 11
+    version = events(recorded, "TrialOpened")[0].format
+    suspensions = {1: 1, 2: 2}[version]
+    assert (
+        len(events(recorded, "WorkerLost", "TrialForked", "WorkloadSuspended")) == 2 + suspensions
+    )
+    cli("verify", recorded)
+
+
+@pytest.mark.parametrize("checkpoints", ["kept", "lost"])
+def test_a_recorded_folder_goes_on_to_the_same_bits(runtime, recorded, checkpoints):
+    if checkpoints == "lost":
+        shutil.rmtree(recorded / "checkpoints")
+    state = run(runtime, recorded)
+    assert (state.status, state.diverged_at) == ("completed", None)
+    assert state.validation_metrics == {"weight": -150.68359375}
+    assert state.digest == "154164ee78aa9755ba6ca7c7a72dbe12"
+
+
+@pytest.mark.parametrize(("given", "amended"), [(None, []), ("auto", ["auto"])])
+def test_a_folder_of_format_1_keeps_its_interval_unless_told(runtime, tmp_path, given, amended):
+    recorded = copy_of(1, tmp_path)
+    (fork,) = events(recorded, "TrialForked")
+    project = shutil.copytree(recorded / "code" / fork.code, tmp_path / "project")
+    config = trialog.Config.from_dict(fork.config, project, {"recovery.checkpoint_interval": given})
+    with runtime.open_trial(recorded, config):
+        logged = events(recorded, "TrialAmended")
+    assert [each.config["recovery"]["checkpoint_interval"] for each in logged] == amended
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the pickle holds Python 3.11 bytecode")
+@pytest.mark.parametrize("checkpoints", ["kept", "lost"])
+def test_a_class_that_was_pickled_from_a_main_script_goes_on(runtime, tmp_path, checkpoints):
+    recorded = copy_of("1-main-script", tmp_path)
+    (pickled,) = recorded.glob("code/*/.class.pickle")
+    for module in (b"pytorch._trial", b"pytorch._callbacks", b"pytorch._data", b"_core.settings"):
+        assert b"trialog." + module in pickled.read_bytes()
+    if checkpoints == "lost":
+        shutil.rmtree(recorded / "checkpoints")
+    state = run(runtime, recorded)
+    assert (state.status, state.diverged_at) == ("completed", None)
+    assert state.validation_metrics == {"weight": -657.5, "rows": 5}
+    assert state.digest == "4d288bd760bf7a9f0c01e528ff57559d"

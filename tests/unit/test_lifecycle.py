@@ -1,0 +1,197 @@
+"""The lifecycle's three functions, each as a table."""
+
+import functools
+import signal
+
+import pytest
+from attrs import evolve
+
+from support.paper import PaperTrial, failure
+from trialog._core.lifecycle import (
+    Action,
+    Goal,
+    Input,
+    Lifecycle,
+    Recovery,
+    WorkerStatus,
+    advance,
+    halt_status,
+    next_step,
+    recovery,
+)
+from trialog_wire import events
+
+
+def after(inputs):
+    return functools.reduce(advance, (Input[name] for name in inputs.split()), Lifecycle())
+
+
+# The inputs so far, and what is then true.
+INPUTS = [
+    ("", ""),
+    ("CALL_BEGAN WORKLOAD_ISSUED WORKLOAD_ENDED CALL_ENDED", ""),
+    ("PREEMPTION_REQUESTED", "preempting is_interrupted is_hurried"),
+    ("PREEMPTION_REQUESTED CALL_BEGAN CALL_ENDED", "preempting is_interrupted is_hurried"),
+    ("WORKLOAD_ISSUED PREEMPTION_REQUESTED", "preempting issued is_interrupted is_hurried"),
+    ("PREEMPTION_REQUESTED PREEMPTED", "preempting preempted is_interrupted is_hurried"),
+    ("PREEMPTION_REQUESTED PREEMPTED CALL_ENDED", ""),
+    (
+        "PREEMPTION_REQUESTED PREEMPTED CALL_CANCELLED CALL_ENDED",
+        "preempting is_interrupted is_hurried",
+    ),
+    ("CALL_BEGAN CALL_CANCELLED", "cancelled is_interrupted"),
+    ("CALL_BEGAN WORKLOAD_ISSUED CALL_CANCELLED", "cancelled issued"),
+    ("CALL_BEGAN WORKLOAD_ISSUED CALL_CANCELLED WORKLOAD_ENDED", "cancelled is_interrupted"),
+    ("CALL_BEGAN CALL_CANCELLED CALL_ENDED", ""),
+    ("SLOTS_WANTED", "evicted is_hurried"),
+    ("SLOTS_WANTED SLOTS_FREED", ""),
+]
+
+
+@pytest.mark.parametrize(("inputs", "true"), INPUTS)
+def test_inputs(inputs, true):
+    names = (*Lifecycle._fields, "is_interrupted", "is_hurried")
+    assert [name for name in names if getattr(after(inputs), name)] == true.split()
+
+
+def state_of(log):
+    """A running trial. Each word of `log` is something that has happened to it."""
+    trial = PaperTrial({"searcher.max_length": 5, "max_restarts": 1})
+    trial.log(events.TrialResumed())
+    for word in log.split():
+        match word:
+            case "trained" | "saved":
+                trial.do("T5" if word == "trained" else "C")
+            case "uncommitted":
+                trial.answer(trial.next("C"), commit=False)
+            case "amended":
+                trial.amend({"scheduling_unit": 3})
+            case "reached":
+                trial.log(events.TargetReached(5, {}))
+            case "paused" | "failed":
+                trial.log(events.TrialHalted(word))
+            case _:
+                trial.fail(
+                    trial.next("V" if word == "refused-in-validation" else "T1"), FAILURES[word]
+                )
+    return trial.state
+
+
+def workers_of(name, state):
+    at_end = WorkerStatus(len(state.revisions) - 1, state.position)
+    return {
+        "none": None,
+        "restored": at_end._replace(position=state.fresh, caught_up=False),
+        "ready": at_end,
+        "in a burst": at_end._replace(in_burst=True),
+        "out of sync": at_end._replace(in_sync=False),
+        "outdated": at_end._replace(revision=0),
+        "at an earlier boundary": at_end._replace(revision=0, position=state.fresh),
+    }[name]
+
+
+# The goal, the inputs, the log and the workers; then the action and the goals that remain.
+STEPS = [
+    ("WORK", "", "", "none", "START_WORKERS", "WORK"),
+    ("WORK", "", "trained", "restored", "REPEAT_LOG", "WORK"),
+    ("WORK", "", "trained amended", "outdated", "HAND_OVER", "WORK"),
+    ("WORK", "", "trained", "ready", "ISSUE", ""),
+    ("WORK", "PREEMPTION_REQUESTED", "trained", "ready", "INTERRUPT", ""),
+    ("WORK", "CALL_CANCELLED", "trained", "ready", "INTERRUPT", ""),
+    ("WORK", "WORKLOAD_ISSUED CALL_CANCELLED", "trained", "ready", "ISSUE", ""),
+    ("WORK", "PREEMPTION_REQUESTED", "trained", "in a burst", "FOLLOW_BURST", ""),
+    ("PREPARE", "", "trained amended", "outdated", "HAND_OVER", "PREPARE"),
+    ("PREPARE", "", "trained", "ready", "", ""),
+    ("CATCH_UP", "", "trained amended", "outdated", "", ""),
+    ("CATCH_UP", "", "trained amended trained", "at an earlier boundary", "HAND_OVER", "CATCH_UP"),
+    ("COMMIT", "", "trained", "none", "", ""),
+    ("COMMIT", "", "trained", "restored", "FINISH_CHECKPOINT", ""),
+    ("COMMIT", "", "trained uncommitted", "none", "START_WORKERS", "COMMIT"),
+    ("COMMIT", "", "trained uncommitted", "ready", "FINISH_CHECKPOINT", ""),
+    ("SAVE", "", "trained", "none", "", "COMMIT SAVE_IF_NEEDED"),
+    ("SAVE_IF_NEEDED", "", "trained saved", "none", "", ""),
+    ("SAVE_IF_NEEDED", "", "saved trained", "none", "", "SNAPSHOT SAVE_IF_NEEDED"),
+    ("SNAPSHOT", "", "trained", "none", "START_WORKERS", "SNAPSHOT"),
+    ("SNAPSHOT", "", "trained amended", "outdated", "TAKE_CHECKPOINT", ""),
+    ("PAUSE", "", "trained", "none", "", "SAVE HALT"),
+    ("PAUSE", "", "", "ready", "", "HALT"),
+    ("PAUSE", "", "trained failed", "none", "", "HALT"),
+    ("PAUSE", "", "trained refused", "none", "", "HALT"),
+    ("STOP", "", "trained", "ready", "", "SAVE HALT"),
+    ("STOP", "", "trained failed", "none", "", ""),
+    ("PREEMPT", "PREEMPTION_REQUESTED", "trained", "restored", "SAVE_IN_HASTE", "HALT"),
+    ("PREEMPT", "PREEMPTION_REQUESTED", "trained", "none", "", "HALT"),
+    ("CLOSE", "", "trained", "ready", "", "COMMIT PAUSE"),
+    ("CLOSE", "", "trained", "none", "", "HALT"),
+    ("CLOSE", "", "trained paused", "none", "", ""),
+    ("CLOSE_NOW", "", "trained", "ready", "SAVE_IN_HASTE", "HALT"),
+    ("HALT", "", "trained", "ready", "HALT", ""),
+]
+
+
+@pytest.mark.parametrize(("goal", "inputs", "log", "workers", "action", "then"), STEPS)
+def test_steps(goal, inputs, log, workers, action, then):
+    state = state_of(log)
+    step = next_step(Goal[goal], after(inputs), state, workers_of(workers, state))
+    assert step == (Action[action] if action else None, tuple(Goal[each] for each in then.split()))
+
+
+def test_the_tables_have_every_input_goal_and_action():
+    assert {name for inputs, _ in INPUTS for name in inputs.split()} == set(Input.__members__)
+    assert {row[0] for row in STEPS} == set(Goal.__members__)
+    assert {row[4] for row in STEPS} == {"", *Action.__members__}
+
+
+@pytest.mark.parametrize(
+    ("goal", "log", "status"),
+    [
+        ("STOP", "trained", "stopped"),
+        ("PREEMPT", "trained", "preempted"),
+        ("PAUSE", "trained", "paused"),
+        ("CLOSE_NOW", "trained", "paused"),
+        ("CLOSE", "trained reached", "completed"),
+        ("CLOSE", "trained refused", "invalid_hp"),
+        ("PAUSE", "trained failed", "failed"),
+    ],
+)
+def test_the_status_at_a_halt(goal, log, status):
+    assert halt_status(Goal[goal], state_of(log)) == status
+
+
+FAILURES = {
+    "raised": failure("exception"),
+    "hung": failure("hang"),
+    "killed": evolve(failure("exit"), signal=signal.SIGKILL),
+    "refused": failure("invalid_hp"),
+    "refused-in-validation": failure("invalid_hp"),
+}
+# The log, which ends with the failure; the inputs and the workers; and what follows.
+RECOVERIES = [
+    ("trained", "", "restored", Recovery("kill", "retry")),
+    ("raised", "", "ready", Recovery("shut down", "retry")),
+    ("raised raised", "", "ready", Recovery("shut down", "end", "failed")),
+    ("killed", "SLOTS_WANTED", "ready", Recovery("kill", "retry")),
+    ("hung", "", "ready", Recovery("kill", "retry")),
+    ("hung", "SLOTS_WANTED", "ready", Recovery("kill", "retry", interrupts=True)),
+    ("trained amended raised raised", "", "outdated", Recovery("shut down", "skip revision")),
+    ("trained amended killed killed", "", "outdated", Recovery("kill", "end", "failed")),
+    ("refused", "", "ready", Recovery("shut down", "end")),
+    ("trained refused-in-validation", "", "ready", Recovery("keep", "end")),
+    ("trained refused-in-validation", "", "restored", Recovery("shut down", "end")),
+    ("trained refused-in-validation", "", "out of sync", Recovery("shut down", "end")),
+]
+
+
+@pytest.mark.parametrize(("log", "inputs", "workers", "expected"), RECOVERIES)
+def test_recoveries(log, inputs, workers, expected):
+    state, cause = state_of(log), FAILURES.get(log.split()[-1])
+    assert recovery(cause, after(inputs), state, workers_of(workers, state)) == expected
+
+
+def test_a_single_attempt_is_never_repeated_and_later_restarts_wait():
+    trial = PaperTrial()
+    for _ in range(3):
+        trial.fail(trial.next("T1"), FAILURES["killed"])
+    arguments = FAILURES["killed"], Lifecycle(), trial.state, workers_of("ready", trial.state)
+    assert recovery(*arguments) == Recovery("kill", "retry", delay=0.5)
+    assert recovery(*arguments, single_attempt=True) == Recovery("kill", "end", "failed")
