@@ -18,7 +18,7 @@ _PANELS = {
     ("stall", "blocked by a checkpoint"): "Blocked by a 400 MB checkpoint",
 }
 _COLUMNS, _PANEL_WIDTH, _LABEL_WIDTH, _BAR_WIDTH, _ROW = 2, 410, 165, 165, 20
-# Mid-tones on no background, which read on a white page and on a dark one.
+# These are mid-tones with no background, so the chart is legible on a white or a dark page.
 _INK, _OURS, _THEIRS = "#777c84", "#2f81f7", "#a0a6ae"
 
 Record = dict[str, Any]

@@ -18,7 +18,7 @@ class Effort:
     peers: bool = True
 
     def turns(self, sides: Sequence[T]) -> Iterator[T]:
-        """Each side once a round. The order flips, so that drift favours none."""
+        """Yield each side once a round. The order flips, so that drift in speed favours none."""
         for order in self.orders(sides):
             yield from order
 
@@ -56,10 +56,10 @@ def rounded(value: float) -> str:
 
 
 def by_side(what: str, samples: Mapping[str, Sequence[float]], unit: str) -> Iterator[Figure]:
-    """One figure for each side. The chart finds them by these names."""
+    """Make one figure for each side. `_chart.py` looks the figures up by these names."""
     return (Figure(f"{what}: {side}", values, unit) for side, values in samples.items())
 
 
 def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:
-    """Round by round, so that both sides of a ratio met the same machine."""
+    """Divide round by round, so that both sides of a ratio ran under the same machine load."""
     return [a / b for a, b in zip(above, below, strict=True)]

@@ -27,21 +27,22 @@ from support import loopback_ray
 
 
 class _NoDelay(random.Random):
-    """Every delay of the simulated network and workers is a multiple of this."""
+    """Always draws 0, which removes every random delay of the simulated network and workers."""
 
     def random(self) -> float:
         return 0.0
 
 
 class _NoWait(VirtualClock):
-    """trio runs on the real clock here, so nothing else would set these alarms off."""
+    """Fires each alarm at once. trio runs on the real clock here, so nothing else would fire it."""
 
     def at(self, time: float, alarm: Callable[[], None]) -> None:
         trio.lowlevel.current_trio_token().run_sync_soon(alarm)
 
 
 def measure(effort: Effort, scratch: Path) -> Iterator[Figure]:
-    fair = {"RAY_worker_niceness": "0"}  # As the local workers have.
+    # This gives Ray's workers the same CPU priority as the local ones.
+    fair = {"RAY_worker_niceness": "0"}
     done = loopback_ray.python(__file__, effort.rounds, int(effort.quick), cwd=scratch, env=fair)
     if done.returncode:
         raise RuntimeError(f"Training under Ray failed:\n{done.stderr}")
@@ -58,7 +59,7 @@ def measure(effort: Effort, scratch: Path) -> Iterator[Figure]:
 
 
 def _train_under_both(effort: Effort) -> dict[str, list[float]]:
-    """Milliseconds a batch. Each launcher keeps its fork server from round to round."""
+    """Return each launcher's milliseconds a batch. Each keeps its fork server between rounds."""
     job = Job(batches=PERIOD + (200 if effort.quick else 1000))
     pace: dict[str, list[float]] = {"local": [], "ray": []}
     with (
@@ -75,7 +76,7 @@ def _train_under_both(effort: Effort) -> dict[str, list[float]]:
 
 
 async def _crowd(folder: Path, workers: int, rounds: int, seconds: float) -> list[float]:
-    """Workloads a second, each counted when its caller hears of it, so once it is on disk."""
+    """Return the workloads a second of each round. One counts once it is on disk and answered."""
     folder.mkdir()
     (folder / "idle.py").touch()
     values = {"entrypoint": "idle:Idle", "searcher": {"max_length": 10**9}}

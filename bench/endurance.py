@@ -19,7 +19,7 @@ _RELAUNCHED = (BARE, LIGHTNING)
 
 
 def measure(effort: Effort, scratch: Path) -> Iterator[Figure]:
-    """The others get one round, whatever the effort, since a side takes half a minute."""
+    """Measure trialog in every round, but each other side once, since a run takes half a minute."""
     kills, gap = (1, 5.0) if effort.quick else (2, 15.0)
 
     sample = finished(scratch, TRIALOG, evolve(_JOB, batches=100 if effort.quick else 1000))
@@ -58,7 +58,10 @@ def measure(effort: Effort, scratch: Path) -> Iterator[Figure]:
 
 @contextlib.contextmanager
 def _under_fire(scratch: Path, side: str, job: Job, kills: int, gap: float) -> Iterator[Run]:
-    """Each kill comes in the middle of a gap. Yields after the last, with the run going on."""
+    """Run a job, and kill its training process in the middle of each gap of `gap` seconds.
+
+    The run is yielded after the last kill, while it is still going.
+    """
     with contextlib.ExitStack() as stack:
         run = stack.enter_context(running(scratch, side, job))
         began, victim = run.first(lambda stamp: True).time, None
@@ -79,7 +82,10 @@ def _rate(run: Run) -> float:
 
 
 def _rate_between_kills(run: Run) -> float:
-    """It stands for an undisturbed run, which would double the time that this takes."""
+    """Return the batches a second while a process was training.
+
+    This stands in for an undisturbed run, which would double the time of the benchmark.
+    """
     firsts = {stamp.pid: stamp for stamp in reversed(run.stamps())}
     lasts = {stamp.pid: stamp for stamp in run.stamps()}
     batches = sum(lasts[pid].batches - firsts[pid].batches for pid in lasts)

@@ -16,7 +16,7 @@ _NAME_GPU = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_a
 
 
 def measure(effort: Effort, scratch: Path) -> Iterator[Figure]:
-    """With no GPU, `--quick` still runs all this, shrunk, on the CPU."""
+    """Measure on the GPU. Without one, `--quick` still runs everything, shrunk, on the CPU."""
     gpu = subprocess.check_output([sys.executable, "-c", _NAME_GPU], text=True).strip()
     if not (gpu or effort.quick):
         print("  Skipped: there is no GPU.")

@@ -22,7 +22,11 @@ def measure(effort: Effort, scratch: Path) -> Iterator[Figure]:
 
 
 def _rounds(effort: Effort) -> Iterator[tuple[float, float]]:
-    """The logging is timed where it happens, after a batch has had the processor's caches."""
+    """Yield the microseconds of a batch and of its logging, for each round.
+
+    The logging is timed inside the training loop, where each batch has just filled the processor's
+    caches with its own data.
+    """
     import torch
     from _mlp.work import build_loader, build_model
 
@@ -34,7 +38,7 @@ def _rounds(effort: Effort) -> Iterator[tuple[float, float]]:
     passes = itertools.chain.from_iterable(itertools.repeat(build_loader()))
     for number in range(1 + effort.rounds):  # The first is a warm-up.
         logging, began = 0.0, time.perf_counter()
-        with metrics.aggregate():  # As a step does.
+        with metrics.aggregate():  # trialog also wraps each step in an aggregation.
             for images, labels in itertools.islice(passes, count):
                 loss = torch.nn.functional.cross_entropy(model(images), labels)
                 loss.backward()

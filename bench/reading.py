@@ -22,7 +22,7 @@ Kind = Workload.Kind
 _STEP = 100
 _ORDINARY = 50_000
 
-# A child's peak memory starts from its parent's, so the parent must be smaller than this process.
+# A child's peak memory starts from its parent's, so this small script launches the command.
 _TIMER = """
 import resource, subprocess, sys, time
 began = time.monotonic()
@@ -62,14 +62,14 @@ def measure(effort: Effort, scratch: Path) -> Iterator[Figure]:
 
 
 def _run(*arguments: object) -> tuple[float, float, float]:
-    """Seconds, peak megabytes, and lines of output."""
+    """Run a trialog command, and return its seconds, its peak megabytes and its lines of output."""
     command = [sys.executable, "-c", _TIMER, sys.executable, "-m", "trialog", *map(str, arguments)]
     seconds, peak, lines = map(float, subprocess.check_output(command).split())
     return seconds, peak * _RSS_UNIT / 1e6, lines
 
 
 def _history(trial_id: str, batches: int) -> Iterator[events.Event]:
-    """Three metrics a batch, and a validation and a checkpoint after every ten steps."""
+    """Yield a log with three metrics a batch, and a validation and a checkpoint every ten steps."""
     config = {"entrypoint": "mlp:Mlp", "searcher": {"metric": "loss", "max_length": batches}}
     yield events.TrialCreated(trial_id, Config.from_dict(config).to_dict(), "0" * 16)
     chance, clock, seq, kept = random.Random(0), itertools.count(1.0), 0, []

@@ -12,7 +12,7 @@ from _sides import ENDLESS, TRIALOG, TUNE, Job, running
 
 
 class Recovery(NamedTuple):
-    """In milliseconds: the first from the launch, the others from the kill."""
+    """Times in milliseconds. `cold` counts from the launch, and the others from the kill."""
 
     cold: float
     restarted: float

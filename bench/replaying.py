@@ -24,7 +24,8 @@ def measure(effort: Effort, scratch: Path) -> Iterator[Figure]:
             continue
         run, failure = failed[name], periods[name] * PERIOD + _UNSAVED
         known, launched = len(run.stamps()), time.monotonic()
-        _expect_exit_1(run, "replay")  # An injected fault does not come again.
+        # Replay does not repeat an injected fault, so it exits with 1.
+        _expect_exit_1(run, "replay")
         on_the_way = [stamp for stamp in run.stamps()[known:] if stamp.batches <= failure]
         seconds[name].append(on_the_way[-1].time - launched)
         repeated.append(len(on_the_way))

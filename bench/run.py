@@ -32,7 +32,8 @@ _PEERS = ["lightning", "ray"]
 
 def main() -> int:
     arguments = _arguments()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Some runs never end unless ended.
+    # SIGTERM must unwind the stack, since some child processes run until they are stopped.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     rounds = arguments.rounds or (1 if arguments.quick else 7)
     effort = Effort(rounds, arguments.quick, arguments.peers)
     machine = _machine()
@@ -46,7 +47,8 @@ def main() -> int:
                 print(f"  {figure.name:<52} {figure.summary:<30} {verdict}".rstrip(), flush=True)
                 missed |= not (effort.quick or figure.meets_target)
                 saved["figures"].append(_record(name, figure, verdict))
-                if arguments.json:  # Each time, so that an interruption loses nothing.
+                # Saving after each figure means that an interruption loses nothing.
+                if arguments.json:
                     arguments.json.write_text(json.dumps(saved, indent=1) + "\n")
     finally:
         tune_client.stop()

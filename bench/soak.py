@@ -49,7 +49,7 @@ _BLOWS = (
 
 
 class Breach(Exception):
-    """Its arguments are one of `_BREACHES`, and the details."""
+    """A guarantee was broken. The arguments are one of `_BREACHES`, and the details."""
 
 
 class Victim:
@@ -105,7 +105,7 @@ class Soak:
             self._show("simulated", done, len(seeds))
 
     def real(self, embedded: int, commands: int) -> None:
-        # Orphans then become children of this process, where they can be counted.
+        # As a subreaper, this process adopts any orphans, so that it can count them.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         with trialog.sync.open_runtime(["cpu"]) as runtime:
             self._cold_seconds = _timed(runtime, self._scratch / "cold", until=1)
@@ -216,7 +216,7 @@ class Soak:
         return []
 
     def _delay(self) -> float:
-        """Mostly short, since start-up and catch-up are."""
+        """Draw the wait before a fault. Most are short, so as to hit start-up and catch-up."""
         return self._warm_seconds / 3 * self._chance.random() ** 2
 
     def _report(self, kind: str, details: str) -> None:
@@ -232,7 +232,10 @@ class Soak:
 
 
 def _watch_for_a_deadlock() -> None:
-    """One in this process cannot be counted, so it ends the soak with each thread's stack."""
+    """Restart a watchdog that ends the soak and prints each thread's stack.
+
+    A deadlock in this process could not be counted as a breach in the usual way.
+    """
     faulthandler.dump_traceback_later(5 * _PATIENCE, exit=True)
 
 
@@ -253,7 +256,7 @@ def _wait(condition: Callable[[], object], what: str, every: float = 0.01) -> No
 
 
 def _send(processes: Iterable[psutil.Process], number: int) -> bool:
-    """Return whether any was still there."""
+    """Signal the processes, and return whether any of them was still alive."""
     reached = False
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -264,7 +267,7 @@ def _send(processes: Iterable[psutil.Process], number: int) -> bool:
 
 
 def _family(server: psutil.Process) -> list[psutil.Process]:
-    """A fork server's children, newest first. That one is its spare, and the rest are workers."""
+    """Return a fork server's children, newest first: its spare, and then the workers."""
     return sorted(server.children(), key=lambda each: (each.create_time(), each.pid), reverse=True)
 
 
@@ -298,7 +301,7 @@ def main() -> int:
         if arguments.embedded or arguments.commands:
             soak.real(arguments.embedded, arguments.commands)
     finally:
-        if not soak.breaches:  # Or else they are the evidence.
+        if not soak.breaches:  # After a breach, the folders are kept as evidence.
             shutil.rmtree(scratch)
     print(*_summary(soak, arguments.simulated), sep="\n")
     return int(bool(soak.breaches))

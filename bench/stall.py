@@ -33,14 +33,14 @@ def stalls(effort: Effort, scratch: Path, megabytes: int, device: str) -> Iterat
         (folder := scratch / "stall").mkdir()
         for way, milliseconds in side(folder, job).items():
             blocked.setdefault(way, []).append(milliseconds)
-        shutil.rmtree(folder)  # Or its write-back would slow the next side.
+        shutil.rmtree(folder)  # Otherwise its write-back to disk would slow the next side.
     yield from by_side("blocked by a checkpoint", blocked, "ms")
     for way, most in {"plain copy": 1.5, "torch.save": 0.25, "async_save": 0.25}.items():
         yield Figure(f"stall, over {way}", ratios(blocked[TRIALOG], blocked[way]), at_most=most)
 
 
 def _under_trialog(scratch: Path, job: Job) -> dict[str, float]:
-    """How much longer than usual the batch after a checkpoint took to end."""
+    """Return how many milliseconds longer than usual the batch after each checkpoint took."""
     stamps = finished(scratch, TRIALOG, job).stamps()
     gaps = {a.batches: 1000 * (b.time - a.time) for a, b in itertools.pairwise(stamps)}
     usual = statistics.median(gaps.values())

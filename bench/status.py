@@ -19,7 +19,7 @@ from trialog_wire.workloads import SCHEDULE, Position, Saved, Trained, Validated
 
 Kind = Workload.Kind
 
-# A child's peak memory starts from its parent's, so the parent must be smaller than this process.
+# A child's peak memory starts from its parent's, so this small script launches the command.
 _TIMER = """
 import resource, subprocess, sys, time
 began = time.monotonic()
@@ -66,7 +66,7 @@ def _status(folder: Path, batches: int) -> tuple[float, float]:
 
 
 def _write_log(folder: Path, size: int) -> int:
-    """Return how many batches the log holds."""
+    """Write a log of `size` events, and return how many batches it holds."""
     batches = 0
 
     def counted() -> Iterator[events.Event]:
@@ -82,7 +82,7 @@ def _write_log(folder: Path, size: int) -> int:
 
 
 def _history() -> Iterator[events.Event]:
-    """Steps of one batch without end, with a validation and a checkpoint after every hundred."""
+    """Yield an endless log of one-batch steps, with a validation and a checkpoint every hundred."""
     config = {"entrypoint": "mlp:Mlp", "searcher": {"metric": "loss", "max_length": 10**9}}
     yield events.TrialCreated(uuid.uuid4().hex, Config.from_dict(config).to_dict(), "0" * 16)
     seq, kept = 0, []

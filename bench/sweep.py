@@ -57,7 +57,7 @@ def measure(effort: Effort, scratch: Path) -> Iterator[Figure]:
 
 
 async def _sweep(slots: int, count: int) -> float:
-    """Seconds for trials that are all asked for at once, after one has started the fork server."""
+    """Return the seconds for `count` trials asked for at once, with the fork server already up."""
     values = {"entrypoint": "tiny:Tiny", "searcher": {"max_length": 1}, "resources": {"threads": 1}}
     config = trialog.Config.from_dict(values)
     async with trialog.open_runtime(["cpu"] * slots) as runtime:
@@ -76,7 +76,10 @@ async def _sweep(slots: int, count: int) -> float:
 
 
 def _peak_megabytes() -> float:
-    """Linux's own count, where there is one, since `ru_maxrss` starts from the parent's."""
+    """Return this process's peak memory.
+
+    Linux's `VmHWM` is preferred, since `ru_maxrss` starts from the parent's peak.
+    """
     if (status := Path("/proc/self/status")).exists():
         for line in status.read_text().splitlines():
             if line.startswith("VmHWM:"):

@@ -10,8 +10,9 @@ from support.disturbances import Scene
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-# Under `make test &` SIGINT is ignored, and each process that a test starts would inherit that. A
-# handler that does nothing keeps this process deaf to it, and exec gives the others the default.
+# Under `make test &` SIGINT is ignored, and each process that a test starts would inherit that.
+# With a handler that does nothing, this process still ignores the signal, but exec resets it to the
+# default in the others.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, lambda *_: None)
 

@@ -1,4 +1,4 @@
-"""The MLP and its loader, in the folder given to `prepare`."""
+"""The MLP and its loader. The working folder must be the one that was given to `prepare`."""
 
 import functools
 from types import SimpleNamespace

@@ -1,6 +1,7 @@
 """Runs one job under trialog, a bare loop or a peer, and reads its times. It imports no torch.
 
-The other modules of this folder run in the processes that are timed.
+Each of these ways to run a job is a "side". Apart from tune_client.py, the other modules of this
+folder run in the processes that are timed.
 """
 
 import contextlib
@@ -57,7 +58,7 @@ class Job:
 
 
 class Stamp(NamedTuple):
-    """A process had trained this many batches at this time of the monotonic clock."""
+    """A record that a process had trained this many batches at this time of the monotonic clock."""
 
     pid: int
     batches: int
@@ -99,7 +100,7 @@ class Run:
         return self._stamps
 
     def _wait(self, done: Callable[[], bool]) -> None:
-        """Stamps carry their own times, so the polling adds nothing to a figure."""
+        """Poll until `done()`. Stamps carry their own times, so the polling adds to no figure."""
         deadline = time.monotonic() + _PATIENCE
         while not done():
             if (self.ended and not done()) or time.monotonic() > deadline:
@@ -115,7 +116,10 @@ def sides(peers: bool) -> list[str]:
 
 
 def milliseconds_a_batch(stamps: list[Stamp], warm_up: int = PERIOD) -> float:
-    """It leaves out the waits for a turn, which lie between two stamps of one count."""
+    """Return the mean time of a batch after the warm-up.
+
+    Waits for a turn are left out. Each lies between two stamps with the same batch count.
+    """
     timed = [stamp for stamp in stamps if stamp.batches >= warm_up]
     seconds = sum(b.time - a.time for a, b in itertools.pairwise(timed) if a.batches != b.batches)
     return 1000 * seconds / (timed[-1].batches - timed[0].batches)
@@ -128,9 +132,10 @@ def finished(scratch: Path, side: str, job: Job) -> Run:
 
 
 def in_turns(scratch: Path, names: Iterable[str], job: Job) -> dict[str, Run]:
-    """Each side trains from one stamp to the next while the others wait.
+    """Run a job on several sides, each training from one stamp to the next while the others wait.
 
-    A shared machine changes its speed from second to second, which whole runs would not share.
+    A shared machine changes its speed from second to second. Short turns expose all sides to the
+    same changes, which whole runs one after another would not.
     """
     job, runs, batons = evolve(job, takes_turns=True), {}, {}
     with contextlib.ExitStack() as stack:
@@ -138,7 +143,9 @@ def in_turns(scratch: Path, names: Iterable[str], job: Job) -> dict[str, Run]:
             os.mkfifo((folder := _prepare(scratch, job)) / "baton")
             batons[side] = stack.enter_context((folder / "baton").open("r+b", buffering=0))
             runs[side] = stack.enter_context(_launched(folder, side, job))
-            stack.callback(batons[side].close)  # That sets it free, which an error must do first.
+            # Closing the baton unblocks the side, which after an error must happen before it is
+            # ended.
+            stack.callback(batons[side].close)
             runs[side].reach(1)
         for turn, batches in enumerate(range(job.stamp_every, job.batches + 1, job.stamp_every)):
             for side in reversed(runs) if turn % 2 else runs:
@@ -153,7 +160,7 @@ def in_turns(scratch: Path, names: Iterable[str], job: Job) -> dict[str, Run]:
 def running(
     scratch: Path, side: str, job: Job, again: Run | None = None
 ) -> contextlib.AbstractContextManager[Run]:
-    """`again` is an earlier run, from whose checkpoint this one goes on."""
+    """Launch a job for the length of a block. With `again`, resume from that run's checkpoint."""
     return _launched(again.folder if again else _prepare(scratch, job), side, job)
 
 
@@ -213,7 +220,7 @@ def _prepare(scratch: Path, job: Job) -> Path:
 
 
 def save_digits(path: Path) -> None:
-    """As arrays, so that no timing includes the import of scikit-learn."""
+    """Save the digits as arrays, so that no timing includes the import of scikit-learn."""
     import numpy as np
     from sklearn.datasets import load_digits
 

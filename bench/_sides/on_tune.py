@@ -14,7 +14,7 @@ from support import loopback_ray
 
 class Trainable(tune.Trainable):
     def setup(self, config):
-        import work  # Here, so that only the actors import torch for it.
+        import work  # It is imported here so that only the actors import torch through it.
 
         self.job = SimpleNamespace(**config)
         self.loop = work.Loop(self.job)

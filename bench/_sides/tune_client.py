@@ -47,7 +47,10 @@ def stop() -> None:
 
 @functools.cache
 def _server() -> tuple[TextIO, Future[CompletedProcess[str]]]:
-    """The server ends when the pipe closes, so it cannot outlive this process for long."""
+    """Start on_tune.py, and return the pipe for its requests and the future of its process.
+
+    The server ends when the pipe closes, so it cannot outlive this process for long.
+    """
     confined_python = runpy.run_path(str(_LOOPBACK_RAY))["python"]
     pipe = Path(_cleanup.enter_context(tempfile.TemporaryDirectory())) / "requests"
     os.mkfifo(pipe)

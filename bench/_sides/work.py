@@ -42,7 +42,7 @@ def wait_for_device(job):
 
 
 class Loop:
-    """Plain PyTorch, which Ray Tune also runs."""
+    """The training loop in plain PyTorch, which both the bare loop and Ray Tune run."""
 
     def __init__(self, job):
         torch.set_num_threads(1)

@@ -37,7 +37,8 @@ class Notes:
 
     def __init__(self, path, last):
         self.path, self.last, self.began = Path(path), last, time.monotonic()
-        # What torch loads and allocates on first use is no copy of the state.
+        # A tiny model is trained first, so that what torch loads and allocates on first use is not
+        # counted as a copy of the state.
         model = build_model(8, 1)
         model(torch.ones(2, 64)).sum().backward()
         torch.optim.AdamW(model.parameters()).step()
@@ -100,7 +101,7 @@ def bare_loop(plan, rank, size):
 
 
 class Recorded(Dataset):
-    """Each batch is one sample, and each load after a restore adds a line to the file `loads`."""
+    """A data set of indices. With a `path`, it appends each loaded index to that file."""
 
     def __init__(self, length, path):
         self.length, self.path = length, path
@@ -116,7 +117,7 @@ class Recorded(Dataset):
 
 
 class Long(pytorch.PyTorchTrial):
-    """Its batches do next to nothing, so that a million of them take little time."""
+    """A trial whose batches do next to nothing, so that a million of them take little time."""
 
     def __init__(self, context):
         self.context = context

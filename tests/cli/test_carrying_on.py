@@ -10,7 +10,7 @@ from support.replays import command, doomed, edit, load_weights, replay, run_doo
 
 
 def fail(runtime, project, doom, overrides=None):
-    """Run a doomed trial by the command. Return its folder, and the advice by its comments."""
+    """Run a doomed trial by the CLI. Return its folder, and each advised command by its comment."""
     config, folder = project / "config.json", project / "my trial"
     config.write_text(json.dumps(doomed(project, doom, overrides).to_dict()))
     with pytest.raises(trialog.TrialFailed) as failed:

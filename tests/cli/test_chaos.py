@@ -34,7 +34,7 @@ def project(tmp_path, monkeypatch):
 
 @pytest.fixture
 def chaos(runtime, project, monkeypatch):
-    """The command, in this process. It and `assert_resumable` borrow the shared fork server."""
+    """Runs `trialog chaos` in this process. It and `assert_resumable` use the shared runtime."""
 
     def on_shared_loop(work, *arguments):
         return runtime._portal.call(work, *arguments)

@@ -26,7 +26,7 @@ BOTH = "both readers have gone", "all are closed"
 
 
 def ways(*quick):
-    """All the ways, of which only `quick` are in the quick suite."""
+    """Parametrize a test over all `WAYS`. Those not named in `quick` are marked slow."""
     return pytest.mark.parametrize(
         "redirection",
         [

@@ -121,7 +121,7 @@ def test_it_opens_on_the_rank_that_failed_or_on_another(
     assert function in terminal.until(PROMPT)
     if rank is None:
         terminal.ask("up 2")
-    # It outlasts the time for which a failure of one rank waits for the others.
+    # This sleep outlasts the time for which a failure on one rank waits for the other ranks.
     terminal.ask(f"!import time; time.sleep({0 if rank is None else 2.5})")
     here = terminal.ask("p batch_idx, self.context.distributed.get_rank()")
     assert here == f"(13, {1 if rank is None else 0})"

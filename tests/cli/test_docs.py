@@ -138,7 +138,7 @@ def test_the_readme_lists_every_page():
 
 
 def table(page, heading):
-    """The rows under a heading whose first cell is one name, by that name."""
+    """Return the table rows under a heading, keyed by the single name in their first cell."""
     section = prose(DOCS / page).partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
     rows = re.findall(r"^\| `([\w.]+)` \|(.*)\|$", section, re.MULTILINE)
     return {name: [cell.strip() for cell in rest.split("|")] for name, rest in rows}

@@ -50,11 +50,15 @@ def test_init_writes_nothing_where_a_file_is_in_the_way(tmp_path: Path, name: st
 
 
 def install_apart(wheel: Path, home: Path) -> Path:
-    """The `trialog` of an environment that borrows our dependencies but not the checkout."""
+    """Install the wheel in a new environment, and return the path of its `trialog` command.
+
+    The environment borrows our dependencies, but cannot import from the checkout.
+    """
     venv.create(home, symlinks=True)
     pip = sys.executable, "-m", "pip", "--python", home / "bin" / "python"
     call(*pip, "install", "--no-deps", "--no-index", wheel, cwd=home)
-    # The .pth files in a folder named this way are not read, so the editable install is left out.
+    # Python does not read the .pth files of a folder that a .pth file adds, so the editable install
+    # is left out.
     (packages,) = home.glob("lib/python*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     return home / "bin" / "trialog"

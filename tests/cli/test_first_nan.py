@@ -28,7 +28,7 @@ def test_the_source_is_named(runtime, tmp_path, doom, place):
 
 
 def test_the_rank_that_has_the_source_speaks(runtime, tmp_path):
-    """Its gradient reaches the weights of both, so both have the loss that is not finite."""
+    """Rank 1's gradient reaches both ranks' weights, so both get a loss that is not finite."""
     ranks = {"resources.slots_per_trial": 2, "data.rank": 1}
     outcome = replay(runtime, run_doomed(runtime, tmp_path, "gradient", ranks), first_nan=True)
     assert (outcome.result, outcome.rank) == ("reproduced", 1)

@@ -18,7 +18,7 @@ from trialog_wire import events
 
 
 class Coordinator:
-    """Holds a folder's lock, and appends what a trial on paper does."""
+    """A stand-in coordinator: it holds a folder's lock, and logs the events of a `PaperTrial`."""
 
     def __init__(self, path, trial):
         folder, self._trial = trial_folder(path), trial

@@ -13,7 +13,10 @@ EXAMPLE = trialog.Config.load(CHECKOUT / "runtime/trialog/examples/keras_mlp/con
 
 
 def train_through_a_kill(runtime, folder, overrides):
-    """A second worker goes from a checkpoint to the first one's bits. Returns two validations."""
+    """Check that a second worker, restored from a checkpoint, reaches the first one's bits.
+
+    Return the validation metrics from before and after the training.
+    """
     overrides = overrides | {"entrypoint": "quick_keras:Quick"}
     config = trialog.Config.from_dict(EXAMPLE.to_dict(), TRIALS, overrides)
     with runtime.open_trial(folder, config, faults=["kill-worker@validation=3"]) as trial:

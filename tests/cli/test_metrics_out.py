@@ -1,4 +1,4 @@
-"""Metrics as CSV and TensorBoard files, and the log as a story."""
+"""Metrics as CSV and TensorBoard files, and the log as readable text."""
 
 import csv
 import io

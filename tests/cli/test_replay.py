@@ -1,4 +1,4 @@
-"""Replay meets each kind of failure again at its batch, or says that it did not."""
+"""Replay reproduces each kind of failure at its batch, or says that it did not."""
 
 import json
 import shutil
@@ -88,7 +88,7 @@ def test_an_injected_failure_is_named(runtime, tmp_path, capsys):
 
 @pytest.fixture(scope="module")
 def finished(runtime, tmp_path_factory):
-    """Its checkpoints are after 8 and 16 batches."""
+    """The folder of a trial that did not fail, with checkpoints after 8 and 16 batches."""
     return run_doomed(runtime, tmp_path_factory.mktemp("finished"))
 
 

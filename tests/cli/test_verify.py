@@ -95,7 +95,7 @@ def test_repair_refuses_to_go_back_to_nothing_or_to_a_parent(tmp_path, at, refus
 
 def test_no_path_in_a_log_is_followed_out_of_its_folder(tmp_path):
     (tmp_path / "outside").mkdir()
-    os.mkfifo(tmp_path / "outside" / "pipe")  # Whoever opens it hangs.
+    os.mkfifo(tmp_path / "outside" / "pipe")  # Any code that opens this pipe will hang.
     (tmp_path / "outside" / "secret.py").write_text("secret")
     trial, folder = Written().do("T1"), tmp_path / "trial"
     trial.events[0] = evolve(trial.events[0], code="../../outside")

@@ -95,7 +95,10 @@ class Scheduled(Tally):
     ],
 )
 def test_each_step_mode_steps_when_it_should(tmp_path, frequency, expected):
-    """A word for each of STEP_MODES, with the steps taken before each batch, up to 9."""
+    """`expected` has a word for each of STEP_MODES, with a digit for each batch.
+
+    The digit is the number of scheduler steps taken before that batch, capped at 9.
+    """
     driver = same_when_restored(Scheduled, tmp_path, 11, **accumulating(frequency))
     by_mode = zip(*driver.column("steps"), strict=True)
     assert ["".join(str(min(n, 9)) for n in steps) for steps in by_mode] == expected.split()

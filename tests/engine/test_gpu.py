@@ -19,7 +19,7 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def runtime():
-    """Its host has used the device already, which a worker must not inherit."""
+    """A runtime whose host has used the device already. Workers must not inherit that state."""
     torch.ones(8, 8, device=DEVICE).square().sum().item()
     with trialog.sync.open_runtime(slots=[DEVICE]) as on_device:
         yield on_device

@@ -165,7 +165,7 @@ class Lazy:
 
 @pytest.fixture
 def draws(tmp_path, monkeypatch):
-    """What a lazy sampler draws in one pass, with a batch to a chunk."""
+    """A function that returns what a lazy sampler draws in one pass, with one batch per chunk."""
     monkeypatch.setattr(order, "_CHUNK", 1)
     setup = Driver(Small, tmp_path).engine._setup
 

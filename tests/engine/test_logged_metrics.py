@@ -64,7 +64,7 @@ def rows(history, kind):
 
 
 def rates(history, weight):
-    """Of each update."""
+    """Return the learning rate that a weight had at each update."""
     return [row[weight] for row in rows(history, "batch")[1::2]]
 
 
@@ -111,9 +111,9 @@ def test_early_stopping_counts_nan_and_small_gains_as_no_improvement(calm):
 
 def test_the_learning_rates_are_those_worked_out_by_hand(calm):
     assert rates(calm, "warmed") == close([0.5, 0.75] + [1] * 7)
-    # A cut after batch 3, for the NaN, and one after batch 12, to the floor.
+    # The rate is cut after batch 3, for the NaN, and again after batch 12, down to `min_lr`.
     assert rates(calm, "cut") == close([1] + [0.5] * 5 + [0.3] * 3)
-    # 3.95 is a gain for this one, so its second cut comes after batch 15.
+    # This callback counts 3.95 as an improvement, so its second cut comes after batch 15.
     full = [1] + [0.5] * 6 + [0.25] * 2
     assert rates(calm, "both") == close([r * min(n / 8, 1) for n, r in enumerate(full, 1)])
     # On one rank there is nothing to warm up.

@@ -18,7 +18,7 @@ frequencies = sizes | st.lists(sizes, min_size=1, max_size=4).map(tuple)
 
 
 def last_batches(frequency, records, batch_size):
-    """Of each update, by counting."""
+    """Return the index of the last batch of each update, found by plain counting."""
     if isinstance(frequency, int):
         return list(range(frequency - 1, 200, frequency))
     ends, epoch = [], 0
@@ -84,7 +84,8 @@ def test_a_validation_that_shares_a_samplers_generator_leaves_its_order_alone(tm
             self.generator = torch.Generator()
 
         def build_training_data_loader(self):
-            sampler = RandomSampler(range(99), True, 400, self.generator)  # It draws as it goes.
+            # This sampler draws lazily.
+            sampler = RandomSampler(range(99), True, 400, self.generator)
             return DataLoader(range(99), sampler=sampler)
 
         def build_validation_data_loader(self):

@@ -9,7 +9,7 @@ from support.trials import models
 from support.trials.one_weight import Tally
 from trialog.pytorch import LRScheduler
 
-# torch gives this when a scaler skips the very first update.
+# torch gives this warning when a scaler skips the very first update.
 pytestmark = pytest.mark.filterwarnings(r"ignore:Detected call of `lr_scheduler")
 
 
@@ -29,7 +29,7 @@ def test_bf16_casts_training_and_validation_and_keeps_the_weights_wide(tmp_path)
 
 
 def test_fp16_skips_an_update_that_overflows_and_halves_its_scale(tmp_path):
-    """The gradient of the output is the scale, and fp16 ends just short of 65,536."""
+    """The output's gradient equals the scale, and the largest fp16 value is just below 65,536."""
 
     class Ones(Tally):
         size = 1
@@ -49,7 +49,8 @@ def test_gradients_are_unscaled_before_they_are_clipped(tmp_path):
     class Watching(Tally):
         def train_batch(self, batch, epoch_idx, batch_idx):
             seen = []
-            if batch_idx == 0:  # The update's own batch adds nothing, so the scaler is idle.
+            # The batch that ends the update has no backward pass, so it does not use the scaler.
+            if batch_idx == 0:
                 self.context.backward(self.loss(batch).float() / 4)
             self.context.step_optimizer(self.optimizer, lambda ps: seen.append(ps[0].grad.item()))
             return {"seen": seen}

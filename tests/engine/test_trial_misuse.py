@@ -1,4 +1,4 @@
-"""Each wrong use of the context gets an error that names it. Whole classes: test_bad_trials."""
+"""Each wrong use of the context gets an error that names it. See also test_bad_trials.py."""
 
 import pytest
 import torch
@@ -55,7 +55,7 @@ ACCUMULATING = {"optimizations": {"aggregation_frequency": 2}}
 FP16 = {"optimizations": {"precision": "fp16"}}
 SEARCHING = {"searcher": {"max_length": 1, "metric": "error"}}
 
-# By what the message must say: the methods to replace, and then any config.
+# Each key is what the message must say. Its value has the methods to replace, and then any config.
 MISUSES = {
     "has no optimizer": [{"__init__": no_optimizer}],
     "wrap_model takes a torch.nn.Module, not str": [early(lambda c: c.wrap_model("net"))],

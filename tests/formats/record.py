@@ -11,7 +11,8 @@ import trialog
 from trialog_wire.frames import FORMAT
 
 HERE = Path(__file__).parent
-SCRATCH = Path("/tmp/trialog-format")  # The log names it, so it is nobody's home.
+# The log records this path, so it must not be in anyone's home folder.
+SCRATCH = Path("/tmp/trialog-format")
 
 # Whole numbers are exact on any hardware, and each source of randomness leaves its mark on them.
 TRIAL = """\

@@ -13,7 +13,8 @@ import trialog
 from trialog import metrics, pytorch
 from trialog_wire.frames import FORMAT
 
-SCRATCH = Path("/tmp/trialog-format")  # The log names it, so it is nobody's home.
+# The log records this path, so it must not be in anyone's home folder.
+SCRATCH = Path("/tmp/trialog-format")
 VALUES = {
     "entrypoint": "main:Counting",
     "searcher": {"metric": "weight", "max_length": 12},

@@ -69,7 +69,7 @@ def test_the_public_modules_are_these():
     assert found | {"trialog"} == {*NAMES, "trialog.examples"}
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's own, as it is imported.
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray warns as it is imported.
 @pytest.mark.parametrize("module", NAMES)
 def test_the_public_names_are_these(module):
     imported = importlib.import_module(module)
@@ -92,7 +92,10 @@ def test_the_commands_and_their_flags_are_these():
 
 
 def copy_of(version, tmp_path):
-    """It has a restart, a fork and a suspended step in an open accumulation window."""
+    """Copy the recorded folder of a format.
+
+    Its trial has a restart, a fork and a suspended step in an open accumulation window.
+    """
     return shutil.copytree(CHECKOUT / "tests" / "formats" / str(version), tmp_path / "trial")
 
 

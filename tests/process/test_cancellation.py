@@ -1,4 +1,4 @@
-"""A call that is cancelled, at any await, leaves a usable trial and nothing astray."""
+"""A call that is cancelled, at any await, leaves a usable trial and leaks nothing."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ PACKAGE = str(Path(trialog.__file__).parent)
 
 
 class Canceller(trio.abc.Instrument):
-    """Cancels the caller when any task stops at an await of ours where it has not done so yet."""
+    """Cancels the caller when any task stops at an await in trialog that has not been tried yet."""
 
     def __init__(self):
         self.points = set()
@@ -181,7 +181,8 @@ def test_under_asyncio_an_issued_step_completes_and_a_queued_one_is_dropped(runt
             calls.cancel()
             with pytest.raises(asyncio.CancelledError):
                 await calls
-            await anext(trial.events())  # By now the runtime's thread has heard of it.
+            # After this, the runtime's thread has seen the cancellation.
+            await anext(trial.events())
             (tmp_path / "hold-1").unlink()
             await trial.train(5)
 
@@ -201,7 +202,7 @@ def test_under_asyncio_a_cancelled_block_saves_and_unlocks(runtime, undisturbed,
         task = asyncio.create_task(train())
         await asyncio.to_thread(wait_for, (tmp_path / "held-1").exists)
         (tmp_path / "hold-1").rename(tmp_path / "slow")
-        while task.cancel():  # However often.
+        while task.cancel():  # The task is cancelled again and again until it ends.
             await asyncio.wait([task], timeout=0.02)
         assert task.cancelled()
 

@@ -44,7 +44,10 @@ class Job(Project):
                     signal_all(tree(process.pid))
 
     def interrupt(self, command, send, *, in_training):
-        """Call `send` with the job's processes, its first last. Return the exit code."""
+        """Start the job, call `send` with its pids, and return its exit code.
+
+        The last of the pids is the job's top process.
+        """
         self.dawdle_from(5)
         with self.started(command) as process:
             if in_training:
@@ -63,7 +66,7 @@ class Job(Project):
         return log.read_text().splitlines() if log.exists() else []
 
     def finish(self, runtime, command):
-        """The shared runtime does the training, and the job then finds it complete."""
+        """Finish on the shared runtime, check that the job exits with 0, and return the results."""
         run(runtime, self.folder)
         assert not events(self.folder, "WorkloadRepeated")
         with self.started(command) as process:
@@ -104,7 +107,8 @@ def test_an_array_task_warned_twice_as_it_starts_requeues_itself_alone(job):
 
 def test_a_cancelled_slurm_job_is_waited_for_and_not_requeued(job):
     def cancel(pids):
-        os.kill(pids[-1], signal.SIGTERM)  # Without SignalChildrenProcesses, only the shell hears.
+        # Without SignalChildrenProcesses, Slurm signals only the shell.
+        os.kill(pids[-1], signal.SIGTERM)
 
     assert job.interrupt(SBATCH, cancel, in_training=False) == 75
     assert job.scontrol_calls() == []

@@ -1,4 +1,4 @@
-"""A fork goes on from any batch of another trial, and owes it nothing afterwards."""
+"""A fork goes on from any batch of another trial, and is independent of it afterwards."""
 
 import shutil
 

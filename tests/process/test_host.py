@@ -125,7 +125,7 @@ def test_a_script_with_no_guard_that_has_used_threads_runs_its_own_class(runtime
 
 
 def cell(source, root):
-    """A notebook's classes belong to a `__main__` that has no file."""
+    """Return a config for a class defined as in a notebook, in a `__main__` that has no file."""
     namespace = {"__name__": "__main__"}
     exec(compile(source, "<cell>", "exec"), namespace)
     values = {"entrypoint": namespace["Inline"], "searcher": {"max_length": 3}}

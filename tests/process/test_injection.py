@@ -1,7 +1,8 @@
-"""Each action at each point, with real workers.
+"""Each fault action at each injection point, with real workers.
 
 `noisy()` validates after 12, 24 and 30 batches, and saves after 8, 12, 20, 24 and 30. A checkpoint
-is written while training goes on, so no fault lies between one that has a fault and the next.
+is written while training goes on, so when a plan has a fault in a checkpoint, it has no other fault
+before the next checkpoint.
 """
 
 import signal
@@ -107,7 +108,7 @@ def test_a_preemption_loses_no_work(survive, tmp_path):
 def test_a_worker_really_stalls(survive, tmp_path):
     assert survive(PLANS["hang"], {"recovery.hang_timeout": 1, "max_restarts": 20}) == []
     stalls = [each for each in failures(tmp_path) if each.kind == "hang"]
-    assert len(stalls) >= 5  # A busy machine may add its own.
+    assert len(stalls) >= 5  # A busy machine may cause further stalls.
     assert 22 in [each.batch_idx for each in stalls]
 
 

@@ -92,7 +92,7 @@ def test_an_address_that_no_interface_has_leaves_the_defaults_with_a_warning(env
 
 @pytest.fixture
 def pair(tmp_path):
-    """Two machines on two networks, after an interface that leads nowhere."""
+    """Two machines joined by two networks. The first interface of each leads nowhere."""
     with machine("left", tmp_path) as left, machine("right", tmp_path) as right:
         for each in (left, right):
             each.connect("bridge0", each, "bridge1")
@@ -106,7 +106,7 @@ def pair(tmp_path):
 
 @pytest.fixture
 def listening(environment, tmp_path):
-    """Makes a group with a rank for each machine and node address. Returns where each listens."""
+    """A function that runs a rank at each (machine, node address) and returns where they listen."""
 
     def join(rank, places):
         where, address = places[rank]

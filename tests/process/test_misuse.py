@@ -82,7 +82,8 @@ def test_a_closed_handle_refuses_every_call(runtime, folder):
 def test_a_folder_is_open_once_by_any_name_and_in_any_process(runtime, folder, tmp_path):
     (tmp_path / "alias").symlink_to(folder)
     with runtime.open_trial(folder), trialog.sync.open_runtime(1) as other:
-        log = (folder / "events.log").read_bytes()  # To read the lock's file would let it go.
+        # The lock file is not read, since closing it would release this process's lock.
+        log = (folder / "events.log").read_bytes()
         for opener, path in [(runtime, folder), (runtime, tmp_path / "alias"), (other, folder)]:
             with pytest.raises(TrialLocked, match="already open"), opener.open_trial(path):
                 pass

@@ -24,7 +24,8 @@ def test_a_killed_coordinator_leaves_no_process_and_no_lock(runtime, undisturbed
         scene.held("native")
         scene.release("native")
         processes = tree(coordinator.pid)
-        assert len(processes) == 6  # With the fork server, its spare, the worker and two loaders.
+        # They are the coordinator, the fork server, its spare, the worker and two loader children.
+        assert len(processes) == 6
         assert trialog.read(scene.folder).state.status == "running"
         assert "in use by another process" in cli("resume", scene.folder, code=2).stderr
         coordinator.kill()

@@ -1,4 +1,4 @@
-"""Whatever a project's layout, an edit does not reach a trial that has begun, or it is told."""
+"""In any project layout, an edit does not reach a trial that has begun, or the user is told."""
 
 import importlib.util
 import json

@@ -16,14 +16,15 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Where the scenarios ran. They run once, however many processes share out these tests."""
+    """The folder in which the scenarios ran. They run once, even with several pytest processes."""
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "ray"
     with folder.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
             folder.mkdir()
-            eager = {"RAY_worker_niceness": "0"}  # Or the workers would wait for all other tests.
+            # At Ray's default priority, its workers would wait for all the other tests.
+            eager = {"RAY_worker_niceness": "0"}
             done = loopback_ray.python(ray_scenarios.__file__, cwd=folder, env=eager)
             (folder / "failure").write_text(done.stderr + "\nIt failed." if done.returncode else "")
     assert not (failure := (folder / "failure").read_text()), failure[-6000:]
@@ -114,7 +115,8 @@ def test_ranks_are_reserved_together_and_the_wait_can_be_preempted(seen):
 
 def test_sigterm_preempts_a_command_that_waits_for_the_cluster(folder, seen):
     assert seen["exit code on SIGTERM"] == 75
-    assert "SIGTERM" not in (folder / "signalled.out").read_text()  # As Ray's handler would say.
+    # Ray's own signal handler would print this word.
+    assert "SIGTERM" not in (folder / "signalled.out").read_text()
 
 
 MESSAGES = {

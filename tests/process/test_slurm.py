@@ -34,7 +34,7 @@ def project(tmp_path):
 
 
 def submit_and_hold(slurm, project):
-    """Return the id of a job that waits in mid-step."""
+    """Submit a job, wait until its trial is held in mid-step, and return the job's id."""
     project.dawdle_from(5)
     job = slurm.submit("train.sbatch", cwd=project.path)
     project.held(5)

@@ -12,7 +12,10 @@ STEP, VALIDATION, CHECKPOINT = "RUN_STEP", "COMPUTE_VALIDATION_METRICS", "CHECKP
 
 
 def sending(*workloads):
-    """Return the responses. An exception among the workloads is the scheduler's own crash."""
+    """A stream that sends the workloads and returns their responses.
+
+    An exception among the workloads is raised, to stand for a crash of the scheduler.
+    """
     interceptor, responses = workload.WorkloadResponseInterceptor(), []
     for each in workloads:
         if isinstance(each, Exception):

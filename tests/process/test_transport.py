@@ -1,4 +1,4 @@
-"""The coordinator's socket and a worker's link to it, over real sockets and with no Ray."""
+"""The coordinator's socket and a worker's connection to it, over real sockets and with no Ray."""
 
 import contextlib
 import os
@@ -86,7 +86,7 @@ def with_coordinator(scenario):
 
 @contextlib.contextmanager
 def worker(address, keys, cut_off_ms=20_000):
-    """A process that holds a `Link`, and answers each `Suspend` with its number."""
+    """A process that holds a `Connection`, and answers each `Suspend` with its number."""
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", WORKER], start_new_session=True, **pipes) as child:
         try:
@@ -266,7 +266,8 @@ def test_a_message_that_arrives_just_before_a_send_is_not_left_waiting():
             await trio.testing.wait_all_tasks_blocked()
             knock(client, 1)
             assert select.select([transport._socket.fileno()], [], [], PATIENCE)[0]
-            transport.send("a", Suspend(1))  # This uses up the descriptor's edge.
+            # Sending consumes the event of ZeroMQ's edge-triggered descriptor.
+            transport.send("a", Suspend(1))
             await coordinator.hear(2)
         assert coordinator.heard[1] == ("a", Progress(1))
 

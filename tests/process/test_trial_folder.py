@@ -1,4 +1,4 @@
-"""Which folders may be opened, by how many writers, and what tells a damaged checkpoint."""
+"""Which folders may be opened, by how many writers, and how a damaged checkpoint is detected."""
 
 import contextlib
 import errno

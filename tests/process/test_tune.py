@@ -14,7 +14,8 @@ from support import events, loopback_ray
 def test_asha_stops_pauses_and_restores_trials_and_moves_on_from_out_of_memory(
     tmp_path, undisturbed
 ):
-    quick = {"TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1"}  # TensorBoard's would import torch.
+    # Tune's TensorBoard logger would import torch.
+    quick = {"TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1"}
     ran = loopback_ray.python("-m", "support.tune_sweep", tmp_path, env=quick)
     assert ran.returncode == 0, ran.stdout + ran.stderr
     told = json.loads((tmp_path / "told.json").read_text())

@@ -1,4 +1,4 @@
-"""Quick steps follow each other in the worker, and the log cannot tell."""
+"""A worker runs quick steps back to back, in bursts, and the log is the same as without them."""
 
 import random
 

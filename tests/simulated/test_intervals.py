@@ -1,4 +1,4 @@
-"""How often a trial saves by itself, which of those checkpoints stay, and that it gets on."""
+"""How often a trial saves by itself, which of those checkpoints stay, and that it progresses."""
 
 import itertools
 import math
@@ -35,7 +35,7 @@ class Timed(PaperTrial):
     def live(self, seconds, batch_idx=None):
         self.now += seconds
         self.log(facts.WorkerLost(failure("exit", batch_idx)))
-        self.now += 50  # The time that a start takes puts no work at stake.
+        self.now += 50  # No work can be lost while a worker starts, so this time must not count.
         self.start_worker()
         return self
 

@@ -23,7 +23,10 @@ NOISY = {
 
 
 def noisy(overrides=None, root=TRIALS):
-    """Three epochs of ten batches. `overrides` has dotted keys, and may name another entrypoint."""
+    """Return the config of the `Noisy` trial, which has three epochs of ten batches.
+
+    `overrides` has dotted keys, and may name another entrypoint.
+    """
     return trialog.Config.from_dict(NOISY, root, overrides)
 
 
@@ -35,7 +38,7 @@ def run(runtime, folder, config=None, until=None, **options):
 
 
 def results(folder):
-    """All that no fault may change."""
+    """Return everything about a trial that no fault may change."""
     history = trialog.read(folder)
     metrics = {kind: list(history.metrics(kind)) for kind in ("batch", "training", "validation")}
     return metrics | {"digest": history.state.digest, "diverged_at": history.state.diverged_at}

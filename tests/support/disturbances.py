@@ -39,7 +39,7 @@ class Scene:
         (self.cues / f"hold-{point}").unlink()
 
     def dawdle_from(self, point):
-        """Hold there, and then go slowly, so that a request to suspend arrives in mid-step."""
+        """Hold the worker at a point and then slow it, so that it can be suspended mid-step."""
         self.cue(point, "self.pace = 0.4")
         self.hold(point)
 
@@ -92,7 +92,7 @@ def wait_until_gone(pids):
 
 
 def _parents():
-    """The parent of each process that is alive. Zombies are not."""
+    """Map the pid of each live process to its parent's. Zombies are left out."""
     found = {}
     for path in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):

@@ -32,7 +32,10 @@ class Driver:
         self.trial = self.engine._trial
 
     def restore(self, **changes):
-        """Save, and go on with a trial that is built afresh from the file, as a fork if changed."""
+        """Save a checkpoint, and go on with a new trial object that is restored from it.
+
+        `changes` alters the settings, as a fork would.
+        """
         self._settings = evolve(self._settings, **changes)
         self.engine.snapshot().write(self._folder / snapshot.file_name(0))
         self.close()
@@ -43,7 +46,7 @@ class Driver:
         self.engine._training.data._batches = None
 
     def train(self, batches, restoring=False):
-        """One step, with a restore before every batch if `restoring`. It sets `rows`."""
+        """Train one step, and set `rows`. If `restoring`, restore before every batch."""
         step = Workload(Workload.Kind.RUN_STEP, 1, batches, self.engine.progress.batches)
         while True:
             if restoring:
@@ -61,7 +64,7 @@ class Driver:
         return self.engine.validate(lambda: None).validation_metrics
 
     def state(self):
-        """As text, so that dtypes count and NaN equals itself."""
+        """Return the engine's state as text, so that dtypes count and NaN equals itself."""
         with torch._tensor_str.printoptions(precision=20, threshold=10**6):
             return repr(self.engine.snapshot().state)
 

@@ -32,7 +32,7 @@ def contents(folder):
 
 
 def asked(folder):
-    """The answered workloads, less the runtime's own checkpoints, as kinds and batches."""
+    """Return the kind and batch count of each answered workload that the runtime did not add."""
     workloads = [event.workload for event in events(folder, "WorkloadCompleted")]
     return [(each.kind.name, each.num_batches) for each in workloads if each.origin != "runtime"]
 
@@ -43,7 +43,7 @@ def workers(folder):
 
 @contextlib.contextmanager
 def held(cues, batch_idx, call, *arguments):
-    """Make a call on a thread, and keep its worker before a batch for the length of the block."""
+    """Make a call on a thread, and hold its worker before a batch until the block ends."""
     hold = cues / f"hold-{batch_idx}"
     hold.touch()
     with ThreadPoolExecutor(1) as pool:

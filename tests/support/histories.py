@@ -1,4 +1,4 @@
-"""Trial folders that hold only a log, which no worker had to run for."""
+"""Trial folders that hold only a log, written without running a worker."""
 
 from attrs import evolve
 
@@ -22,7 +22,7 @@ class Written(PaperTrial):
         return self._finish(self.next("V"), Validated(metrics, 1))
 
     def save(self, folder, times=None, log_id=None):
-        """By default each event takes a second."""
+        """Write the events to a log in `folder`. By default each event takes a second."""
         folder.mkdir(exist_ok=True)
         times = times or range(len(self.events))
         timed = (evolve(e, time=1e9 + time) for e, time in zip(self.events, times, strict=True))

@@ -19,7 +19,8 @@ _VARIABLES = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled://none",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
-_BOOTSTRAP = "ray_bootstrap_config.yaml"  # Unless HOME holds it, the metadata queries run.
+# Unless HOME has this file, Ray queries cloud metadata addresses.
+_BOOTSTRAP = "ray_bootstrap_config.yaml"
 _LOOPBACK = "127.0.0.1"
 
 
@@ -57,7 +58,7 @@ def python(*arguments, cwd=None, env=None, timeout=240):
 
 @functools.cache
 def namespace():
-    """The prefix that gives a command a network of loopback alone; empty if none can be made."""
+    """Return a command prefix that allows only loopback networking, or () if that is impossible."""
     for flags in ("-n", "-rn"):
         prefix = ("unshare", flags, "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
         with contextlib.suppress(FileNotFoundError):

@@ -21,7 +21,7 @@ _NAMESPACES = "--net", "--uts", "--mount", "--pid"
 
 
 class Machine:
-    """Has its own network, host name, /etc/hosts and processes, and shares all other files."""
+    """A machine with its own network, host name, /etc/hosts and processes. It shares the rest."""
 
     def __init__(self, pid):
         self.pid = pid
@@ -50,7 +50,10 @@ class Machine:
 
 @contextlib.contextmanager
 def machine(name, folder, resolves_to="127.0.1.1"):
-    """Skips the test where no machine can be made. Nothing that ran on it outlasts the block."""
+    """Yield a new `Machine`, or skip the test if none can be made.
+
+    No process that ran on the machine outlasts the block.
+    """
     if not all(map(shutil.which, ("unshare", "nsenter", "ip", "hostname"))):
         pytest.skip("Needs unshare, nsenter and ip: apt install util-linux iproute2 hostname")
     hosts = folder / f"{name}.hosts"

@@ -1,4 +1,4 @@
-"""The invariant, as a scheduler that checks it while faults are simulated under it.
+"""A scheduler for the simulator, which checks that faults change no result and lose no answer.
 
 `bench/soak.py` runs the same check on many more seeds.
 """
@@ -35,7 +35,7 @@ def draw_config(chance, batch_seconds):
 
 
 def pace_of(seed):
-    """Seconds a batch. Quick steps come in runs, with the worker ahead of the log."""
+    """Return a seed's seconds a batch. Quick steps run in bursts, ahead of the log."""
     return 0.01 if seed % 2 else 1.0
 
 
@@ -44,14 +44,14 @@ def curve(hparams, steps_completed):
 
 
 class LosesAll(random.Random):
-    """Makes a loss of power take everything that was not synced."""
+    """A generator under which a simulated power loss discards everything that was not synced."""
 
     def choice(self, options):
         return options[0]
 
 
 class Oracle:
-    """Drives one trial and a fork of it, and remembers over crashes what it was told."""
+    """Drives one trial and a fork of it, and remembers across crashes which answers it received."""
 
     def __init__(self, config, stream_steps=0, pause=False, fork_at=None):
         self.config, self.stream_steps = config, stream_steps
@@ -94,8 +94,12 @@ class Oracle:
         return outcome
 
     def note(self, trial, name):
-        """Every answer that the caller may have heard of must outlast any crash from here on."""
-        if trio.current_effective_deadline() > -float("inf"):  # Or else we have been killed.
+        """Remember the answers so far, and check that they would survive a power loss.
+
+        Every answer that the caller may have seen must outlast any later crash.
+        """
+        # The deadline is -inf once a simulated crash has cancelled this scheduler.
+        if trio.current_effective_deadline() > -float("inf"):
             self.told[name] = asked_for(trial._trial.log.read())
             disk = trial._trial.log.folder.disk.after_crash(power_loss=LosesAll())
             self.check_survivor(Folder(disk, trial.path), name)
@@ -116,7 +120,10 @@ class Oracle:
 
 
 def asked_for(events):
-    """The workloads of the schedule and the caller, with their responses. Uuids are random."""
+    """Return the schedule's and the caller's workloads, with their responses.
+
+    A checkpoint's response is left out, since its uuid is random.
+    """
     return [
         (event.workload, None if isinstance(event.response, Saved) else event.response)
         for event in events
@@ -137,7 +144,7 @@ def check_each_event(history):
 
 
 def check_seed(seed):
-    """Return the run under faults."""
+    """Simulate a seed with and without faults, compare the runs, and return the one with faults."""
     calm = testing.simulate(Oracle.drawn(seed), seed, curve=curve)
     oracle = Oracle.drawn(seed)
     shaken = testing.simulate(

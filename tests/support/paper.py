@@ -46,13 +46,16 @@ def trained(values=(), **fields):
 
 
 def spell(workloads):
-    """`T5 V C` is a step of five batches, a validation and a checkpoint."""
+    """Write workloads in short: `T5 V C` is a step of 5 batches, a validation and a checkpoint."""
     letters = {Kind.COMPUTE_VALIDATION_METRICS: "V", Kind.CHECKPOINT_MODEL: "C"}
     return " ".join(letters.get(each.kind) or f"T{each.num_batches}" for each in workloads)
 
 
 class PaperTrial:
-    """`metrics` are those of its validations in turn; when they run out, each is a new lowest."""
+    """A trial's events and state, with made-up answers in place of a worker's.
+
+    Its validations report `metrics` in turn. When those run out, each reports a new lowest value.
+    """
 
     def __init__(self, overrides=None, metrics=(), loader_length=10, validates=True):
         self.events = [

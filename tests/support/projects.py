@@ -40,6 +40,6 @@ def config_in(folder, entrypoint, **code):
 
 
 def one_batch(runtime, folder, config=None, **options):
-    """What the trial's function `seen` returns in a new worker."""
+    """Train one batch in a new worker, and return what the trial's function `seen` gave."""
     with runtime.open_trial(folder, config, **options) as trial:
         return trial.train(1).avg_metrics

@@ -1,6 +1,7 @@
-"""What happens on one two-node Ray cluster. test_ray.py runs this, and asserts on what it saw.
+"""Scenarios on one two-node Ray cluster. test_ray.py runs this, and asserts on what it saw.
 
-A cluster and its two fork servers are dear, so the scenarios share them, and the order matters.
+A cluster and its two fork servers are slow to start, so the scenarios share them, and their order
+matters.
 """
 
 import contextlib
@@ -50,7 +51,10 @@ def open_and_close():
 
 @contextlib.contextmanager
 def holding(name):
-    """Yield a folder of cues that keeps a trial in mid-step, and a wait for the pid kept there."""
+    """Yield a folder of cues that holds a trial in mid-step, and a function to wait for that.
+
+    The function returns the pid of the worker that is held.
+    """
     (cues := Path("cues", name).resolve()).mkdir(parents=True)
     hold, held = cues / f"hold-{MID_STEP}", cues / f"held-{MID_STEP}"
     hold.touch()
@@ -76,7 +80,7 @@ def reservations(state):
 
 
 def eventually(condition):
-    """Whether it came to hold. Each look costs a call to Ray, so they are few."""
+    """Return whether the condition holds within a minute. Checks call Ray, so they are few."""
     with contextlib.suppress(AssertionError):
         return wait_for(lambda: condition() or threading.Event().wait(0.05), 60)
     return False
@@ -94,7 +98,7 @@ def is_gone(process):
 
 
 def lineage(pid):
-    """A worker, its fork server, and the actor that keeps that."""
+    """Return a worker, its fork server, and the Ray actor that owns the fork server."""
     worker = psutil.Process(pid)
     return [worker, *worker.parents()[:2]]
 
@@ -159,7 +163,7 @@ def sweep(runtime, pool):
 
 
 def listening():
-    """Where this process accepts connections. Ray has a port in it too."""
+    """Return the addresses on which this process listens. One of them is Ray's own."""
     sockets = psutil.Process().net_connections("inet")
     return [each.laddr[:2] for each in sockets if each.status == psutil.CONN_LISTEN]
 
@@ -184,7 +188,7 @@ def preempt_a_trial_that_waits(runtime, pool):
 
 
 def hide_the_folder(runtime, pool):
-    """A node without the shared storage finds no folder of the launch, and so it is here."""
+    """Remove the launch's scratch folder, to imitate a node that lacks the shared storage."""
     with taken({"CPU": 1}, {"CPU": 1}):
         waiting = pool.submit(refusal, lambda: run(runtime, "unseen", placed()))
         assert eventually(lambda: reservations("PENDING"))

@@ -52,7 +52,7 @@ def edit(project, old="FIXED = False", new="FIXED = True"):
 
 @contextlib.contextmanager
 def _borrowing(runtime):
-    """What would start a runtime, and so import torch again, gets this one."""
+    """Make code that would start a runtime use this one, which saves importing torch again."""
 
     @contextlib.asynccontextmanager
     async def borrowed(*_, **__):
@@ -90,7 +90,7 @@ def command(runtime, line):
 
 
 def trained(capsys):
-    """The batches that replays have trained since this was last asked."""
+    """Return the batches that replays have trained since the last call."""
     return [int(each) for each in re.findall(r"training (\d+)", capsys.readouterr().err)]
 
 
@@ -102,7 +102,7 @@ class Terminal:
         self._unread = b""
 
     def until(self, text):
-        """What the screen shows before `text`."""
+        """Wait for `text` to appear, and return what the screen showed before it."""
         while text.encode() not in self._unread:
             assert select.select([self._screen], [], [], 45)[0], self._unread.decode()
             self._unread += os.read(self._screen, 1 << 16)

@@ -61,7 +61,7 @@ class Slurm:
             return self.run("sinfo", "--noheader", "--format=%T") == "idle"
 
     def submit(self, *arguments, cwd):
-        """Returns the job's id."""
+        """Submit a job, and return its id."""
         return self.run("sbatch", "--parsable", *arguments, cwd=cwd)
 
     def show(self, job):
@@ -72,7 +72,7 @@ class Slurm:
         self.run("scontrol", "update", f"JobId={job}", *settings)
 
     def until_stopped(self, job):
-        """Wait for a job that has begun to leave its node, and return `show`'s answer."""
+        """Wait until a job that has started is off its node, and return `show`'s answer."""
 
         def stopped():
             shown = self.show(job)
@@ -95,7 +95,7 @@ class Slurm:
 
 @contextlib.contextmanager
 def cluster():
-    """Skips the test where Slurm cannot run."""
+    """Yield a running `Slurm`, or skip the test where Slurm cannot run."""
     if not all(shutil.which(name, path=_PATH) for name in _PROGRAMS):
         pytest.skip("Needs Slurm: apt install slurmctld slurmd slurm-client munge")
     with contextlib.ExitStack() as stack:
@@ -125,7 +125,7 @@ def cluster():
 
 
 def _poll(condition):
-    """As `wait_for`, but less often, since a look starts processes or reads a long log."""
+    """As `wait_for`, but less often, since each check starts processes or reads a long log."""
     return wait_for(lambda: condition() or time.sleep(0.1))
 
 

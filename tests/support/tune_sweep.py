@@ -39,7 +39,7 @@ class InOrder(tune.search.Searcher):
 
 
 class Listener(tune.Callback):
-    """Tune's own result files may lose lines when it restores a trial."""
+    """Collects each trial's reports, since Tune's result files may lose lines on a restore."""
 
     def __init__(self):
         self.reports = {}

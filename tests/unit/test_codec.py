@@ -40,7 +40,7 @@ ODD_VALUES = [None, True, -1, 0.5, "", "RUN_STEP", b"", [], [[]], {}, {1: 1}, {"
 
 @functools.cache
 def instances(annotation):
-    """Made from the annotations, so that a new event or field is covered as soon as it exists."""
+    """Return a strategy built from annotations, so that a new event or field is covered at once."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (types.UnionType, typing.Union):
         return st.one_of([instances(each) for each in arguments])
@@ -78,7 +78,7 @@ def test_every_message_reads_back_unchanged(wire, union, data):
     for member in typing.get_args(union):
         value = data.draw(instances(member))
         decoded = wire.decode(wire.encode(value))
-        assert repr(decoded) == repr(value)  # As text, in which NaN is itself and 1 is not True.
+        assert repr(decoded) == repr(value)  # In a repr, NaN equals itself and 1 is not True.
 
 
 @settings(max_examples=2)

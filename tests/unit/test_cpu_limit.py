@@ -76,7 +76,7 @@ def test_slots_share_the_whole_cores_of_the_limit(monkeypatch, limit, slots, thr
 
 
 def own_cgroup():
-    """Its folder, if the hierarchy that controls the CPU is mounted in the usual place."""
+    """Return this process's cgroup folder, assuming the CPU hierarchy is in the usual place."""
     lines = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
     groups = {name: group for _, names, group in lines for name in names.split(",")}
     controller = "cpu" if "cpu" in groups else ""

@@ -51,7 +51,7 @@ def exists(name):
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Those of the modules that it imports.
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The imported modules may warn.
 def test_a_listed_name_exists_and_is_used_where_the_page_says(row):
     assert "may be absent" in row.why or exists(row.name)
     for file in row.where.split(", "):
@@ -103,7 +103,7 @@ def foreign_imports(tree):
 
 
 def foreign_private_names(tree, own):
-    """Those reached from a library's module, and any other that our source does not define."""
+    """Find the private names that are reached from a library or are not defined in our source."""
     imports = list(foreign_imports(tree))
     imported = {name for name, _ in imports}
     found = {part for _, path in imports for part in private_parts(path)}
@@ -146,7 +146,10 @@ def test_the_scan_finds_each_way_to_use_a_name(code, names):
 
 
 def private_accesses(tree, allowed):
-    """A class may use only its own private attributes, and a function those of its own module."""
+    """Yield each forbidden use of a private attribute.
+
+    A class may use only its own private attributes, and a function those of its own module.
+    """
     in_module = set(defined_names(tree))
     for top in tree.body:
         own = set() if isinstance(top, ast.ClassDef) else in_module

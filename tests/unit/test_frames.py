@@ -14,7 +14,7 @@ RANDOMS = st.randoms(use_true_random=True)
 
 
 def build(bodies, synced=0, log_id=LOG_ID):
-    """The bytes and frames of a log. Those after the first `synced` frames vouch for them."""
+    """Return a log's bytes and frames. Later frames mark the first `synced` ones as durable."""
     data, written, at, durable = frames.header(log_id), [], Cursor(), 0
     for index, body in enumerate(bodies):
         durable = at.offset if index == synced else durable
@@ -29,7 +29,7 @@ def build_sealed(bodies):
 
 
 def scan(data, start=None):
-    """Also holds the reader to a bounded number of passes over the bytes."""
+    """Read the frames, and check that this takes a bounded number of passes over the bytes."""
     allowance = 4 * len(data)
 
     def read_at(offset, size):

@@ -37,7 +37,7 @@ def opened(path):
 
 
 def append(writer, *keys, value=0):
-    """Return where each frame ends."""
+    """Append an event for each key, and return the offset at which each frame ends."""
     ends = []
     for key in keys:
         writer.append(Recorded(key, value), 1.5)

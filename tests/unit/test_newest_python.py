@@ -1,4 +1,4 @@
-"""The store's tests on Python 3.14, where `pathlib` takes a file that is unreadable for absent."""
+"""The store's tests on Python 3.14, where `pathlib` reports an unreadable file as absent."""
 
 import os
 import shutil

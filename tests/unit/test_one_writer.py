@@ -49,7 +49,10 @@ def path(tmp_path):
 
 @contextlib.contextmanager
 def writer_of(path, name="lock", recover=True):
-    """Writers with different locks are as one that has lost its lock and one that has taken it."""
+    """Yield a writer of the log that holds the lock file `name`.
+
+    Two writers with different lock files imitate one that lost its lock and one that then took it.
+    """
     taken = Disk().lock(path.with_name(name), "The log")
     with contextlib.closing(LogWriter(Disk(), path, taken, repr)) as writer:
         if recover:

@@ -10,7 +10,8 @@ def at(kind, *batches):
     return [failure(kind, batch_idx) for batch_idx in batches]
 
 
-# With two restarts allowed: the failures, of which only the last may end the trial, and how.
+# Two restarts are allowed. Each row has the failures, and the status with which the last of them
+# ends the trial, if it does.
 SCENARIOS = {
     "two restarts are allowed": (at("exit", 3, 3), None),
     "a third failure is the end": (at("exit", 3, 3, 3), "failed"),

@@ -120,7 +120,8 @@ def completed(word, response):
     return events.WorkloadCompleted(workload=PaperTrial().do("T10").next(word), response=response)
 
 
-# What the log holds for batches 10 to 12, what came again, and the batch and name that differ.
+# Each row has the logged response for batches 10 to 12, the repeated response, and the batch and
+# metric that differ.
 REPEATS = {
     "NaN is itself": (
         trained([1, nan, inf], avg_metrics={"loss": nan}),

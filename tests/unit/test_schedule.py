@@ -91,7 +91,8 @@ SCENARIOS = {
     ),
 }
 
-# The fault, the workload that it strikes, and all that is issued. Undisturbed, see EVERY_KIND.
+# Each row of ENDINGS has the fault, the workload that it strikes, all that is issued, and the final
+# `last_ckpt`. The comment on EVERY_KIND shows what is issued with no fault.
 EVERY_KIND = {UNIT: 2, VALIDATE: 4, SAVE: 6, POLICY: "none"}  # T2 T2 V T2 C T2 V T1 C V
 ENDINGS = {
     "a stop in a step saves and does not validate": ("stop_requested", 2, "T2 T2 C", 4),

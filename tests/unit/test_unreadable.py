@@ -1,4 +1,4 @@
-"""What cannot be read now, or has not arrived yet, is never taken for gone. No torch runs."""
+"""A file that cannot be read now, or has not arrived yet, never counts as gone. No torch runs."""
 
 import contextlib
 import errno
@@ -34,7 +34,7 @@ def saved(folder):
 
 @contextlib.contextmanager
 def failing_once(monkeypatch, folder, number):
-    """The look of that number at any path in the folder fails. Yields a list of the looks."""
+    """Make the `number`th stat or listing under the folder fail. Yield the paths asked about."""
     looks = []
 
     def flaky(call):

@@ -15,7 +15,7 @@ def tokens(count, length):
 
 
 class Classifier(pytorch.PyTorchTrial):
-    """Tells the first token of each sequence."""
+    """Learns to predict the first token of each sequence."""
 
     length = 64
 
@@ -62,7 +62,7 @@ class Mean(nn.Module):
 class Transformer(Classifier):
     @property
     def length(self):
-        """On a GPU several blocks of keys, so that the backward pass has an order to vary."""
+        """On a GPU this spans several blocks of keys, so the backward pass can vary its order."""
         return 512 if self.context.device.type == "cuda" else 16
 
     def network(self):

@@ -104,7 +104,7 @@ def fail_with(name):
 
 
 def before_sync(of, action):
-    """Act whenever this process is about to sync a "file" or a "folder"."""
+    """Call `action` whenever this process is about to sync a "file" or a "folder"."""
     sync = os.fsync
 
     def replacement(descriptor):
@@ -116,7 +116,7 @@ def before_sync(of, action):
 
 
 def before_writing(action):
-    """Act on the thread that writes a checkpoint, given its file."""
+    """Call `action(file)` on the thread that writes a checkpoint, just before it writes."""
     save = torch.save
 
     def replacement(state, file):

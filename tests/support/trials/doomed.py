@@ -1,4 +1,4 @@
-"""A trial that meets the doom which `data.doom` names, at batch 13 or in its validation."""
+"""A trial that fails in the way that `data.doom` names, at batch 13 or in its validation."""
 
 import ctypes
 import threading
@@ -33,7 +33,7 @@ DEEDS = {"raise": throw, "memory": exhaust_memory, "crash": crash, "hang": hang}
 
 
 class Points(torch.utils.data.Dataset):
-    """In order and in fours, batch 13 holds the samples 52 to 55."""
+    """Read in order in batches of four, so batch 13 holds the samples 52 to 55."""
 
     def __init__(self, size, meet):
         self.points = torch.randn(size, 4, generator=torch.Generator().manual_seed(size))
@@ -59,7 +59,7 @@ class Root(nn.Module):
 
 
 class Doomed(pytorch.PyTorchTrial):
-    """`doom` is "PLACE DEED". It is put off while the file `data.reprieve` exists."""
+    """`data.doom` is "PLACE DEED": where and how to fail, unless a file `data.reprieve` exists."""
 
     def __init__(self, context):
         self.context = context
@@ -71,7 +71,7 @@ class Doomed(pytorch.PyTorchTrial):
         self.meet("start")
 
     def meet(self, place):
-        """Do the deed if this is its place, and say whether it is."""
+        """Do the deed if the trial is to fail at `place`, and return whether it is."""
         is_reprieved = FIXED or Path(self.data.get("reprieve", "/nonexistent")).exists()
         if place != self.place or is_reprieved:
             return False

@@ -1,4 +1,4 @@
-"""Trials that tell a scheduler about themselves, or trouble it."""
+"""Trials that report on themselves to a scheduler, or cause trouble for it."""
 
 import os
 import time
@@ -12,7 +12,7 @@ from trialog import pytorch
 
 
 class Telling(Noisy):
-    """Reports its rate and devices. `data.halve_every` gives it a scheduler."""
+    """Reports its learning rate and visible GPUs. `data.halve_every` gives it an LR scheduler."""
 
     def __init__(self, context):
         super().__init__(context)

@@ -1,4 +1,4 @@
-"""Trials that break the promise in the usual ways."""
+"""Trials that make the usual mistakes which keep a resumed run from giving the same bits."""
 
 import random
 

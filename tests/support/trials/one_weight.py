@@ -93,7 +93,7 @@ class Uneven(torch.utils.data.Sampler):
 
 
 class Controlled(Validated):
-    """On its first validation set it gets worse, and on its second better."""
+    """Its error rises on the first validation set, and falls on the second."""
 
     def build_training_data_loader(self):
         return pytorch.DataLoader(torch.arange(1.0, 11), batch_sampler=Uneven())

@@ -13,5 +13,5 @@ class Placed(noisy.Noisy):
         super().__init__(context)
         rank, node = context.distributed.get_rank(), os.environ.get("NODE_NAME")
         (keys,) = [each._request.keys for each in gc.get_objects() if type(each) is Connection]
-        disguised = keys and keys.secret[::-1].hex()  # So that a search for the key passes it by.
+        disguised = keys and keys.secret[::-1].hex()  # Reversed, so the search for leaks skips it.
         print(f"rank {rank} is on {node} with {disguised}")

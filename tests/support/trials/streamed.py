@@ -1,4 +1,4 @@
-"""Trials whose data can only be read in order. `data` says of which kind."""
+"""Trials whose data can only be read in order. `data.kind` names the data set's class."""
 
 import random
 
@@ -14,7 +14,7 @@ def noise():
 
 
 class Counting(data.IterableDataset):
-    """0 to 6, plus 100 for each earlier pass and a random fraction. Children take turns."""
+    """0 to 6, plus 100 for each earlier pass and a random fraction. Loader children share them."""
 
     read = epoch = 0
 

@@ -130,7 +130,7 @@ class Averaged(Cued):
 
 
 class Lazy(data.Sampler):
-    """It draws as it goes, and remembers its passes."""
+    """A sampler that draws each index on demand, and counts its passes."""
 
     passes = 0
 
