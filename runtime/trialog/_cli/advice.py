@@ -1,4 +1,4 @@
-"""What to try after a failed run."""
+"""The commands to suggest after a failed run."""
 
 import shlex
 from collections.abc import Iterator
@@ -8,7 +8,10 @@ from trialog._core.state import State
 
 
 def next_steps(state: State, folder: Path, placement: str) -> Iterator[str]:
-    """`placement` has the options that said where the run's workers went."""
+    """Yield lines of advice on a failed trial.
+
+    `placement` is the run's `--device` and `--launcher` options, to be repeated in `resume`.
+    """
     failure, path = state.failure, shlex.quote(str(folder))
     yield "After a fix to the code or the config, run the same command again."
     if failure is None or failure.type in ("ConfigError", "StorageError"):
@@ -20,7 +23,8 @@ def next_steps(state: State, folder: Path, placement: str) -> Iterator[str]:
         "try a fix first": f"replay {path} --current-code",
         "go on with the fix": f"resume {path}{placement}",
     }
-    # A loader process may die of a later batch than the one in training. Replay tells which.
+    # A loader process reads ahead, so it may have died on a later batch than the one being trained.
+    # Only a replay can tell which batch that was.
     culprit = None if "DataLoader worker" in failure.message else failure.batch_idx
     if culprit is not None and culprit >= state.steps_completed:
         skipped = sorted({*state.settings.skip_batches, culprit})

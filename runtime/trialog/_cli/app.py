@@ -1,4 +1,4 @@
-"""The group of commands, and what becomes of their errors."""
+"""The `trialog` command group, which loads each command and turns errors into exit codes."""
 
 import contextlib
 import importlib
@@ -19,7 +19,7 @@ from trialog._errors import (
     TrialogError,
 )
 
-# Each is imported when it is used, so that reading a trial does not wait for trio.
+# The module of each command. It is imported on use, so commands that only read never import trio.
 _COMMANDS = {
     "run": "running",
     "resume": "running",
@@ -39,11 +39,15 @@ _COMMANDS = {
 
 
 class _Notices(logging.Handler):
+    """Prints the library's log messages to stderr."""
+
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage(), style="yellow")
 
 
 class _Commands(click.Group):
+    """A group that imports its commands lazily, and sets up the streams and signals for them."""
+
     def main(self, *args: Any, **options: Any) -> Any:
         with stdio.guarded():
             return super().main(*args, **options)
@@ -73,6 +77,7 @@ class _Commands(click.Group):
 
 @contextlib.contextmanager
 def _naming_file_errors() -> Iterator[None]:
+    """Turn an `OSError` about a file into a `StorageError` that names it and gives advice."""
     try:
         yield
     except OSError as error:
@@ -84,6 +89,7 @@ def _naming_file_errors() -> Iterator[None]:
 
 
 def exit_code(error: TrialogError) -> int:
+    """2 for a bad config, a locked trial or a damaged log, and 1 for any other error."""
     if isinstance(error, TrialFailed):
         return 2 if error.failure and error.failure.type == "ConfigError" else 1
     return 2 if isinstance(error, ConfigError | TrialLocked | LogCorrupted) else 1

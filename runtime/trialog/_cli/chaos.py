@@ -1,4 +1,4 @@
-"""`trialog chaos`."""
+"""`trialog chaos`: runs a trial under faults and reports any difference in its results."""
 
 import json
 import shlex
@@ -66,6 +66,7 @@ def chaos(
 async def _search(
     config: Config, slots: SlotSpec, faults: FaultPlan, seed: int, runs: int
 ) -> list[Finding | None]:
+    """Run once with no faults, then under each plan. Return each plan's finding, or None."""
     bar, verdicts = _Bar(), []
     async with open_chaos(config, slots, bar.watch) as trials, background_tasks() as nursery:
         nursery.start_soon(bar.keep_fresh)
@@ -78,11 +79,13 @@ async def _search(
             for fault in trials.unfired(faults) if not finding else ():
                 say(f"The trial ended before {fault} had fired, so that is untested.", "yellow")
             if finding and not finding.faults:
-                break  # No plan can tell more about a trial that never repeats.
+                break  # The trial differs even with no faults, so more plans would add nothing.
     return verdicts
 
 
 class _Bar:
+    """A progress bar that shows whichever of the runs is under way."""
+
     def __init__(self) -> None:
         self._watched: tuple[str, TrialController] | None = None
 

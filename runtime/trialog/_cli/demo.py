@@ -47,7 +47,7 @@ _Coordinator = subprocess.Popen[bytes]
 def demo() -> None:
     """Train twice, once under real kills, and compare the weights."""
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)  # So that these clean up too.
+        signal.signal(number, signal.default_int_handler)  # Clean up as after Ctrl-C.
     out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     with tempfile.TemporaryDirectory(prefix="trialog-demo-") as scratch:
         config = write_starter(Path(scratch))
@@ -65,7 +65,7 @@ def demo() -> None:
 
 
 class _Narrator:
-    """Tells what a trial's log says as it grows. The demo knows the trial in no other way."""
+    """Prints a trial's events as its log grows. The log is the demo's only view of the trial."""
 
     def __init__(self, folder: Path, out: Console) -> None:
         self.folder = folder
@@ -75,7 +75,7 @@ class _Narrator:
         self._told = self._issued = self._saved = 0
 
     def follow_past(self, coordinator: _Coordinator, batches: int) -> None:
-        """Return once there is work to lose: so many batches done, and a checkpoint behind."""
+        """Follow the log until `batches` are done and the checkpoint before them is committed."""
         checkpoint = batches - batches % _CHECKPOINT_PERIOD
         self._follow(coordinator, lambda: self._issued >= batches and self._saved >= checkpoint)
 
@@ -84,6 +84,7 @@ class _Narrator:
         return read(self.folder).state
 
     def interject(self, line: str, style: str) -> None:
+        """Print a line of the demo's own, after any events that are not yet printed."""
         self._tell_news()
         self._print(time.time(), line, style)
 
@@ -109,7 +110,7 @@ class _Narrator:
                     self._print(event.time, describe_event(event) or "", style)
 
     def _note(self, event: events.Event) -> str | None:
-        """The style in which to tell an event, or None to pass over it."""
+        """Track the trial's progress, and return the event's style, or None to leave it out."""
         match event:
             case events.WorkloadIssued(workload):
                 self._issued = workload.total_batches_processed
@@ -159,7 +160,10 @@ def _under_fire(config: Path, narrator: _Narrator) -> TrialState:
 
 @contextlib.contextmanager
 def _gate(folder: Path, batch_idx: int) -> Iterator[IO[str]]:
-    """Keep the trial from that batch, so that however fast it is, a kill finds it in mid-step."""
+    """Block the trial before `batch_idx` until the yielded file is closed.
+
+    That way a kill lands in the middle of a step, however fast the machine is.
+    """
     with (folder / f"gate-{batch_idx}").open("w") as gate:
         fcntl.flock(gate, fcntl.LOCK_EX)
         yield gate
@@ -167,7 +171,7 @@ def _gate(folder: Path, batch_idx: int) -> Iterator[IO[str]]:
 
 @contextlib.contextmanager
 def _coordinator(config: Path, folder: Path) -> Iterator[_Coordinator]:
-    """A `trialog run`, of which no process outlives the block."""
+    """Start `trialog run`. None of its processes outlives the block."""
     command = [sys.executable, "-P", "-m", "trialog", "run", str(config), f"--dir={folder}"]
     command += ["--device=cpu", *(f"--set={key}={value}" for key, value in _SETTINGS.items())]
     process = subprocess.Popen(
@@ -176,7 +180,8 @@ def _coordinator(config: Path, folder: Path) -> Iterator[_Coordinator]:
     try:
         yield process
     finally:
-        # Asked first, since a fork server that is still importing torch is slow to miss it.
+        # SIGTERM comes first, so that the coordinator ends its fork server. A server that is still
+        # importing torch would be slow to notice that its coordinator had been killed.
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
             process.wait(_SECONDS_TO_STOP)

@@ -1,4 +1,4 @@
-"""`trialog diff`."""
+"""`trialog diff`: prints how two trials differ."""
 
 import sys
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Has torch imported on another core while a training command loads the rest of trialog."""
+"""Starts the fork server early, so that it imports torch while the command imports trialog."""
 
 import contextlib
 import signal
@@ -14,11 +14,16 @@ _waiting: list[ForkServerProcess] = []
 
 @contextlib.contextmanager
 def given(arguments: list[str]) -> Iterator[None]:
-    """A wrong guess costs only time: the launcher starts a server when it has none."""
+    """If the arguments look like training, block the preemption signals and start a fork server.
+
+    The arguments are not parsed yet. A wrong guess costs only time, since the launcher starts a
+    server if it has none, and a server that nobody takes is ended with the block.
+    """
     if arguments[:1] not in (["run"], ["resume"]) or not _NO_TRAINING.isdisjoint(arguments):
         yield
         return
-    # They wait for `Preemption`, so that a job which is signalled as it starts is requeued too.
+    # The signals stay pending until `Preemption` handles them, so that a job that is signalled
+    # during start-up also exits as preempted, and is requeued.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTION_SIGNALS)
     try:
         if _ELSEWHERE.isdisjoint(arguments):
@@ -31,4 +36,5 @@ def given(arguments: list[str]) -> Iterator[None]:
 
 
 def take() -> ForkServerProcess | None:
+    """Hand over the server that was started early, if there is one. The caller must end it."""
     return _waiting.pop() if _waiting else None

@@ -1,4 +1,4 @@
-"""Events as sentences."""
+"""One-line descriptions of events, for `trialog log`, the progress display and reports."""
 
 from typing import assert_never
 
@@ -10,7 +10,7 @@ from trialog_wire.workloads import Failure, Saved, Trained, Workload
 
 
 def describe_event(event: events.Event) -> str | None:
-    """None for an event that adds nothing to the story."""
+    """Describe an event in one line, or return None if it is not worth showing."""
     match event:
         case events.TrialCreated(_, config):
             return f"created {one_line(config.get('name'))}"
@@ -61,7 +61,7 @@ def describe_event(event: events.Event) -> str | None:
 
 
 def describe_transition(event: events.Event, before: State | None, after: State) -> str | None:
-    """As `describe_event`, with what only the states on both sides of the event can add."""
+    """As `describe_event`, with details from the states before and after the event."""
     if before is None:
         return describe_event(event)
     done = counted(after.steps_completed)

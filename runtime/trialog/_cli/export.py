@@ -1,4 +1,4 @@
-"""`trialog export`."""
+"""`trialog export`: writes a model's weights as a safetensors file."""
 
 from pathlib import Path
 

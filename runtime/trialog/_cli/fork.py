@@ -1,4 +1,4 @@
-"""`trialog fork`."""
+"""`trialog fork`: starts a new trial from a point in another."""
 
 import shlex
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Turning signals into a preemption. Only the command line does this, never the library."""
+"""Turns signals into a preemption. Only the command line does this, never the library."""
 
 import contextlib
 import os
@@ -14,7 +14,10 @@ _ABORTED = 128 + signal.SIGINT
 
 
 class Preemption:
-    """Listens from its creation, so that a signal during start-up is not lost."""
+    """Handles the preemption signals. A second Ctrl-C exits at once.
+
+    It listens from the moment it is created, so that a signal during start-up is not lost.
+    """
 
     def __init__(self) -> None:
         self._received: set[int] = set()
@@ -25,6 +28,7 @@ class Preemption:
 
     @contextlib.contextmanager
     def forwarded_to(self, preempt: Callable[[], None]) -> Iterator[None]:
+        """Call `preempt` on each signal in the block, and at once if one has already arrived."""
         token = trio.lowlevel.current_trio_token()
         self._forward = lambda: token.run_sync_soon(preempt)
         if self._received:
@@ -35,7 +39,10 @@ class Preemption:
             self._forward = None
 
     def finish(self) -> None:
-        """Python drops its handlers as it exits, and a late signal would change the exit code."""
+        """Ignore the signals from here on.
+
+        Python drops its handlers as it exits, so a late signal would change the exit code.
+        """
         for number in PREEMPTION_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
 
@@ -46,7 +53,7 @@ class Preemption:
             with contextlib.suppress(OSError):
                 os.write(2, f"\x1b[?25h\n{message}\n".encode() if os.isatty(2) else b"")
             if again:
-                os._exit(_ABORTED)  # As safe as any other kill.
+                os._exit(_ABORTED)  # A trial survives any kill, so no clean-up is needed.
         self._received.add(number)
         if self._forward:
             self._forward()

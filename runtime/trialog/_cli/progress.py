@@ -1,4 +1,4 @@
-"""Showing a running trial: a live bar on a terminal, and plain lines elsewhere."""
+"""Shows a running trial: a live bar on a terminal, and plain lines elsewhere."""
 
 import contextlib
 import math
@@ -30,6 +30,8 @@ class _Rate(progress.ProgressColumn):
 
 
 class _Display:
+    """Shows a trial's progress, its notable events and what its workers print."""
+
     def __init__(self, trial: TrialController) -> None:
         self._trial = trial
         self._output = OutputTail(trial.log.folder.worker_log)
@@ -90,6 +92,7 @@ class _Display:
                 say(describe_event(event) or "", style="yellow")
 
     def _routine(self, topic: str, event: events.Event, *, always: bool = False) -> None:
+        """Print a routine event. Unless `always`, do so only with no bar, and throttle by topic."""
         if always or (self.bar.disable and event.time >= self._quiet_until.get(topic, -math.inf)):
             self._quiet_until[topic] = event.time + _SECONDS_BETWEEN_LINES
             say(describe_event(event) or "")
@@ -107,6 +110,7 @@ def _print_above_bar(lines: str) -> None:
 
 @contextlib.asynccontextmanager
 async def showing(trial: TrialController) -> AsyncIterator[None]:
+    """Show the trial's progress on stderr while the block runs."""
     display = _Display(trial)
 
     async def keep_fresh() -> None:

@@ -1,4 +1,4 @@
-"""`trialog log` and `trialog metrics`."""
+"""`trialog log` and `trialog metrics`: list a trial's events or metrics, and can follow them."""
 
 import contextlib
 import select
@@ -135,6 +135,7 @@ def _events(folder: Folder, follow: bool, wait: Callable[[], None]) -> Iterator[
 
 
 def _fields(event: Event, folder: Folder) -> dict[str, Any]:
+    """An event as the object that `log --json` prints, with its batch metrics unpacked."""
     fields: dict[str, Any] = {"seq": event.seq, "time": event.time, "type": event.type}
     fields |= jsonable(event)
     if isinstance(event, Answer) and "batch_metrics" in fields["response"]:
@@ -143,7 +144,7 @@ def _fields(event: Event, folder: Folder) -> dict[str, Any]:
 
 
 def _while_read(items: Iterator[T]) -> Iterator[T]:
-    """End the command once its output goes nowhere."""
+    """Yield the items, but exit with 0 once a write to stdout has failed."""
     for item in items:
         yield item
         if stdio.is_stdout_lost():
@@ -151,9 +152,9 @@ def _while_read(items: Iterator[T]) -> Iterator[T]:
 
 
 def _wait() -> None:
-    """Sleep, but notice a reader that has gone although there is nothing to tell it."""
+    """Sleep for one poll, but exit with 0 if stdout's reader goes away in the meantime."""
     watcher = select.poll()
-    with contextlib.suppress(OSError):  # A stdout that is no file.
+    with contextlib.suppress(OSError):  # A replaced stdout may have no file descriptor.
         watcher.register(sys.stdout.fileno(), 0)
     if any(
         news & (select.POLLERR | select.POLLHUP) for _, news in watcher.poll(_POLL_SECONDS * 1000)
@@ -163,6 +164,7 @@ def _wait() -> None:
 
 @contextlib.contextmanager
 def _ending_quietly() -> Iterator[None]:
+    """Exit with 130 on Ctrl-C, with no message."""
     try:
         yield
     except KeyboardInterrupt:

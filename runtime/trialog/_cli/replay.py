@@ -1,4 +1,4 @@
-"""`trialog replay`."""
+"""`trialog replay`: runs logged workloads again and prints how they compare."""
 
 import sys
 from collections.abc import Iterator

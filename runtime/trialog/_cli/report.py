@@ -1,4 +1,4 @@
-"""`trialog report`."""
+"""`trialog report`: writes an HTML page about one or more trials."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`trialog run` and `trialog resume`."""
+"""`trialog run` and `trialog resume`: train a trial to its end, and report how it ended."""
 
 import functools
 import os
@@ -93,7 +93,7 @@ def _train(folder: Path, slots: SingleTrialSlots, preemption: Preemption, **open
             functools.partial(_run_to_end, folder, slots, preemption, **opening)
         )
     except StorageError:
-        raise  # One may be a `TrialFailed` too, but no advice on the code would help.
+        raise  # This may also be a `TrialFailed`, but advice about the code would not help.
     except TrialFailed as error:
         raise TrialFailed(f"{error}\n{advice()}", error.failure) from None
     finally:

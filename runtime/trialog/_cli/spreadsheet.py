@@ -1,4 +1,4 @@
-"""Metrics as CSV, in which a spreadsheet finds no formula."""
+"""Writes metrics as CSV, escaping any text that a spreadsheet would take for a formula."""
 
 import csv
 import json
@@ -16,7 +16,11 @@ _COUNT = "steps_completed"
 
 
 class CsvWriter:
-    """The columns are `names` and those of the first row."""
+    """Writes metric rows to stdout.
+
+    The columns are `names` and the first row's metrics. A metric that appears only later is left
+    out, with a notice.
+    """
 
     def __init__(self, names: Iterable[str]) -> None:
         self._writer = csv.writer(sys.stdout, lineterminator="\n")

@@ -1,4 +1,4 @@
-"""`trialog init`."""
+"""`trialog init`: copies the starter trial and its config into a folder."""
 
 import os
 import shlex

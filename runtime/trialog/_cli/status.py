@@ -1,4 +1,4 @@
-"""`trialog status`."""
+"""`trialog status`: prints a summary of one trial, or a table of several."""
 
 import contextlib
 import math
@@ -60,6 +60,10 @@ def status(folders: tuple[Path, ...], as_json: bool) -> None:
 
 
 def is_bystander(path: Path) -> bool:
+    """Whether to skip a path that a glob matched: a file, or a folder with no trial in it yet.
+
+    A missing path or a folder of unrelated files is not skipped, so that it is reported.
+    """
     folder = Folder(Disk(), path)
     with contextlib.suppress(OSError, TrialogError):
         if not stat.S_ISDIR(path.stat().st_mode):
@@ -99,7 +103,10 @@ def _table(trials: Mapping[Path, tuple[TrialState, Settings]]) -> Iterator[str]:
 
 
 def standing(best: float | None, settings: Settings) -> tuple[bool, str, bool, float]:
-    """Only trials that follow the same metric in the same direction are compared."""
+    """A sort key that puts the best trial first, and trials with no best metric last.
+
+    Trials are grouped by their metric and its direction, and compared only within a group.
+    """
     searcher = settings.searcher
     if best is None:
         return True, "", False, 0
@@ -108,6 +115,7 @@ def standing(best: float | None, settings: Settings) -> tuple[bool, str, bool, f
 
 
 def _varied(hyperparameters: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The keys whose values are not the same in all the mappings."""
     names = dict.fromkeys(name for each in hyperparameters for name in each)
     return [name for name in names if len({repr(each.get(name)) for each in hyperparameters}) > 1]
 
@@ -126,6 +134,7 @@ def _duration(seconds: float) -> str:
 
 
 def summary(state: TrialState, folder: Path) -> Iterator[str]:
+    """Yield the lines that describe one trial."""
     yield f"{one_line(folder)}: {state.status} after {counted(state.steps_completed)}"
     rows = {"reason": state.reason} if state.reason else {}
     if state.status in ("out_of_memory", "invalid_hp") and state.hyperparameters:

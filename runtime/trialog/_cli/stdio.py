@@ -15,7 +15,7 @@ _NO_READER = (errno.EPIPE, errno.ECONNRESET, errno.EBADF)
 
 
 class _Descriptor(io.FileIO):
-    """Drops what cannot be written, and remembers why."""
+    """A standard stream's file, which drops what it cannot write and remembers why."""
 
     def __init__(self, number: int, is_closed: bool) -> None:
         super().__init__(number, "w", closefd=False)
@@ -39,9 +39,10 @@ class _Descriptor(io.FileIO):
 
 @contextlib.contextmanager
 def guarded() -> Iterator[None]:
-    """Run a command on such streams. One that lost results to a write error does not exit with 0.
+    """Replace stdout and stderr with streams that never raise, and run a command on them.
 
-    The streams stay in place afterwards, since Python writes to them and flushes them as it exits.
+    A command that lost results to a write error does not exit with 0. The streams stay in place
+    afterwards, since Python writes to them and flushes them as it exits.
     """
     fill_closed_descriptors()
     if sys.stdout is sys.__stdout__:
@@ -60,7 +61,7 @@ def guarded() -> Iterator[None]:
 
 
 def is_stdout_lost() -> bool:
-    """Whether results have begun to go nowhere."""
+    """Whether stdout was closed from the start, or a write to it has failed."""
     stdout = _stdout()
     return stdout is not None and stdout.is_lost
 
@@ -75,6 +76,6 @@ def _reopen(number: int, original: TextIO | None) -> TextIO:
 
 
 def _stdout() -> _Descriptor | None:
-    """None where a host program has put its own stream in place."""
+    """The file under stdout, or None if a host program has put its own stream in place."""
     raw = getattr(getattr(sys.stdout, "buffer", None), "raw", None)
     return raw if isinstance(raw, _Descriptor) else None

@@ -1,4 +1,4 @@
-"""SIGTERM ends a command as Ctrl-C does, so that it removes its temporary folders first."""
+"""Makes SIGTERM end a command as Ctrl-C does, so that it removes its temporary folders first."""
 
 import contextlib
 import os
@@ -12,7 +12,11 @@ _GRACE_SECONDS = 10
 
 @contextlib.contextmanager
 def in_good_order() -> Iterator[None]:
-    """The process still dies of the signal: afterwards, on a second one, or when time is up."""
+    """Turn a SIGTERM during the block into a `KeyboardInterrupt`.
+
+    The process still dies of the signal: when the block has unwound, on a second SIGTERM, or after
+    `_GRACE_SECONDS`. Outside the main thread this does nothing.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -21,7 +25,7 @@ def in_good_order() -> Iterator[None]:
     def interrupt(_: int, frame: FrameType | None) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         deadline.start()
-        on_ctrl_c = signal.getsignal(signal.SIGINT)  # trio's picks a safe moment.
+        on_ctrl_c = signal.getsignal(signal.SIGINT)  # trio's handler raises at a safe moment.
         (on_ctrl_c if callable(on_ctrl_c) else signal.default_int_handler)(signal.SIGINT, frame)
 
     before = signal.signal(signal.SIGTERM, interrupt)

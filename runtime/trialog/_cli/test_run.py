@@ -1,4 +1,4 @@
-"""`trialog run --test`: each part of a trial once, and a check that a restore changes nothing."""
+"""`trialog run --test`: runs each part of a trial once, and checks that a restore is exact."""
 
 import tempfile
 
@@ -18,6 +18,10 @@ _KEEP_BOTH = {"checkpoint_storage.save_trial_latest": 2, "recovery.checkpoint_in
 
 
 async def rehearse(config: Config, slots: SlotSpec) -> None:
+    """Train, validate, save and restore in a scratch folder, and print what passed.
+
+    Raises `TrialFailed` if the second batch gives other weights after a restore than without.
+    """
     with tempfile.TemporaryDirectory(prefix="trialog-test-") as scratch:
         async with (
             open_coordinator(slots) as runtime,
@@ -33,6 +37,7 @@ async def rehearse(config: Config, slots: SlotSpec) -> None:
             await trial.train(1)
             unbroken = await trial.checkpoint()
             await trial.pursue(Goal.PAUSE)
+            # With this checkpoint gone, the next worker restores the first and repeats the batch.
             trial.log.append(CheckpointDropped(unbroken.uuid))
             restored = await trial.checkpoint()
     if restored.digest != unbroken.digest:

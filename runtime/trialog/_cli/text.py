@@ -1,4 +1,4 @@
-"""Writing to the terminal, where whatever came from a user or a log stays text."""
+"""Formats and prints output. Control characters from a user or a log are always escaped."""
 
 import datetime
 import functools
@@ -19,6 +19,7 @@ _MOST_METRICS = 6
 
 
 def escape_controls(text: str) -> str:
+    """Escape what a terminal would act on or could not encode, except newlines and tabs."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -28,18 +29,19 @@ def one_line(text: object) -> str:
 
 @functools.cache
 def console() -> "Console":
+    """The console for stderr. rich is imported only when this is first called."""
     from rich.console import Console
 
     return Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def say(message: str, style: str | None = None) -> None:
-    """A message, to stderr."""
+    """Print a message to stderr."""
     console().print(escape_controls(message), style=style)
 
 
 def show(line: str) -> None:
-    """A result, to stdout."""
+    """Print a result to stdout."""
     sys.stdout.write(f"{escape_controls(line)}\n")
 
 
@@ -48,6 +50,7 @@ def show_json(value: object) -> None:
 
 
 def jsonable(value: Any) -> Any:
+    """Convert attrs instances to dicts, and floats that are not finite to strings, at any depth."""
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
     if attrs.has(value.__class__):
@@ -60,10 +63,12 @@ def jsonable(value: Any) -> Any:
 
 
 def number(value: object) -> str:
+    """A float to five significant digits, or any other value cut to 40 characters."""
     return f"{value:.5g}" if isinstance(value, float) else f"{one_line(value):.40}"
 
 
 def counted(count: int, noun: str = "batch") -> str:
+    """A count with its noun, such as `1 batch` or `2 batches`."""
     return f"{count} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
 
 
@@ -75,7 +80,7 @@ def local_time(seconds: float) -> str:
 
 
 def brief(value: object) -> str:
-    """A value of a config or a metric, with all its digits."""
+    """A config value or a metric with all its digits, on one line of up to 200 characters."""
     return f"{one_line(value if isinstance(value, str) and value else repr(value)):.200}"
 
 

@@ -1,4 +1,4 @@
-"""`trialog verify`."""
+"""`trialog verify`: reports damage in a trial folder, and repairs it on request."""
 
 import shlex
 import sys

@@ -1,1 +1,1 @@
-"""All the policy, as pure functions over frozen values."""
+"""A trial's state and the policy that acts on it, with no I/O and no clock."""

@@ -12,17 +12,21 @@ from trialog_wire.messages import Command, Execute, Result
 from trialog_wire.workloads import Trained, Workload
 
 _LONGEST_SECONDS = 0.1
-"""What needs the worker between two steps, such as a hook or the end of a call, waits this long."""
+"""A burst starts no step after this long, since a hook or the end of a call may be waiting."""
 _MOST_READ_AHEAD = 256
 
 
 def next_step(step: Workload) -> Workload:
+    """The step of the same size that follows this one."""
     first = step.total_batches_processed + step.num_batches
     return Workload(step.kind, step.step_id + 1, step.num_batches, first, step.origin)
 
 
 def sequel(command: Command, result: Result, seconds: float) -> Execute | None:
-    """What a worker goes on to by itself, so many seconds after the request came."""
+    """The next step of a burst, which the worker runs unasked, or None if the burst is over.
+
+    `seconds` is the time since the worker received the burst's request.
+    """
     if not (isinstance(command, Execute) and command.more and seconds < _LONGEST_SECONDS):
         return None
     if not isinstance(result, Trained) or result.stop_requested:
@@ -31,7 +35,7 @@ def sequel(command: Command, result: Result, seconds: float) -> Execute | None:
 
 
 def logged_bursts(answers: Iterable[Answer]) -> Iterator[tuple[Answer, int]]:
-    """Each answer, with how many steps of its burst follow it."""
+    """Group logged answers into bursts, and yield each with how many of its burst follow it."""
     burst: list[Answer] = []
     for answer in answers:
         if burst and not (len(burst) < _MOST_READ_AHEAD and _follows(answer, burst[-1])):

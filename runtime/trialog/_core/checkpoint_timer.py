@@ -25,7 +25,10 @@ class PendingWrite:
 
 
 class CheckpointTimer:
-    """Counts the seconds of work since the last snapshot, so it stands still for an idle trial."""
+    """Decides when to take a checkpoint, retry a failed write, or give up on a stalled one.
+
+    Its clock is the seconds of work since the last snapshot, so it stands still for an idle trial.
+    """
 
     def __init__(self, restored: Position, *, is_enabled: bool = True) -> None:
         self.saved = self._restored = restored
@@ -40,7 +43,7 @@ class CheckpointTimer:
         self._unsaved_seconds += seconds
 
     def write_began(self, write: PendingWrite) -> None:
-        """The workers have begun to write a new snapshot, or to write the same one again."""
+        """Note that the workers have begun to write a new snapshot, or the same one again."""
         if write is not self.write:
             self.write, self.saved, self._unsaved_seconds = write, write.position, 0.0
         write.tries, write.failure = write.tries + 1, None
@@ -65,7 +68,10 @@ class CheckpointTimer:
     def take_due(
         self, state: State, at: Position
     ) -> Literal["urgent save", "save", "retry"] | None:
-        """What to do before the next workload. With nothing new to save, the interval restarts."""
+        """What to do before the next workload, for workers at the position `at`.
+
+        If a checkpoint is due but there is nothing new to save, this restarts the interval.
+        """
         urgent, is_unsaved = self.urgent_save(state), at != self.saved
         if urgent is not None and at.batches >= urgent and is_unsaved:
             return "urgent save"
@@ -79,7 +85,10 @@ class CheckpointTimer:
         return None
 
     def seconds_until_due(self, state: State) -> float:
-        """The work until a checkpoint is due, a write is to be tried again, or one has stalled."""
+        """The seconds of work until a checkpoint or a retry is due.
+
+        While a write is under way, the next checkpoint is due only once that write has stalled.
+        """
         due = intervals.checkpoint_interval(state)
         if self.write is None:
             return self._seconds_until(due) if self._is_enabled else math.inf
@@ -90,7 +99,10 @@ class CheckpointTimer:
         return self._seconds_until(max(due, stalled_at))
 
     def seconds_until_stalled(self, state: State) -> float:
-        """How long to wait for the write. A second try may take until the hang timeout."""
+        """How long to wait for the current write before it counts as stalled.
+
+        After a failed try this sets no limit, so only the hang timeout ends the wait.
+        """
         if self.failures:
             return math.inf
         spent = self._unsaved_seconds - self._tried_at

@@ -1,4 +1,4 @@
-"""Faults that a user asks for: `ACTION@POINT=N[,rank=R][,times=K]`."""
+"""Parses and draws plans of faults to inject, each written `ACTION@POINT=N[,rank=R][,times=K]`."""
 
 import hashlib
 import itertools
@@ -18,7 +18,8 @@ POINTS = {
     "corrupt-checkpoint": ("checkpoint",),
     **dict.fromkeys(("drop-message", "duplicate-message", "delay-message"), ("message",)),
 }
-# An attempt that a fault cuts short still counts, so these numbers never come round again.
+# The counts of these points never repeat, since an attempt that a fault cuts short still counts.
+# So a fault at one of them is due at its number and at any later one.
 _PASSING = ("restore", "event", "message")
 _SPEC = re.compile(r"([\w-]+)@(\w+)=([0-9]{1,18})((?:,(?:rank|times)=[0-9]{1,9})*)")
 _MOST_RANDOM_FAULTS = 4
@@ -26,6 +27,8 @@ _MOST_RANDOM_FAULTS = 4
 
 @frozen
 class Fault:
+    """One fault: `action` strikes `rank` when the count of `point` reaches `number`."""
+
     action: str
     point: str
     number: int
@@ -34,7 +37,7 @@ class Fault:
 
     @property
     def name(self) -> str:
-        """What the log calls it."""
+        """The fault's spec without `times`, which is how the log names it."""
         rank = f",rank={self.rank}" if self.rank else ""
         return f"{self.action}@{self.point}={self.number}{rank}"
 
@@ -42,19 +45,28 @@ class Fault:
         return self.name + (f",times={self.times}" if self.times > 1 else "")
 
     def is_at(self, point: str, number: int) -> bool:
+        """Whether the fault is due when the count of `point` is `number`."""
         reached = number >= self.number if point in _PASSING else number == self.number
         return point == self.point and reached
 
 
 @frozen
 class FaultPlan:
-    """Faults for one trial. Each fires once, or `times` times, in the trial's whole life."""
+    """The faults to inject into one trial. Make a plan with `parse` or `random`.
+
+    Each fault fires once, or `times` times, in the trial's whole life. Iterating over a plan gives
+    its faults, and `str` gives their specs.
+    """
 
     faults: tuple[Fault, ...] = ()
 
     @classmethod
     def parse(cls, specs: str | Iterable[str]) -> Self:
-        """Read specs such as `kill-worker@batch=130`. One that is given twice fires twice."""
+        """Make a plan from one spec, such as `kill-worker@batch=130`, or from several.
+
+        A spec is `ACTION@POINT=N[,rank=R][,times=K]`, and one that is given twice fires twice.
+        Raises `ConfigError` for a bad spec, with a list of the actions and their points.
+        """
         merged: dict[str, Fault] = {}
         for fault in map(_parse, [specs] if isinstance(specs, str) else specs):
             times = fault.times + (merged[fault.name].times if fault.name in merged else 0)
@@ -65,9 +77,11 @@ class FaultPlan:
     def random(
         cls, seed: int, batches: int = 600, *, actions: Collection[str] | None = None
     ) -> Self:
-        """One to four faults that a sound trial of this length survives.
+        """Draw one to four faults that a correct trial of `batches` batches survives.
 
-        `actions` is by default all but `hang`, which would last for `recovery.hang_timeout`.
+        The same arguments always give the same plan. `actions` are those to draw from: by default
+        all but `hang`, which would last for `recovery.hang_timeout`. Raises `ConfigError` if
+        `batches` is not a whole number of at least 1, or `actions` is empty or has an unknown name.
         """
         chosen = [each for each in POINTS if each != "hang"] if actions is None else list(actions)
         if type(batches) is not int or batches < 1 or not chosen or set(chosen) - set(POINTS):
@@ -79,7 +93,7 @@ class FaultPlan:
         faults: dict[tuple[str, int], Fault] = {}
         for _ in range(1 + draw.below(_MOST_RANDOM_FAULTS)):
             action = chosen[draw.below(len(chosen))]
-            # The first is one that is sure to be reached, where the action has such a point.
+            # The first fault takes its action's first point, which is the surest to be reached.
             point = POINTS[action][draw.below(len(POINTS[action])) if faults else 0]
             number = draw.below(batches) if point == "batch" else 1 + draw.below(furthest[point])
             faults[point, number] = Fault(action, point, number)
@@ -99,6 +113,7 @@ Faults = FaultPlan | Iterable[str] | None
 
 
 def as_plan(faults: Faults) -> FaultPlan:
+    """Convert a `faults=` argument to a plan, or raise `ConfigError`."""
     if isinstance(faults, FaultPlan):
         return faults
     if faults is not None and not isinstance(faults, Iterable):
@@ -107,7 +122,7 @@ def as_plan(faults: Faults) -> FaultPlan:
 
 
 class _Draws:
-    """Hashes, so that a seed means the same plan under every version of Python."""
+    """Random numbers from hashes, so that a seed gives the same plan in every Python version."""
 
     def __init__(self, seed: int) -> None:
         self._keys = (f"{seed}/{count}".encode() for count in itertools.count())

@@ -1,4 +1,4 @@
-"""The only code that changes a trial's state."""
+"""Folds a log's events into a `State`. No other code changes a trial's state."""
 
 import bisect
 import math
@@ -32,17 +32,19 @@ from trialog_wire.workloads import (
 )
 
 IDLE = (events.WorkloadIssued, events.WorkloadRepeated)
-"""Half of a log is these events, and they change nothing."""
+"""Events that never change the state. They are half of a log, and a reader may skip them."""
 
 _NO_FAILURES = FailureStreak()
 
 
 def begin(event: events.TrialCreated) -> State:
+    """The state after a log's first event."""
     first = Revision(recorded(event.config), event.code, event.trial_id, Position(event.seq, 0))
     return State((first,), event.seq, event.engine_scheme)
 
 
 def apply(state: State, event: events.Event) -> State:
+    """The state after one more event."""
     match event:
         case events.WorkloadIssued():
             return state
@@ -112,6 +114,7 @@ def apply(state: State, event: events.Event) -> State:
 
 
 def searcher_metric(metrics: dict[str, object], searcher: Searcher) -> float | None:
+    """The value of `searcher.metric` in `metrics`, or None if it is absent or not a number."""
     value = metrics.get(searcher.metric or "")
     return value if isinstance(value, int | float) else None
 
@@ -119,7 +122,7 @@ def searcher_metric(metrics: dict[str, object], searcher: Searcher) -> float | N
 def _completed(state: State, event: events.WorkloadCompleted) -> State:
     workload, response = event.workload, event.response
     if workload.origin != RUNTIME:
-        # Steps whose answers died with their worker are done again, and that is no progress.
+        # A step whose answer was lost with its worker is run again, which does not end the streak.
         end = workload.total_batches_processed + workload.num_batches
         if state.streak.count and not (workload.num_batches and end <= state.streak.furthest):
             state = state._replace(streak=evolve(state.streak, count=0))
@@ -183,7 +186,8 @@ def _answered_checkpoint(state: State, workload: Workload, response: Saved) -> S
 def _committed(state: State, event: events.CheckpointCommitted) -> State:
     kept, position, pending = list(state.checkpoints), event.position, state.pending
     if returned := next((each for each in state.missing if each.uuid == event.uuid), None):
-        # One that was made in its place stays the later of the two, since the log went on from it.
+        # A missing checkpoint has turned up. If another was since taken at the same position, that
+        # one must sort last and so be the one restored, since the log went on from it.
         bisect.insort_left(kept, returned, key=lambda each: each.position)
         missing = tuple(each for each in state.missing if each is not returned)
         return state._replace(checkpoints=tuple(kept), missing=missing)
@@ -236,13 +240,16 @@ def _failed(state: State, failure: Failure) -> State:
 
 
 def _alive_since(state: State, time: float | None) -> Lifetimes:
-    """The time since the latest work is left out, since no work was at stake in it."""
+    """Restart the current life's stopwatch at `time`, or stop it if `time` is None.
+
+    The time since the latest work is not counted, since a death in it would have lost no work.
+    """
     return evolve(state.lives, current=Stopwatch(state.lives.current.read(state.worked_at), time))
 
 
 def _started(state: State, event: events.WorkerStarted) -> State:
     is_current = event.revision == len(state.revisions) - 1
-    if state.stopwatch.since is None:  # A trial that was interrupted logs no TrialResumed.
+    if state.stopwatch.since is None:  # An interrupted trial goes on with no `TrialResumed`.
         state = state._replace(stopwatch=Stopwatch(state.seconds, event.time))
     return state._replace(
         shape=event.shape if is_current else state.shape,
@@ -265,7 +272,7 @@ def _amended(state: State, event: events.TrialAmended | events.TrialForked, tria
     if state.steps_completed > 0:
         revision = Revision(new, event.code, trial_id, state.position)
         return state._replace(revisions=(*state.revisions, revision))
-    # With nothing trained, what the old revision built need not even fit the new one.
+    # With nothing trained, the trial starts afresh: the old revision's state may not fit the new.
     revision = Revision(new, event.code, trial_id, Position(event.seq, 0))
     return state._replace(
         revisions=(revision,), answered=event.seq, pending=None, validation=None, best=None

@@ -1,4 +1,4 @@
-"""When to add a checkpoint, from what one costs and how often the trial dies."""
+"""When to add an automatic checkpoint, given what one costs and how often the trial dies."""
 
 import math
 
@@ -10,7 +10,7 @@ from trialog_wire.workloads import Position
 LONGEST = 600.0
 _SHORTEST = 0.1
 _UNKNOWN_COST = 0.25
-"""A low guess, since it is used only until it has led to the first checkpoint."""
+"""The seconds that a checkpoint is assumed to cost. A low guess soon leads to a measured one."""
 _REMEMBERED_LIVES = 5
 _REPEATED = 2
 _LEAST_STALL = 5.0
@@ -18,7 +18,7 @@ _STALL_IN_COSTS = 10
 
 
 def young_daly(cost: float, between_failures: float) -> float:
-    """The interval at which checkpoints and repeated work together take the least time."""
+    """Young and Daly's interval, which minimises the time lost to checkpoints and repeated work."""
     return min(max(math.sqrt(2 * cost * between_failures), _SHORTEST), LONGEST)
 
 
@@ -35,10 +35,11 @@ def checkpoint_interval(state: State) -> float:
 
 
 def urgent_save(state: State, start: Position, saved: Position) -> int | None:
-    """The batch count at which a trial that gets nowhere must save, whatever the interval.
+    """The batch count at which a worker must save whatever the interval, or None.
 
-    Its worker began at `start` and last saved at `saved`. If the result is the count at `saved`,
-    the worker saves after its next batch or validation.
+    This lets a trial make progress although its workers keep dying. The worker began at `start` and
+    last saved at `saved`. If the result is the count at `saved`, it saves after its next batch or
+    validation.
     """
     if not state.settings.recovery.checkpoint_interval:
         return None
@@ -58,11 +59,16 @@ def stall_seconds(state: State) -> float:
 
 
 def after_death(lives: Lifetimes, time: float) -> Lifetimes:
+    """The lifetimes once the current life has ended at `time`."""
     ended = (*lives.ended, lives.current.read(time))[-_REMEMBERED_LIVES:]
     return Lifetimes(ended, Stopwatch(), 0, lives.unsaved + (lives.commits == 0))
 
 
 def after_commit(lives: Lifetimes) -> Lifetimes:
-    """If a life saves only after its first batch, the next one must do so as well."""
+    """The lifetimes once a checkpoint is committed.
+
+    An urgent save after a life's first batch does not reset `unsaved`. So if that is the only
+    checkpoint of this life, the next life saves after its first batch too.
+    """
     was_urgent = lives.commits == 0 and lives.unsaved >= _REPEATED
     return evolve(lives, commits=lives.commits + 1, unsaved=lives.unsaved if was_urgent else 0)

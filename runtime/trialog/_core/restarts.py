@@ -15,7 +15,10 @@ _OWN_FAILURES = ("misuse", "Diverged"), ("misuse", "ProtocolError"), ("transient
 def extend(
     streak: FailureStreak, failure: Failure, steps_completed: int, saved: Position | None
 ) -> FailureStreak:
-    """`saved` is where the newest checkpoint is."""
+    """The streak after one more failure. Its count restarts at 1 if the trial made progress.
+
+    `saved` is the position of the newest checkpoint.
+    """
     reached = max(steps_completed, failure.batch_idx or 0)
     is_progress = reached > streak.furthest or _is_catching_up(streak, failure, saved)
     return FailureStreak(
@@ -35,7 +38,10 @@ def _is_catching_up(streak: FailureStreak, failure: Failure, saved: Position | N
 
 
 def same(a: Failure, b: Failure) -> bool:
-    """Messages are left out, since they may hold addresses or sizes of free memory."""
+    """Whether two failures have the same kind, type and batch.
+
+    Their messages are not compared, since those may hold addresses or sizes of free memory.
+    """
     return (a.kind, a.type, a.batch_idx) == (b.kind, b.type, b.batch_idx)
 
 
@@ -51,7 +57,10 @@ def verdict(streak: FailureStreak, settings: Settings) -> Halt | None:
 
 
 def blames_code(state: State, failure: Failure) -> bool:
-    """Whether other code could mend it. Only then may a later revision repeat logged batches."""
+    """Whether a change of code could mend the failure.
+
+    Only then may a later revision repeat the batches that an earlier one logged.
+    """
     if is_kill(failure):  # Code that takes too much memory is killed on every try.
         return state.killed_at == state.position
     return (failure.kind, failure.type) not in _OWN_FAILURES
@@ -67,7 +76,7 @@ def delay(streak: FailureStreak) -> float:
 
 
 def backoff(failures: int) -> float:
-    """Seconds to wait before the next try, after so many failures in a row."""
+    """Seconds to wait before the next try, after this many failures in a row."""
     if failures <= 1:
         return 0.0
     return min(_FIRST_DELAY * 2.0 ** min(failures - 2, 32), _LONGEST_DELAY)

@@ -25,7 +25,10 @@ class RestorePlan:
 
 
 def restore_plan(state: State, broken_revisions: Container[int] = ()) -> RestorePlan:
-    """A broken revision hands its workloads to the one after it."""
+    """Plan how a new worker catches up from the newest usable checkpoint, or from the start.
+
+    The workloads of a revision in `broken_revisions` are repeated by the revision after it.
+    """
     usable = [each for each in state.checkpoints if each.position >= state.fresh]
     checkpoint = usable[-1] if usable else None
     start = checkpoint.position if checkpoint else state.fresh
@@ -37,7 +40,7 @@ def restore_plan(state: State, broken_revisions: Container[int] = ()) -> Restore
 
 
 def what_is_saved(state: State) -> str:
-    """A sentence for a trial that has given way."""
+    """A sentence that tells the user whether a preempted trial will have to repeat any work."""
     trained = max(state.steps_completed, state.streak.furthest if state.streak.count else 0)
     if (saved := restore_plan(state).start.batches) >= trained:
         return "The work is saved."
@@ -45,7 +48,10 @@ def what_is_saved(state: State) -> str:
 
 
 def rows_between(response: Trained | Suspended, start: int, end: int) -> Suspended:
-    """A step as if suspended after `end` batches, with the metrics of those from `start` on."""
+    """Cut a step's response down to a suspension after `end` batches, with rows from `start` on.
+
+    Both count from the step's first batch.
+    """
     first = first_row(response)
     rows = slice(start - first, end - first)
     columns = {name: each[rows] for name, each in unpack(response.batch_metrics).items()}
@@ -53,7 +59,7 @@ def rows_between(response: Trained | Suspended, start: int, end: int) -> Suspend
 
 
 def first_row(response: Response | Suspended) -> int:
-    """The batch of its step, from 0, with which a response's columns begin."""
+    """The offset in its step of the first batch that a response has metrics for."""
     return response.first_row if isinstance(response, Suspended) else 0
 
 
@@ -76,6 +82,7 @@ def divergence(answer: Answer, repeated: Trained | Suspended | Validated) -> Div
 
 
 def _pairs(old: Any, new: Any, num_batches: int) -> Iterator[tuple[int, str, object, object]]:
+    """Yield the offset, name, old value and new value of each result to compare, in batch order."""
     if isinstance(old, Trained | Suspended) and old.batch_metrics != new.batch_metrics:
         columns = unpack(old.batch_metrics), unpack(new.batch_metrics)
         names = list(columns[0] | columns[1])

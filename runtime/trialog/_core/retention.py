@@ -6,10 +6,11 @@ import math
 from trialog._core.state import Checkpoint, State
 
 _MOST_AUTOMATIC = 2
-"""The newest, and one to fall back on if that is damaged."""
+"""Automatic checkpoints to keep: the newest, and one to fall back on if that is damaged."""
 
 
 def expired(state: State) -> list[Checkpoint]:
+    """The committed checkpoints that no rule keeps. docs/config.md lists the rules."""
     storage, searcher = state.settings.checkpoint_storage, state.settings.searcher
     first = bisect.bisect_left(state.checkpoints, state.fresh, key=lambda each: each.position)
     usable, latest = state.checkpoints[first:], max(storage.save_trial_latest, 1)

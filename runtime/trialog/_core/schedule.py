@@ -44,10 +44,14 @@ def decide(state: State, target: int) -> Workload | None:
 
 
 def steps_after(state: State, workload: Workload, target: int) -> int:
-    """How many steps of its size `decide` gives right after this one, unless the trial stops."""
+    """How many more steps of this size `decide` will give next, unless the trial stops.
+
+    The worker may run those as one burst.
+    """
     done = state.steps_completed
     is_whole_step = workload.num_batches == state.settings.scheduling_unit and not state.suspended
-    # A worker that dies takes its last answers with it, so go back to a failure step by step.
+    # A worker that dies in a burst may lose its last answers, so steps go one at a time until the
+    # trial is past the furthest failure.
     if not is_whole_step or done <= state.streak.furthest:
         return 0
     return max(int(min(target - done, *_to_periods(state))) // workload.num_batches - 1, 0)
@@ -56,7 +60,7 @@ def steps_after(state: State, workload: Workload, target: int) -> int:
 def next_workload(
     state: State, kind: Kind, num_batches: int = 0, origin: str = SCHEDULE
 ) -> Workload:
-    """A workload of this kind, as the trial's next."""
+    """Make the trial's next workload, of the given kind."""
     step_id = state.step_id + (kind is Kind.RUN_STEP)
     return Workload(kind, step_id, num_batches, state.steps_completed, origin)
 
@@ -70,6 +74,7 @@ def resolve(state: State, length: Length, after: int = 0) -> int | None:
 
 
 def status_at(state: State, batches: int) -> Halt:
+    """The status of a trial that halts after `batches` batches."""
     end = resolve(state, state.settings.searcher.max_length)
     return "completed" if end is not None and batches >= end else "paused"
 
@@ -84,6 +89,7 @@ def _to_periods(state: State) -> tuple[float, float]:
 
 
 def _left(state: State, period: Length, last: int | None) -> float:
+    """The batches left in a period that began at `last`, or infinity if it does not apply."""
     batches = resolve(state, period, last or 0)
     if not batches or last is None:
         return float("inf")
@@ -91,6 +97,7 @@ def _left(state: State, period: Length, last: int | None) -> float:
 
 
 def _policy_saves(state: State) -> bool:
+    """Whether `checkpoint_policy` wants a checkpoint for a validation at this batch count."""
     latest, policy = state.validation, state.settings.checkpoint_policy
     if latest is None or latest.steps_completed != state.steps_completed:
         return False

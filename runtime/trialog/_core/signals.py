@@ -1,4 +1,4 @@
-"""The signals by which a cluster or a person asks a job to give way."""
+"""The signals by which a cluster or a person preempts a job."""
 
 import signal
 

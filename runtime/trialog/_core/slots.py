@@ -1,4 +1,4 @@
-"""The ways to say which slots a runtime has."""
+"""The types that say which slots a runtime has, and which launcher starts its workers."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -8,7 +8,7 @@ from attrs import frozen
 
 @frozen
 class SingleTrialSlots:
-    """For a runtime with one trial at a time: as many slots as that asks for."""
+    """The slots of a runtime that runs one trial at a time: as many as that trial asks for."""
 
     device: str = "auto"
 

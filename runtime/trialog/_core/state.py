@@ -1,4 +1,4 @@
-"""What a log says about its trial. The size of this does not grow with the workloads."""
+"""The values that hold what a log says about its trial. They do not grow with the workloads."""
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
@@ -25,6 +25,8 @@ class Revision:
 
 @frozen
 class Checkpoint:
+    """What the log says about a checkpoint. `files` and `sizes` hold each file's hash and size."""
+
     uuid: str
     position: Position
     metric: float | None = None
@@ -40,6 +42,8 @@ class Checkpoint:
 
 @frozen
 class Validation:
+    """A validation's results. `metric` is the searcher's, and `improved` marks a new best."""
+
     steps_completed: int
     metrics: Metrics
     metric: float | None
@@ -48,7 +52,11 @@ class Validation:
 
 @frozen
 class FailureStreak:
-    """Failures in a row that reached no batch beyond `furthest`, and got no nearer to it."""
+    """A run of failures with no progress between them, which the restart policy judges.
+
+    `furthest` is the highest batch that the trial had reached at any failure, and `repeated` says
+    whether the last two failures were the same.
+    """
 
     count: int = 0
     furthest: int = -1
@@ -60,7 +68,7 @@ class FailureStreak:
 
 @frozen
 class Stopwatch:
-    """Time spent running: that of the stretches which have ended, and when this one began."""
+    """Time spent running: `earlier` seconds, plus the time from `since` unless it is stopped."""
 
     earlier: float = 0.0
     since: float | None = None
@@ -71,19 +79,22 @@ class Stopwatch:
 
 @frozen
 class Lifetimes:
-    """How long a trial runs between the deaths of its workers or its coordinator."""
+    """How long a trial's lives last. A life ends when its workers or its coordinator die."""
 
     ended: tuple[float, ...] = ()
-    """The seconds that each of the latest few lasted."""
+    """The length in seconds of each of the last few lives."""
     current: Stopwatch = Stopwatch()
     commits: int = 0
-    """The checkpoints of the current life."""
+    """How many checkpoints the current life has committed."""
     unsaved: int = 0
-    """How many in a row have ended with no checkpoint."""
+    """How many lives in a row have ended with no checkpoint, urgent saves aside."""
 
 
 class State(NamedTuple):
-    """A named tuple, since the fold copies it for every event."""
+    """A trial's state after some of its log's events.
+
+    It is a named tuple because the fold copies it for every event, and tuples copy quickly.
+    """
 
     revisions: tuple[Revision, ...]
     answered: int
@@ -95,22 +106,23 @@ class State(NamedTuple):
     last_ckpt: int = 0
     last_val: int = 0
     last_asked_ckpt: int = 0
-    """As `last_ckpt`, less the runtime's own checkpoints, which must not shift the schedule."""
+    """As `last_ckpt`, but ignoring the runtime's checkpoints, which must not shift the schedule."""
     suspended: Workload | None = None
     pending: Checkpoint | None = None
-    """Answered, but not yet committed."""
+    """The checkpoint whose workload is answered, but which is not yet committed."""
     checkpoints: tuple[Checkpoint, ...] = ()
-    """Committed and kept, oldest position first."""
+    """The checkpoints that are committed and not dropped, in order of position."""
     missing: tuple[Checkpoint, ...] = ()
-    """Committed, but with files that were absent when last looked for."""
+    """Committed checkpoints whose files were absent when last looked for."""
     checkpoint_seconds: float = 0.0
-    """What a checkpoint has cost of late, or 0 until that is known."""
+    """A moving average of the time to copy and write a checkpoint, or 0 until that is known."""
     lives: Lifetimes = Lifetimes()
     validation: Validation | None = None
     best: Validation | None = None
     reached: TargetReached | None = None
     stop_requested: bool = False
     invalid_hp: Literal["after saving", "at once"] | None = None
+    """When the trial ends, if it has refused its hyperparameters."""
     first_nan: int | None = None
     skipped_updates: int = 0
     diverged_at: int | None = None
@@ -120,6 +132,7 @@ class State(NamedTuple):
     restarts: int = 0
     streak: FailureStreak = FailureStreak()
     starts: int = 0
+    """How often workers have started."""
     validations: int = 0
     commits: int = 0
     faults: Mapping[str, int] = {}
@@ -131,7 +144,7 @@ class State(NamedTuple):
     forked: TrialForked | None = None
     stopwatch: Stopwatch = Stopwatch()
     worked_at: float = 0.0
-    """The time of the latest work, up to which a stretch counts if its coordinator dies."""
+    """The time of the latest work. If the coordinator dies, running time is counted up to this."""
 
     @property
     def revision(self) -> Revision:
@@ -152,7 +165,11 @@ class State(NamedTuple):
         return step.total_batches_processed + step.num_batches if step else self.steps_completed
 
     def suspended_until(self, batches: int) -> Workload | None:
-        """The suspended step. One that a fork cut off is the parent's plan, so it may end early."""
+        """The suspended step, if any, as it should be finished on the way to `batches` batches.
+
+        A step keeps its size, unless a fork cut it off. That size was the parent's choice, so the
+        fork may end the step early, at `batches`.
+        """
         step, cut = self.suspended, self.forked.steps_completed if self.forked else 0
         if step is None or step.total_batches_processed >= cut:
             return step
@@ -169,19 +186,19 @@ class State(NamedTuple):
 
     @property
     def fresh(self) -> Position:
-        """Where a trial is when it has just been built."""
+        """The position of the newly built trial, before any step or validation."""
         return self.revisions[0].since
 
     @property
     def saved(self) -> Checkpoint | None:
-        """The committed checkpoint that nothing follows, if there is one."""
+        """The committed checkpoint at the current position, if there is one."""
         if self.checkpoints and self.checkpoints[-1].position == self.position:
             return self.checkpoints[-1]
         return None
 
 
 def _replace(state: State, **changes: object) -> State:
-    """As the stock method, in time that grows with the changes and not with the fields."""
+    """A faster `State._replace`, which does Python-level work only for the changed fields."""
     values: list[object] = list(state)
     for name, value in changes.items():
         values[_PLACES[name]] = value

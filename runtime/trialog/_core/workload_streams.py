@@ -1,4 +1,4 @@
-"""What a workload stream may yield, and what it is told."""
+"""Checks what a workload stream yields, formats its responses, and finds its events in a log."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -14,11 +14,11 @@ _WIDEST_GAP = 256
 
 
 class StreamIndex:
-    """Where in a log each stream's events lie, so that driving one reads little else."""
+    """The ranges of a log that hold each stream's events, so that a resume reads little else."""
 
     def __init__(self) -> None:
         self.count = 0
-        """How many of the log's events it has seen."""
+        """How many of the log's events are indexed."""
         self._stretches: dict[str, list[tuple[int, int]]] = {}
         self._refusal: int | None = None
 
@@ -32,7 +32,10 @@ class StreamIndex:
             self.count = event.seq + 1
 
     def stretches(self, name: str) -> list[tuple[int, int]]:
-        """The first and last `seq` of each, with any refusal of the trial's hyperparameters."""
+        """The first and last `seq` of each range that holds events of the stream `name`.
+
+        The ranges also cover a later failure in which the trial refused its hyperparameters.
+        """
         found = list(self._stretches.get(name, ()))
         if self._refusal is not None and not (found and found[-1][1] > self._refusal):
             self._add(found, self._refusal)
@@ -53,7 +56,10 @@ def check_name(name: object) -> None:
 
 
 def require_fresh(stream: object) -> None:
-    """One that is under way would be given the logged responses to its earlier workloads."""
+    """Raise `ConfigError` for a generator that has already started.
+
+    A stream is first given the logged responses, which fit only if it starts from the beginning.
+    """
     if inspect.isgenerator(stream) and inspect.getgeneratorstate(stream) != inspect.GEN_CREATED:
         raise ConfigError(
             "This stream has already begun. Give drive a new generator: it goes on where the "
@@ -62,6 +68,7 @@ def require_fresh(stream: object) -> None:
 
 
 def checked_item(item: object) -> tuple[Workload, Callable[[Any], object]]:
+    """Return the workload and the callback that a stream yielded, or raise `ConfigError`."""
     match item:
         case (Workload(kind, _, count) as workload, respond) if callable(respond):
             if kind is not Workload.Kind.RUN_STEP:
@@ -76,6 +83,10 @@ def checked_item(item: object) -> tuple[Workload, Callable[[Any], object]]:
 
 
 def require_same(name: str, logged: Workload, asked: Workload | None) -> None:
+    """Raise `StreamDiverged` unless a stream asks for what the log says that it asked for before.
+
+    `asked` is None if the stream has ended.
+    """
     if asked is None or (asked.kind, asked.num_batches) != (logged.kind, logged.num_batches):
         now = "ends" if asked is None else f"asks for {_describe(asked)}"
         raise StreamDiverged(
@@ -86,6 +97,7 @@ def require_same(name: str, logged: Workload, asked: Workload | None) -> None:
 
 
 def as_dict(workload: Workload, response: Response) -> dict[str, Any]:
+    """A response in the form that a stream receives."""
     if isinstance(response, Saved):
         return {"uuid": response.uuid, "stop_requested": response.stop_requested}
     if isinstance(response, Trained):

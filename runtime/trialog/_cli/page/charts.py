@@ -1,4 +1,7 @@
-"""Curves as SVG. Only numbers get here: names go in the page around it, where they are escaped."""
+"""Draws curves as SVG.
+
+The SVG is not escaped, so it gets only numbers. Names go in the page around it.
+"""
 
 import io
 import math
@@ -17,7 +20,7 @@ from trialog._inspect.curve import Curve
 COLOURS = ("#3b7dd8", "#e8912d", "#2fa37c", "#a263d4", "#d9639b", "#22a7c4", "#a08a2c", "#8d6e63")
 GREY = "#9aa3af"
 _INK, _ALARM = "#7b8594", "#e5484d"
-_LARGEST = 1e100  # The arithmetic of ticks overflows well before a float does.
+_LARGEST = 1e100  # matplotlib's tick arithmetic overflows well below the largest float.
 _MOST_DOTS = 60
 _STYLE = {
     "svg.fonttype": "none",
@@ -51,7 +54,7 @@ class Drawing(NamedTuple):
 
 
 def draw(lines: Sequence[Line], batches: int, best: tuple[int, float] | None = None) -> Drawing:
-    """The first line is on top."""
+    """Draw one chart from 0 to `batches`, with the first line on top and a ring at `best`."""
     with matplotlib.rc_context():
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)  # type: ignore[arg-type]
@@ -70,6 +73,7 @@ def draw(lines: Sequence[Line], batches: int, best: tuple[int, float] | None = N
 
 
 def _scale(axes: Axes, curves: Sequence[Curve], batches: int) -> bool:
+    """Set the axes' limits and ticks, and return whether the y axis is logarithmic."""
     axes.set_xlim(-0.015 * max(batches, 1), 1.015 * max(batches, 1))
     axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter("{x:,.0f}")
@@ -92,6 +96,10 @@ def _scale(axes: Axes, curves: Sequence[Curve], batches: int) -> bool:
 
 
 def _plot(axes: Axes, line: Line, among: int) -> None:
+    """Draw a curve's mean and range, and mark values that are not finite.
+
+    `among` is the number of lines in the chart. The more there are, the fainter a grey one is.
+    """
     buckets, colour = line.curve.buckets, line.colour
     places = [(each.first + each.last) / 2 for each in buckets]
     means, lows, highs = (

@@ -1,4 +1,4 @@
-"""From surveys of trials to one page."""
+"""Renders summaries of trials as one HTML page."""
 
 import itertools
 import os
@@ -29,6 +29,8 @@ _MOST_CONFIG_ROWS = 300
 
 
 class Entry(NamedTuple):
+    """One trial on the page. `config` is flat, with dotted keys."""
+
     label: str
     colour: str
     survey: TrialSummary
@@ -43,10 +45,12 @@ class Chart(NamedTuple):
 
 
 def detail_for(trials: int) -> int:
+    """The most points that each curve may have on a page with this many trials."""
     return max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS_OF_A_SWEEP // trials))
 
 
 def render(surveys: Sequence[TrialSummary]) -> str:
+    """The page's HTML, with the best trial first."""
     ranked = sorted(surveys, key=_rank)
     top = os.path.commonpath([each.folder.path.parent for each in ranked])
     colours = itertools.chain(COLOURS, itertools.repeat(GREY))
@@ -124,6 +128,7 @@ def _rows(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, o
 
 
 def _spelled(value: object) -> object:
+    """Spell None and booleans as YAML does."""
     if value is None:
         return "null"
     return str(value).lower() if isinstance(value, bool) else value
@@ -135,7 +140,7 @@ def _varied(entries: Sequence[Entry]) -> list[str]:
 
 
 def _charts(entries: Sequence[Entry]) -> Iterator[Chart]:
-    """The loss and the searcher's metric come first."""
+    """Yield the page's charts, with those of the loss and the searcher's metric first."""
     state, is_sweep = entries[0].survey.state, len(entries) > 1
     batches = max(each.survey.state.steps_completed for each in entries)
     metric = state.settings.searcher.metric
@@ -160,6 +165,7 @@ def _charts(entries: Sequence[Entry]) -> Iterator[Chart]:
 def _names(
     entries: Sequence[Entry], kind: Literal["training", "validation"], chief: str | None
 ) -> list[tuple[str, str]]:
+    """The kind and name of each metric of this kind, with `chief` first."""
     names = dict.fromkeys(name for each in entries for name in getattr(each.survey, kind).by_name)
     return [(kind, name) for name in sorted(names, key=lambda name: name != chief)]
 

@@ -1,4 +1,4 @@
-"""Which changes of config a trial can take without becoming another trial."""
+"""Which changes of config a trial accepts once it has begun to train."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -34,6 +34,7 @@ def changes(old: Settings, new: Settings) -> dict[str, tuple[Any, Any]]:
 
 
 def check_amendment(state: State, new: Settings) -> None:
+    """Raise `ConfigError` if the trial cannot go on under the `new` settings."""
     if state.steps_completed == 0:
         return
     allowed = _ANY_TIME + (() if state.validation else _UNTIL_VALIDATED)
@@ -55,6 +56,7 @@ def check_amendment(state: State, new: Settings) -> None:
 
 
 def check_length(state: State, new: Settings) -> None:
+    """Raise `ConfigError` if the new `max_length` is below the batches already begun."""
     begun = state.batches_begun
     end = resolve(state, new.searcher.max_length)
     if end is not None and end < begun:

@@ -1,4 +1,4 @@
-"""Other lengths as batches. The schedule and the trial share this one idea of an epoch."""
+"""Converts records, epochs and updates to batches, for both the schedule and the worker."""
 
 from attrs import frozen
 
@@ -9,7 +9,7 @@ from trialog._errors import ConfigError
 
 @frozen
 class FixedEpochs:
-    """An epoch is `records / batch_size` batches, and each boundary is rounded down."""
+    """Epochs of `records / batch_size` batches each, with every boundary rounded down."""
 
     records: int
     batch_size: int = 1
@@ -19,10 +19,15 @@ class FixedEpochs:
         return epoch * self.records // self.batch_size
 
     def containing(self, batch_idx: int) -> int:
+        """The epoch that a batch belongs to."""
         return ((batch_idx + 1) * self.batch_size - 1) // self.records
 
 
 def epochs(settings: Settings, loader_length: int) -> FixedEpochs:
+    """The epochs that `records_per_epoch` gives, or else the loader's length.
+
+    A `loader_length` of 0 means that the loader has none. With neither, raises `ConfigError`.
+    """
     if settings.records_per_epoch:
         return FixedEpochs(settings.records_per_epoch, global_batch_size(settings))
     if loader_length == 0:
@@ -40,13 +45,14 @@ def updates(settings: Settings, loader_length: int) -> UpdatePlan:
 
 
 def needs_loader(length: Length, settings: Settings) -> bool:
+    """Whether converting `length` to batches needs the length of the training loader."""
     by_epoch = isinstance(settings.optimizations.aggregation_frequency, tuple)
     in_epochs = length.unit == "epochs" or (length.unit == "updates" and by_epoch)
     return in_epochs and length.count > 0 and not settings.records_per_epoch
 
 
 def in_batches(length: Length, settings: Settings, loader_length: int, after: int = 0) -> int:
-    """Zero stays zero in every unit; anything else is at least one batch.
+    """Convert a length to batches. Zero stays zero, and anything else is at least one batch.
 
     `after` is the batch count at which the length begins, since updates may differ in size.
     """
@@ -75,7 +81,10 @@ def needs_batch_size(settings: Settings) -> bool:
 
 
 def global_batch_size(settings: Settings) -> int:
-    """The hyperparameter, rounded down to a multiple of the slot count."""
+    """The hyperparameter of this name, rounded down to a multiple of the slot count.
+
+    Raises `ConfigError` unless it is a whole number of at least the slot count.
+    """
     size = settings.hyperparameters.get("global_batch_size")
     slots = settings.resources.slots_per_trial
     if type(size) is not int or size < slots:

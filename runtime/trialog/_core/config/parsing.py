@@ -1,4 +1,4 @@
-"""Plain values to `Settings` and back, with errors that name the key."""
+"""Converts plain values to `Settings` and back, with errors that name the key."""
 
 import difflib
 import re
@@ -51,7 +51,10 @@ _LENGTH_FORMS = (
 
 
 def parse(values: Mapping[str, Any]) -> tuple[Settings, list[str]]:
-    """Return the settings, and the keys that were ignored because only a cluster needs them."""
+    """Check a user's config, and return its settings and the cluster-only keys that were ignored.
+
+    Raises `ConfigError` for an unknown key, a missing one or a bad value.
+    """
     ignored: list[str] = []
     known = _known_keys(simplify(values), Settings, "", ignored)
     known.setdefault("searcher", {})
@@ -67,16 +70,18 @@ def parse(values: Mapping[str, Any]) -> tuple[Settings, list[str]]:
 
 
 def recorded(values: Mapping[str, Any]) -> Settings:
-    """Read back what `unparse` gave."""
+    """Read back settings that `unparse` gave, as found in a log or a message."""
     return _CONVERTER.structure(values, Settings)
 
 
 def unparse(settings: Settings) -> dict[str, Any]:
+    """The settings as plain values, with every default filled in."""
     values: dict[str, Any] = _CONVERTER.unstructure(settings, Settings)
     return values
 
 
 def simplify(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Copy a config as plain values that a log can store, or raise `ConfigError`."""
     try:
         simple: dict[str, Any] = plain(values, "config")
     except UnstorableError as error:
@@ -106,7 +111,7 @@ def override(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[st
 
 
 def parse_length(value: object, name: str) -> Length:
-    """A length that is not zero."""
+    """Read a length of at least 1, or raise a `ConfigError` that calls it `name`."""
     try:
         return _length(plain(value, name), Length, least=1)
     except UnstorableError as error:
@@ -116,6 +121,7 @@ def parse_length(value: object, name: str) -> Length:
 
 
 def _keys(cls: Any = Settings, prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Yield the dotted name and the type of every key, sections included."""
     for field in attrs.fields(cls):
         yield prefix + field.name, field.type
         if _is_section(field.type):
@@ -131,6 +137,7 @@ def _is_section(annotation: Any) -> bool:
 
 
 def _known_keys(values: Any, cls: Any, prefix: str, ignored: list[str]) -> dict[str, Any]:
+    """Copy a section without its empty and cluster-only keys, adding the latter to `ignored`."""
     if not isinstance(values, dict):
         raise ConfigError(f"{prefix[:-1]} must be a mapping of keys to values, not {values!r:.60}.")
     fields = attrs.fields_dict(cls)
@@ -147,7 +154,7 @@ def _known_keys(values: Any, cls: Any, prefix: str, ignored: list[str]) -> dict[
         elif name not in fields:
             raise ConfigError(f"Unknown key {key!r:.80}. {_suggestion(key)}")
         elif value is None:
-            continue  # A key with nothing after it, as when its lines are commented out.
+            continue  # An empty key, as when its lines are commented out, takes its default.
         elif _is_section(fields[name].type):
             known[name] = _known_keys(value, fields[name].type, f"{key}.", ignored)
         else:
@@ -171,6 +178,7 @@ def _is_constant(value: object) -> bool:
 
 
 def _constants(values: dict[str, Any], path: str) -> dict[str, Any]:
+    """Replace each `{type: const, val: x}` with `x`, and refuse search spaces."""
     result = {}
     for name, value in values.items():
         result[name] = value
@@ -201,11 +209,14 @@ def _describe(error: BaseException, _: object) -> str:
 
 
 def _key_first(problem: str) -> str:
+    """Reword cattrs' `problem @ $.key` as `key problem.`"""
     text, _, key = problem.rpartition(" @ $.")
     return f"{key} {text}."
 
 
 def _checked(wanted: str, test: Callable[[Any], bool]) -> Callable[[Any, object], Any]:
+    """Make a cattrs hook that refuses a value which fails `test`, and says what is `wanted`."""
+
     def check(value: Any, _: object) -> Any:
         if not test(value):
             raise ValueError(f"must be {wanted}, not {value!r:.60}")
@@ -257,7 +268,7 @@ def _listed(value: object) -> object:
 
 def _choice(value: Any, annotation: object) -> Any:
     choices = typing.get_args(annotation)
-    if value is False and "off" in choices:  # What YAML 1.1 libraries make of `off`.
+    if value is False and "off" in choices:  # YAML 1.1 libraries read `off` as False.
         return "off"
     return _checked(f"one of {', '.join(choices)}", choices.__contains__)(value, annotation)
 

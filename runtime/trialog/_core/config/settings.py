@@ -17,6 +17,8 @@ Unit = Literal["batches", "records", "epochs", "updates"]
 
 @frozen
 class Length:
+    """An amount of training, in one of several units."""
+
     count: int
     unit: Unit = "batches"
 
@@ -73,6 +75,8 @@ class Recovery:
 
 @frozen(kw_only=True)
 class Settings:
+    """A checked config. docs/config.md says what each key means."""
+
     name: str = "trial"
     entrypoint: str
     code: CodeSettings = CodeSettings()

@@ -7,15 +7,18 @@ from attrs import frozen
 
 
 class EpochBoundaries(Protocol):
+    """Maps an epoch to its first `batch_idx`, and a `batch_idx` to its epoch."""
+
     def start(self, epoch: int) -> int: ...
     def containing(self, batch_idx: int) -> int: ...
 
 
 @frozen
 class UpdatePlan:
-    """With one frequency, groups run on across epochs.
+    """Divides the batches into accumulation windows, each of which ends in one update.
 
-    With one for each epoch, a group ends with its epoch, and a short last one is applied.
+    With a single frequency, windows run on across epochs. With one for each epoch, a window ends
+    with its epoch even if that leaves it short, and the last frequency repeats.
     """
 
     frequency: int | tuple[int, ...]
@@ -32,7 +35,7 @@ class UpdatePlan:
         )
 
     def batches_for(self, updates: int) -> int:
-        """The fewest batches that hold so many updates."""
+        """The fewest batches that hold this many updates."""
         if isinstance(self.frequency, int):
             return updates * self.frequency
         low, high = updates, updates * max(self.frequency)
@@ -42,7 +45,7 @@ class UpdatePlan:
         return low
 
     def next_from(self, batch_idx: int) -> int:
-        """The last batch of the group that `batch_idx` is in."""
+        """The last batch of the window that `batch_idx` is in."""
         if isinstance(self.frequency, int):
             return batch_idx + self.frequency - 1 - batch_idx % self.frequency
         epoch = self.epochs.containing(batch_idx)
@@ -51,6 +54,7 @@ class UpdatePlan:
         return min(end, self.epochs.start(epoch + 1)) - 1
 
     def _before(self, epoch: int, frequencies: tuple[int, ...]) -> int:
+        """The number of updates in all the epochs before `epoch`."""
         start, listed = self.epochs.start, min(epoch, len(frequencies) - 1)
         total = sum(math.ceil((start(e + 1) - start(e)) / frequencies[e]) for e in range(listed))
         if repeats := epoch - listed:
