@@ -1,1 +1,1 @@
-"""Looking into a trial without changing it."""
+"""Reads, follows, compares and summarises trials without changing them."""

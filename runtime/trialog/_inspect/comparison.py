@@ -1,4 +1,4 @@
-"""All that differs between two trials: what went in, and what came out."""
+"""Compares two trials: their configs, code, environments and results."""
 
 import difflib
 from typing import Any
@@ -19,13 +19,13 @@ from trialog_wire.events import WorkerStarted
 
 @frozen
 class Comparison:
-    """Each pair has the first trial's value, then the second's."""
+    """All that differs between two trials. A pair has the first's value, then the second's."""
 
     config: dict[str, tuple[Any, Any]]
     code: dict[str, list[str]]
     """The lines of a unified diff, by file."""
     environment: dict[str, tuple[list[str], list[str]]]
-    """Every value under which some worker ran."""
+    """For each key that differs, all the values that each trial's workers ran under."""
     steps_completed: tuple[int, int]
     results: Difference | None
 
@@ -60,6 +60,7 @@ def compare(a: Folder, b: Folder) -> Comparison:
 
 
 def _read(folder: Folder) -> tuple[State, dict[str, list[str]]]:
+    """Return a trial's state, and the values that each environment key has had in its workers."""
     used: dict[str, list[str]] = {}
     for transition in transitions(folder):
         if isinstance(event := transition.event, WorkerStarted):

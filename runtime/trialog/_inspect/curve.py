@@ -9,12 +9,12 @@ from attrs import define
 
 @define
 class Bucket:
-    """The values of neighbouring batches."""
+    """Statistics of a metric over the batches from `first` to `last`."""
 
     first: int
     last: int
     count: int = 0
-    """Of the finite values, as are `mean`, `low` and `high`."""
+    """The number of finite values. `mean`, `low` and `high` also cover only those."""
     mean: float = 0.0
     low: float = math.inf
     high: float = -math.inf
@@ -31,6 +31,8 @@ class Bucket:
 
 
 class Curve:
+    """One metric's values, in buckets that double in width whenever there are too many."""
+
     def __init__(self, most_buckets: int) -> None:
         self._most = most_buckets
         self._width = 1
@@ -39,7 +41,7 @@ class Curve:
         self.latest: float = math.nan
 
     def extend(self, first: int, values: Sequence[Any]) -> None:
-        """Take the values at `first` and after. Those that are not numbers leave a gap."""
+        """Add the values of the batches from `first` on. One that is not a number leaves a gap."""
         done = 0
         while done < len(values):
             at = first + done

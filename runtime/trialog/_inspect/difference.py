@@ -1,4 +1,4 @@
-"""Where two trials' results part."""
+"""Finds the first result in which two trials differ."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,22 +13,30 @@ from trialog_wire.workloads import Trained, Validated
 
 @frozen
 class Difference:
+    """A metric that differs between two trials, with its value in each."""
+
     batch_idx: int
-    """For a step, its last batch. For a validation, the batch that follows it."""
+    """The batch that differs. For a step, its last batch; for a validation, the next batch."""
     metric: str
     first: Any
     second: Any
 
 
 class _Result(NamedTuple):
+    """The metrics of one batch, step or validation."""
+
     place: tuple[int, int]
-    """The `batch_idx` of a difference, and for a step its length."""
+    """The `batch_idx` to report for a difference, then a step's length, or 0 if it is no step."""
     metrics: dict[str, Any]
     timed: Sequence[str]
 
 
 def first_difference(a: History, b: History) -> Difference | None:
-    """Over the batches, steps, validations and digests that both have. Timed metrics apart."""
+    """Compare the batches, steps and validations that both trials have, bit for bit.
+
+    Metrics that depend on the clock are left out. If no metric differs, the digests of checkpoints
+    at the same batch count are compared.
+    """
     found = [
         *_first(_batches(a), _batches(b)),
         *_first(_workloads(a, Trained), _workloads(b, Trained)),
@@ -72,6 +80,7 @@ def _first(a: Iterator[_Result], b: Iterator[_Result]) -> list[Difference]:
 def _at_same_places(
     a: Iterator[_Result], b: Iterator[_Result]
 ) -> Iterator[tuple[_Result, _Result]]:
+    """Pair the results that have the same place, from two streams that are sorted by place."""
     first, second = next(a, None), next(b, None)
     while first and second:
         here, there = first.place, second.place

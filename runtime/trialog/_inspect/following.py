@@ -1,4 +1,4 @@
-"""A trial's events as they are logged, across restarts of its writer."""
+"""Follows a trial's events as they are logged, across restarts of its writer."""
 
 import contextlib
 import itertools
@@ -15,32 +15,35 @@ from trialog_wire.events import Event, TrialHalted, TrialOpened, TrialResumed
 from trialog_wire.frames import Cursor
 
 PATIENCE = 30.0
-"""Seconds for which a new coordinator is awaited, once the one that was followed has died."""
+"""Seconds to wait for a new coordinator after the one that was followed has died."""
 
 _log = logging.getLogger("trialog")
 
 
 class Transition(NamedTuple):
+    """An event, with the trial's state before and after it."""
+
     event: Event
     before: State | None
     after: State
 
 
 def transitions(folder: Folder) -> Iterator[Transition]:
-    """The events that are in the log now."""
+    """Yield a transition for each event that is in the log now."""
     return _Tail(folder).read()
 
 
 def follow(
     folder: Folder, wait: Callable[[], None], patience: float = PATIENCE
 ) -> Iterator[Transition]:
-    """Events until the trial stops running. `wait` is called whenever there are none to give.
+    """Yield past and then live transitions, until the trial stops running.
 
-    If the log loses its end, to a power loss or a repair, `seq` goes back.
+    `wait` is called whenever there is nothing new. If the log loses its end, to a power loss or a
+    repair, the events' `seq` goes back.
     """
     tail, deadline, was_alive, halted = _Tail(folder), 0.0, False, False
     while True:
-        # Asked first, so that all that a departed writer logged is read after it.
+        # The lock is checked before the read, so the read has all the events of a writer that left.
         is_alive = folder.is_locked()
         for transition in tail.read():
             if isinstance(transition.event, TrialOpened | TrialResumed):
@@ -70,6 +73,12 @@ def follow(
 
 
 class _Tail:
+    """Reads and folds the events that are new since its last read.
+
+    If the last event that it saw is gone, the log has lost its end. It then folds the log again
+    from the start, and yields only the events that were written since.
+    """
+
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._last: Event | None = None
@@ -93,7 +102,7 @@ class _Tail:
 
 
 def _begins_with(events: Iterator[Event], known: Event) -> bool:
-    with contextlib.suppress(LogCorrupted):  # Real damage shows again when read from the top.
+    with contextlib.suppress(LogCorrupted):  # Real damage is raised by the read from the start.
         for event in itertools.islice(events, 1):
             return (event.seq, event.time) == (known.seq, known.time)
     return False

@@ -1,4 +1,4 @@
-"""A trial's log, for readers: no lock, no torch and none of the trial's code."""
+"""Reads a trial's state, events and metrics, with no lock, no torch and none of its code."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,12 +18,14 @@ MetricKind = Literal["validation", "training", "batch"]
 
 
 class MetricRow(TypedDict):
+    """The metrics of one validation, step or batch, and the batch count after it."""
+
     steps_completed: int
     metrics: dict[str, Any]
 
 
 class History:
-    """Get one from `trialog.read`."""
+    """A read-only view of a trial's log. Get one from `trialog.read`."""
 
     def __init__(self, folder: Folder) -> None:
         folder.require_trial()
@@ -32,26 +34,38 @@ class History:
 
     @property
     def path(self) -> Path:
+        """The trial's folder, as an absolute path."""
         return self._folder.path
 
     @property
     def state(self) -> TrialState:
-        """The state when this was first asked for."""
+        """The trial's state. It is read on first use, and does not change after that."""
         self._state = self._state or state_view(self._folder.read_state(), self._folder)
         return self._state
 
     def events(self) -> Iterator[Event]:
+        """Iterate over the events that are in the log now, oldest first.
+
+        Raises `LogCorrupted` on reaching a damaged part of the log.
+        """
         return self._folder.events()
 
     def metrics(self, kind: MetricKind = "validation") -> Iterator[MetricRow]:
-        """One row for each validation, step or batch, however often it was repeated."""
+        """Iterate over the logged metrics, as dicts with `steps_completed` and `metrics`.
+
+        There is one row for each validation (`kind="validation"`), step (`"training"`) or batch
+        (`"batch"`), however often it was repeated. Raises `ConfigError` for any other `kind`.
+        """
         if kind not in get_args(MetricKind):
             raise ConfigError(f"kind is {kind!r}. Use one of {', '.join(get_args(MetricKind))}.")
         return MetricRows(kind, self._folder.log).of_all(self.events())
 
 
 def read(path: StrPath) -> History:
-    """The history of the trial in a folder. It may be running."""
+    """Return the `History` of the trial in the folder `path`. The trial may be running.
+
+    Raises `ConfigError` if the folder holds no trial.
+    """
     return History(trial_folder(path))
 
 
@@ -72,7 +86,11 @@ class MetricRows:
         self._shown_before_cut = -1
 
     def of_all(self, events: Iterable[Event]) -> Iterator[MetricRow]:
-        """Each batch's row names every metric of its step, wherever that step was suspended."""
+        """Yield the rows of a whole log.
+
+        The rows of a suspended step wait for the step's end, so that each names every metric of the
+        step, wherever it was suspended.
+        """
         held: list[MetricRow] = []
         for event in events:
             response = event.response if isinstance(event, Answer) else None
@@ -89,7 +107,8 @@ class MetricRows:
         yield from held
 
     def of(self, event: Event) -> Iterator[MetricRow]:
-        if event.seq <= self._seq:  # A followed log has lost its end, and is written anew.
+        """Yield the rows that one more event adds."""
+        if event.seq <= self._seq:  # A followed log lost its end, which is being written again.
             self._shown_before_cut = self._shown
         self._seq = event.seq
         if not isinstance(event, Answer):

@@ -27,7 +27,7 @@ _ROUTINE = (
 
 
 class Curves:
-    """The first metrics to show a number, and always the one that matters most."""
+    """The curves of the first `MOST_CURVES` metrics that have a number as a value."""
 
     def __init__(self, detail: int) -> None:
         self._detail = detail
@@ -35,6 +35,7 @@ class Curves:
         self.has_more = False
 
     def extend(self, first: int, columns: Mapping[str, Sequence[Any]], chief: str | None) -> None:
+        """Add values from batch `first` on. The metric `chief` gets a curve even past the limit."""
         for name, values in columns.items():
             if name not in self.by_name:
                 if not any(isinstance(value, int | float) for value in values):
@@ -47,7 +48,10 @@ class Curves:
 
 
 class TrialSummary:
-    """`detail` bounds the points of each curve, and the spans of each lane of the timeline."""
+    """One trial's state, curves, timeline and incidents, read from its log.
+
+    `detail` bounds the points of each curve, and the spans of each lane of the timeline.
+    """
 
     state: State
     timeline: Timeline
@@ -55,9 +59,9 @@ class TrialSummary:
     def __init__(self, folder: Folder, detail: int) -> None:
         self.folder = folder
         self.training = Curves(detail)
-        """By `batch_idx`."""
+        """The per-batch metrics, by `batch_idx`."""
         self.validation = Curves(detail)
-        """By the count of batches trained."""
+        """The validation metrics, by the count of batches trained."""
         self.first_incidents: list[Transition] = []
         self.last_incidents: deque[Transition] = deque(maxlen=_LAST_INCIDENTS)
         self.incidents_left_out = 0
@@ -73,7 +77,7 @@ class TrialSummary:
     def _take(self, transition: Transition) -> None:
         event, before, self.state = transition
         if before is None or isinstance(event, events.TrialForked):
-            self.timeline = Timeline(event.time, self._detail)  # A fork's time is its own.
+            self.timeline = Timeline(event.time, self._detail)  # A fork omits its parent's time.
         self.timeline.add(transition)
         if before and isinstance(event, events.Answer):
             self._measure(event, before)
@@ -96,7 +100,7 @@ class TrialSummary:
             metrics = {name: [value] for name, value in answer.response.validation_metrics.items()}
             self.validation.extend(done, metrics, before.settings.searcher.metric)
         else:
-            # A step that was suspended gives its first batches again.
+            # The answer to a step that was suspended repeats batches that were already added.
             seen = max(done - first_batch(answer), 0)
             columns = batch_columns(answer, self.folder.log)
             self.training.extend(

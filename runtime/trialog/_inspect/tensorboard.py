@@ -1,4 +1,4 @@
-"""Scalars in TensorBoard's file format: checksummed records of `Event` protocol buffers."""
+"""Writes scalars in TensorBoard's file format: checksummed records of `Event` protocol buffers."""
 
 import contextlib
 import math
@@ -18,7 +18,11 @@ _WALL_TIME, _SIMPLE_VALUE = b"\x09", b"\x15"
 
 
 class EventFileWriter:
-    """What the file already holds is left alone, so a live TensorBoard sees no step twice."""
+    """Writes metric rows to a TensorBoard event file, from its start.
+
+    Records that the file already holds are left alone, so a live TensorBoard sees no step twice.
+    The file is cut at the first record that differs.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -57,6 +61,7 @@ class EventFileWriter:
 
 @contextlib.contextmanager
 def open_event_file(out: Path, trial_id: bytes) -> Iterator[EventFileWriter]:
+    """Lock and open a trial's event file in the folder `out`, which must hold no other trial's."""
     disk, path = Disk(), out / f"{_PREFIX}{trial_id.hex()}"
     if out.exists() and not out.is_dir():
         raise ConfigError(f"{out} is a file. Give --tensorboard a folder.")
@@ -89,6 +94,7 @@ def _float32(value: float) -> bytes:
 
 
 def _sized(key: bytes, data: bytes) -> bytes:
+    """Encode a length-delimited field of a protocol buffer."""
     return key + _varint(len(data)) + data
 
 

@@ -1,4 +1,4 @@
-"""What a trial was doing when, in bounded memory."""
+"""Works out from a trial's events how it spent its time, in bounded memory."""
 
 from typing import Literal, get_args
 
@@ -17,9 +17,12 @@ _Pause = events.TrialOpened | events.TrialResumed | events.TrialHalted | events.
 
 @define
 class Span:
+    """A stretch of one activity, or a marker's instant. It may be `count` spans joined into one."""
+
     start: float
     end: float
     first: Transition
+    """The transition that ended the first of those spans."""
     count: int = 1
     gaps: float = 0.0
     """The seconds between the spans that were joined into this one."""
@@ -52,7 +55,10 @@ class Lane:
 
 
 class Timeline:
-    """The time between two events goes to the activity that the later one ends."""
+    """A lane of spans for each activity and each marker, with their totals.
+
+    The time between two events goes to the activity that the later event ends.
+    """
 
     def __init__(self, start: float, most_spans: int) -> None:
         self.start = self.end = start
@@ -76,6 +82,7 @@ class Timeline:
             self.lanes[marker].add(Span(now, now, transition))
 
     def _activity(self, transition: Transition) -> Activity | None:
+        """The activity that an event ends, or None if the current one goes on."""
         event = transition.event
         if isinstance(event, events.Answer):
             if isinstance(event.response, Saved):

@@ -1,4 +1,4 @@
-"""Forks and exports. Each opens a branch of a trial at some batch, and has it catch up."""
+"""Forks and exports. Each opens a branch of a trial at some batch, and trains it up to there."""
 
 import contextlib
 import functools
@@ -41,7 +41,7 @@ async def fork(
 
 @contextlib.asynccontextmanager
 async def rebuild(coordinator: Coordinator, path: StrPath, at: At) -> AsyncIterator[Path]:
-    """Yield a temporary checkpoint of a trial after `at` batches. Its folder is not changed."""
+    """Yield a temporary checkpoint of a trial after `at` batches, leaving its folder unchanged."""
     async with coordinator.scratch("trialog-") as scratch:
         source, branch = coordinator.folder(path), coordinator.folder(scratch)
         async with _open(coordinator, source, branch, BranchOptions(at, temporary=True)) as trial:

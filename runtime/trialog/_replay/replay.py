@@ -1,4 +1,4 @@
-"""Running a trial's logged workloads again in a scratch copy, and saying whether they repeat."""
+"""Runs a trial's logged workloads again in a scratch copy, and says whether they repeat."""
 
 import contextlib
 import functools
@@ -31,8 +31,10 @@ from trialog_wire.messages import Probe
 from trialog_wire.workloads import Failure, Workload
 
 Watching = Callable[[TrialController], contextlib.AbstractAsyncContextManager[object]]
+"""Gives a context to enter while the copy runs, such as a progress display."""
 
 QUIT = "BdbQuit"
+"""The `Failure.type` when the user quits the debugger."""
 _NON_FINITE = "NonFiniteLoss"
 _FAULTS_THAT_FAIL = ("kill-worker", "hang", "raise", "out-of-memory", "disk-full", "torn-write")
 _LOADER_DIED = "DataLoader worker (pid"
@@ -42,26 +44,39 @@ _MOST_PREFETCHED = 128
 
 @frozen
 class Replay:
-    """How a replay turned out."""
+    """How a replay turned out, as `trialog.replay` returns it."""
 
     result: Literal["identical", "reproduced", "not_reproduced", "diverged"]
+    """The verdict.
+
+    `identical`: the log has no failure, and all results are the logged ones. `reproduced`: the
+    logged failure came again. `not_reproduced`: no failure came, or another one. `diverged`:
+    results differ from the log's, or the trial fails where the log has no failure.
+    """
     batch_idx: int | None
+    """The batch of the divergence or the failure. None if there is none, or outside training."""
     sample_indices: list[Any] | None
+    """The data set indices of that batch's samples, if they are known."""
     rank: int
+    """The rank that failed, or else 0."""
     failure: Failure | None
-    """What happened in the replay, which may be another failure than the logged one."""
+    """The failure in the replay, if any. It may be another than the logged one."""
     logged_failure: Failure | None
+    """The failure in the log that the replay tried to reproduce, if any."""
     injected: str | None
-    """The fault that caused the logged failure, if one did."""
+    """The injected fault that caused the logged failure, if one did."""
     diverged_at: int | None
+    """The first batch whose results differ from the log's, if any do."""
     start: int
-    """The batches that the trial had behind it where the replay began."""
+    """The batch count at which the replay began."""
     end: int
-    """The same for the last logged result that it was to repeat."""
+    """The batch count up to which logged results were to be repeated."""
 
 
 @frozen
 class ReplayOptions:
+    """The keyword arguments of `trialog.replay`."""
+
     start: int | None = None
     end: int | None = None
     debug: bool = False
@@ -72,16 +87,17 @@ class ReplayOptions:
 
 @frozen
 class _LoggedFailure:
-    """What went wrong in the log, and the workload to run after those that were answered."""
+    """The failure to reproduce, if any, and the unanswered workload in which it came."""
 
     failure: Failure | None = None
     workload: Workload | None = None
     injected: str | None = None
     in_loader: bool = False
-    """Look for it with no loader processes, whose crashes and hangs leave no stack."""
+    """Load in the worker itself, since a loader process that crashes or hangs leaves no stack."""
 
 
 async def replay(path: StrPath, options: ReplayOptions, watching: Watching) -> Replay:
+    """Replay the trial in `path`, on a coordinator of its own."""
     with _console() as console:
         async with open_coordinator(SingleTrialSlots(), inherited=console) as coordinator:
             return await replay_on(coordinator, console, path, options, watching)
@@ -94,6 +110,11 @@ async def replay_on(
     options: ReplayOptions,
     watching: Watching,
 ) -> Replay:
+    """Replay the trial in `path` on a given coordinator, in one attempt or two.
+
+    The log lacks the stack of a failed loader process, and the rank of a non-finite loss. Where one
+    of those is needed, a first attempt without the debugger finds it.
+    """
     source = coordinator.folder(path)
     state = await coordinator.platform.offload(source.read_state)
     target = await coordinator.platform.offload(
@@ -123,6 +144,7 @@ async def _attempt(
     target: _LoggedFailure,
     options: ReplayOptions,
 ) -> Replay:
+    """Copy the trial into a scratch folder, run the copy once, and judge what it logged."""
     copying, hunt_from = _extent(state, target, options)
     failure = target.failure
     expected = None if failure or copying.end < state.steps_completed else state.saved
@@ -145,7 +167,7 @@ async def _attempt(
             try:
                 await _abortably(trial, functools.partial(_repeat, trial, target, expected))
             except StorageError:
-                raise  # That is the scratch folder's failure, and tells nothing of the trial.
+                raise  # The scratch folder has failed, which says nothing about the trial.
             except (TrialFailed, InvalidHP):
                 pass
             news = list(trial.log.read(first_event))
@@ -158,7 +180,11 @@ async def _attempt(
 
 
 def _stack(target: _LoggedFailure, options: ReplayOptions) -> str:
-    """The logged one, where the worker will have no exception to show the way."""
+    """The logged traceback for the probe, or "" if the probe needs none.
+
+    A debugger with no exception to open stops in a function of this stack instead. Any stack also
+    makes the worker load its data with no loader processes.
+    """
     assert target.failure, "only a failure has a stack"
     failure = target.failure
     raises = failure.kind not in ("exit", "hang") and options.rank in (None, failure.rank)
@@ -167,7 +193,10 @@ def _stack(target: _LoggedFailure, options: ReplayOptions) -> str:
 
 
 async def _abortably(trial: TrialController, work: Callable[[], Awaitable[None]]) -> None:
-    """An interrupt would wait for the end of the batch, which a debugger or a hang withholds."""
+    """Run `work` as a call of the trial, and cancel it at once if the caller is cancelled.
+
+    An ordinary interrupt waits for the batch to end, which it never does in a debugger or a hang.
+    """
     abort = trio.CancelScope()
 
     async def call() -> None:
@@ -186,6 +215,7 @@ async def _abortably(trial: TrialController, work: Callable[[], Awaitable[None]]
 async def _repeat(
     trial: TrialController, target: _LoggedFailure, expected: Checkpoint | None
 ) -> None:
+    """Catch up with the log and run on to the failure, or compare the weights with `expected`."""
     supervisor, workload = trial.supervisor, target.workload
     await (supervisor.complete(workload) if workload else supervisor.pursue(Goal.CATCH_UP))
     failed_at = target.failure.batch_idx if target.failure else None
@@ -210,6 +240,7 @@ def _is_of_loader_child(failure: Failure) -> bool:
 
 
 def _find_logged_failure(source: Folder, state: State, options: ReplayOptions) -> _LoggedFailure:
+    """Check the options, and find the failure in the log that they ask to reproduce."""
     for name, value in (("from", options.start), ("to", options.end), ("rank", options.rank)):
         if value is not None and (type(value) is not int or value < 0):
             raise ConfigError(f"{name} is {value!r:.60}. Give a whole number from 0.")
@@ -250,7 +281,7 @@ def _find_logged_failure(source: Folder, state: State, options: ReplayOptions) -
 def _extent(
     state: State, target: _LoggedFailure, options: ReplayOptions
 ) -> tuple[CopyOptions, int | None]:
-    """What to copy, and the batch from which to look for the source of a NaN."""
+    """Return what to copy, and the batch from which to look for the source of a NaN."""
     failure, done, hunt_from = target.failure, state.steps_completed, None
     start = end = done
     if failure is None:
@@ -279,13 +310,15 @@ def _extent(
 def _judge(
     target: _LoggedFailure, options: ReplayOptions, news: list[events.Event], start: int, end: int
 ) -> Replay:
+    """Decide the result from the events that the copy logged during the replay."""
     setbacks = (events.WorkerLost, events.WorkloadFailed, events.CheckpointFailed)
     failed = (each for each in news if isinstance(each, setbacks) and getattr(each, "fatal", True))
     failure = next((each.failure for each in failed), None)
     diverged_at = next((e.batch_idx for e in news if isinstance(e, events.Diverged)), None)
     logged = target.failure
     if failure and logged and failure.type == logged.type == _NON_FINITE:
-        failure = evolve(failure, kind=logged.kind)  # The hunt raises earlier than `on_nan`.
+        # The search for the NaN raises before `on_nan` would, so the kinds of failure may differ.
+        failure = evolve(failure, kind=logged.kind)
     subject = failure or logged
     outcome = Replay(
         result="not_reproduced" if subject else "identical",
@@ -317,7 +350,7 @@ def _alike(now: Failure, logged: Failure, in_loader: bool) -> bool:
 
 @contextlib.contextmanager
 def _terminal_kept(console: list[int]) -> Iterator[None]:
-    """A debugger that is killed at its prompt would leave the terminal with no echo."""
+    """Restore the terminal's modes afterwards, since a killed debugger leaves its echo off."""
     keyboard = console[0]
     modes = termios.tcgetattr(keyboard) if os.isatty(keyboard) else None
     try:
@@ -330,7 +363,7 @@ def _terminal_kept(console: list[int]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _console() -> Iterator[list[int]]:
-    """Copies of this program's input and output, for a debugger in a worker."""
+    """Yield copies of this program's stdin and stdout, for a debugger in a worker."""
     copies = [os.dup(0), os.dup(1)]
     try:
         yield copies

@@ -1,1 +1,1 @@
-"""The trial folder: log, lock, checkpoints and recorded code."""
+"""What lies on disk: config files, and the trial folder with its log, checkpoints and code."""

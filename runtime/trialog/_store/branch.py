@@ -1,4 +1,7 @@
-"""A new trial folder that shares another's history up to a batch."""
+"""Writes a branch: a new trial folder that shares another trial's history up to some batch.
+
+Forks, exports and replays all start from a branch.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -24,30 +27,38 @@ from trialog_wire.frames import FORMAT
 from trialog_wire.workloads import Suspended, Trained
 
 At = int | Literal["best", "latest"] | None
+"""A point in a trial: a batch count, its best validation, or its end ("latest" or None)."""
 
 _NAME_CODE = (events.TrialCreated, events.TrialAmended, events.TrialForked)
 
 
 @frozen
 class BranchOptions:
+    """Where a fork or an export leaves its source, and with what config and code it goes on."""
+
     at: At = None
     overrides: Mapping[str, Any] = Factory(dict)
     current_code: bool = False
     temporary: bool = False
-    """The branch goes before its source does, so it need not own its checkpoint."""
+    """The branch is deleted before its source, so it need not own its checkpoint's files."""
 
 
 @frozen
 class CopyOptions:
-    """A replay's copy: the log up to `end`, with a checkpoint from no later than `start`."""
+    """What a replay copies: the log up to `end` batches, and a checkpoint at or before `start`."""
 
     start: int
     end: int
     current_code: Literal["from the start", "at the end"] | None
+    """Where the code as it is now takes over from the recorded code. None means nowhere."""
 
 
 def write_branch(opener: TrialOpener, source: Folder, target: Folder, how: BranchOptions) -> None:
-    """Fill the locked `target` anew. Its checkpoint is the nearest, and may trail its log."""
+    """Write a new trial that branches off `source` into `target`, which the caller has locked.
+
+    Whatever `target` held is removed. The branch gets the nearest checkpoint, which may be older
+    than the end of its log.
+    """
     for name in target.disk.names(target.path):
         if name != "trial.lock":
             target.disk.remove(target.path / name)
@@ -87,7 +98,11 @@ def write_branch(opener: TrialOpener, source: Folder, target: Folder, how: Branc
 
 
 def write_copy(opener: TrialOpener, source: Folder, target: Folder, how: CopyOptions) -> None:
-    """As `write_branch`, but it stays the same trial, so it needs no new worker at the end."""
+    """Write a replay's copy of `source` into `target`.
+
+    Unlike a branch, the copy stays the same trial, so its worker need not be replaced at the end of
+    the copied log.
+    """
     whole, linked = _link_nearest(source, target, lambda _: how.start, temporary=True)
     root, code = source.find_root(whole), None
     if how.current_code:
@@ -114,7 +129,7 @@ def write_copy(opener: TrialOpener, source: Folder, target: Folder, how: CopyOpt
 
 
 def is_forked(source: Folder, target: Folder, how: BranchOptions) -> bool:
-    """Whether `target` is already this fork. If it is anything else, that is an error."""
+    """Whether `target` already holds this fork. Raises `ConfigError` if it holds anything else."""
     if not target.holds_trial():
         source.require_trial()
         target.require_vacant()
@@ -138,6 +153,7 @@ def is_forked(source: Folder, target: Folder, how: BranchOptions) -> bool:
 
 
 def batch_count(state: State, at: At, path: Path) -> int:
+    """Resolve `at` to a number of batches. Raises `ConfigError` if the trial has no such point."""
     if at is None or at == "latest":
         return state.steps_completed
     if at == "best":
@@ -156,7 +172,7 @@ def batch_count(state: State, at: At, path: Path) -> int:
 
 
 def _prefix(source: Folder, batches: int) -> Iterator[events.Event]:
-    """The events before batch `batches` trains. A step that spans it is suspended there."""
+    """Yield the events of the first `batches` batches. A step that goes further is suspended."""
     done = 0
     for event in source.events():
         if isinstance(event, events.Answer):
@@ -176,9 +192,10 @@ def _prefix(source: Folder, batches: int) -> Iterator[events.Event]:
 def _link_nearest(
     source: Folder, target: Folder, latest: Callable[[State], int], temporary: bool
 ) -> tuple[State, Checkpoint | None]:
-    """The source's state, and its last checkpoint up to `latest` batches, now in `target` too.
+    """Link the source's last intact checkpoint at or before `latest(state)` batches into `target`.
 
-    The source may be running, and prune a checkpoint at any moment. Its log then has newer ones.
+    Returns the source's state and that checkpoint, if there is one. The source may be running, and
+    prune a checkpoint at any moment. So after each failed link, its log is read for newer ones.
     """
     states, unusable = source.states(), set()
     state = next(states)
@@ -203,7 +220,7 @@ def _link_nearest(
 
 
 def _link(source: Folder, target: Folder, checkpoint: Checkpoint, may_refer: bool) -> str | None:
-    """Return what is wrong with the checkpoint, if anything."""
+    """Link a checkpoint's files into `target`, and return what is wrong with them, if anything."""
     disk = target.disk
     original, linked = source.checkpoint(checkpoint.uuid), target.checkpoint(checkpoint.uuid)
     link = disk.refer if may_refer else disk.link

@@ -1,4 +1,4 @@
-"""The files of a checkpoint, and their hashes."""
+"""Writes the files of a checkpoint, and checks them against their logged hashes and sizes."""
 
 import contextlib
 import logging
@@ -15,7 +15,7 @@ from trialog_wire.events import CheckpointCommitted, CheckpointDropped
 from trialog_wire.workloads import Failure
 
 REFUSED = "StorageError"
-"""The type of a failure that is the disk's, so that another try may mend it."""
+"""The `Failure.type` of a read or write that the disk refused, which may work on another try."""
 _CHUNK = 8 << 20
 _ZIP_END, _ZIP_TAIL = b"PK\x05\x06", 22
 
@@ -23,7 +23,11 @@ _log = logging.getLogger("trialog")
 
 
 class HashingWriter:
-    """Holds back the disk's error, which torch would replace with one that hides the cause."""
+    """A file for `torch.save` that hashes what is written to it.
+
+    It keeps a write's `OSError` in `error` instead of raising it, because torch would replace that
+    error with one that hides the cause.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -58,13 +62,16 @@ def write_file(path: Path, fill: Callable[[HashingWriter], None]) -> str:
 
 
 def write_failure(path: Path, error: OSError) -> Failure:
-    """A checkpoint that the disk refused, which is no fault of the worker's."""
+    """Describe a checkpoint write that the disk refused, which is no fault of the worker's."""
     cause = f"Cannot write {path}: {error.strerror or error}."
     return Failure("transient", REFUSED, f"{cause} To save the trial, {remedy(error, 'write')}.")
 
 
 def damage(disk: Disk, folder: Path, files: Mapping[str, str]) -> str | None:
-    """What is wrong with a committed checkpoint, if anything. A disk that errs says nothing."""
+    """Check a checkpoint's files against their hashes, and return what is wrong, if anything.
+
+    An I/O error is raised and not returned, since it says nothing about the checkpoint.
+    """
     for name, expected in files.items():
         if (file := _open_listed(disk, folder, name)) is None:
             return f"{name} is missing"
@@ -80,7 +87,10 @@ def damage(disk: Disk, folder: Path, files: Mapping[str, str]) -> str | None:
 
 
 def missing(disk: Disk, folder: Path, checkpoint: Checkpoint) -> str | None:
-    """What a checkpoint lacks that may yet arrive. `CheckpointDropped` knows it by its wording."""
+    """Describe a file of a checkpoint that is absent or too short, as during a copy, if any is.
+
+    The text must end in " is missing", which is what `CheckpointDropped.may_turn_up` looks for.
+    """
     for name in checkpoint.files:
         if (file := _open_listed(disk, folder, name)) is None:
             return f"{name} is missing"
@@ -96,7 +106,7 @@ def missing(disk: Disk, folder: Path, checkpoint: Checkpoint) -> str | None:
 
 
 def _open_listed(disk: Disk, folder: Path, name: str) -> File | None:
-    """The name comes from a log, so it counts only if the folder itself lists it."""
+    """Open a file only if the folder lists it, since a name from a log could be any path."""
     with contextlib.suppress(FileNotFoundError):
         return disk.open(folder / name) if name in disk.names(folder) else None
     return None
@@ -108,7 +118,7 @@ def warn_of_damage(checkpoint: Path, drop: CheckpointDropped) -> None:
 
 
 def commit_of(checkpoint: Checkpoint) -> CheckpointCommitted:
-    """The event that lists a checkpoint again, in its own log or in a branch's."""
+    """Build the event that commits a checkpoint again, in its own log or in a branch's."""
     files, sizes = dict(checkpoint.files), dict(checkpoint.sizes)
     return CheckpointCommitted(
         checkpoint.uuid, checkpoint.position, checkpoint.digest, files, sizes

@@ -1,4 +1,4 @@
-"""A trial's source files, as they were when it ran."""
+"""Collects the files that a trial records as its code, and reads such a recording back."""
 
 import contextlib
 import logging
@@ -26,6 +26,7 @@ MAX_BYTES = 64 << 20
 ENTRYPOINT_FILE = ".entrypoint.py"
 """Holds an entrypoint's file that the scan of the root does not reach."""
 CLASS_FILE = ".class.pickle"
+"""Holds a trial class that no worker could import, such as one from a script or a notebook."""
 SPECIAL_FILES = frozenset({ENTRYPOINT_FILE, CLASS_FILE, LAYOUT_FILE})
 
 _log = logging.getLogger("trialog")
@@ -53,14 +54,14 @@ class Code:
 
 @frozen
 class EarlierRecording:
-    """A trial that has code already: the folder of its latest recording, and its state."""
+    """The folder of an existing trial's latest recording, and that trial's state."""
 
     recorded: Path
     state: State
 
 
 def read_recorded(disk: Disk, folder: Path) -> Code:
-    """The recording in a folder, without any stray files that have come there since."""
+    """Read the recording in a folder, leaving out stray files that were put there later."""
     present = disk.files(folder)
     layout = Layout.read(disk, folder) if LAYOUT_FILE in present else Layout()
     listed = SPECIAL_FILES.union(map(stored_name, layout.included))
@@ -69,7 +70,7 @@ def read_recorded(disk: Disk, folder: Path) -> Code:
 
 
 def could_be_config_folder(disk: Disk, recording: Path, folder: Path) -> bool:
-    """Whether some of a recording's files lie where they would, were `folder` the config's."""
+    """Whether any recorded file is found where it would lie if `folder` were the config's."""
     root = Layout.read(disk, recording).folders(folder)[-1]
     return any(disk.exists(root / name) for name in disk.names(recording))
 
@@ -87,18 +88,20 @@ class _CodeTooLarge(ConfigError):
 
 @frozen
 class _Request:
-    """What is to be recorded, whichever root it gets."""
+    """The inputs of one scan, which stay the same for each root that is tried."""
 
     folder: Path
+    """The config's folder."""
     settings: Settings
     pickled_class: bytes | None
 
     @property
     def location(self) -> str:
+        """The entrypoint without its class: a file's path or a module's name."""
         return self.settings.entrypoint.rpartition(":")[0]
 
     def folders(self, root: Path) -> list[Path]:
-        """The config's folder, then each above it that is in the root or in the project."""
+        """The config's folder, then each folder above it that is in the root or in the project."""
         in_root = [each for each in self.folder.parents if each.is_relative_to(root)]
         return max([self.folder, *in_root], project.folders_above(self.folder), key=len)
 
@@ -130,7 +133,11 @@ class CodeScanner:
         pickled_class: bytes | None,
         earlier: EarlierRecording | None,
     ) -> Code:
-        """The code of a config whose folder is `root`, as it is now. Raises `ConfigError`."""
+        """Read the code, as it is now, of a config whose folder is `root`.
+
+        Raises `ConfigError` if the code is too large, or a file or folder that the config names
+        cannot be used.
+        """
         request = _Request(root, settings, pickled_class)
         if settings.code.root is not None:
             chosen = project.given_root(root, settings.code.root)
@@ -155,7 +162,10 @@ class CodeScanner:
         return Code(files | Layout(root.relative_to(chosen).as_posix(), tuple(included)).as_files())
 
     def _default_sources(self, request: _Request) -> tuple[Path, dict[str, bytes]]:
-        """Widen the root no further than the code needs, since a checkout may be very large."""
+        """Choose the root of the code, and return it with its source files.
+
+        The root is no wider than the code needs, since a checkout may be very large.
+        """
         folder = request.folder
         root = project.entrypoint_root(folder, request.location)
         if root == folder:
@@ -214,7 +224,7 @@ class CodeScanner:
         file: Path | None,
         files: Mapping[str, bytes],
     ) -> set[FolderLink]:
-        """The links that lead to code."""
+        """The links to follow: those that lead to imported code or to the entrypoint's file."""
         to_source = [link for link in links if self._walker.holds_source(link.path)]
         modules = request.modules(files) if to_source else set()
         return {
@@ -243,7 +253,10 @@ class CodeScanner:
         return files
 
     def _matches(self, request: _Request, root: Path, glob: str) -> Iterator[Path]:
-        """A glob is taken from the config's folder and the root, or else from one near them."""
+        """Yield the files that a glob matches from the config's folder and from the root.
+
+        If there are none, the other folders above the config are tried in turn.
+        """
         first = dict.fromkeys([request.folder] if glob.startswith("..") else [request.folder, root])
         others = [] if glob.startswith(("..", "**")) else request.folders(root)
         for folders in (first, *([each] for each in others if each not in first)):
@@ -260,7 +273,7 @@ class CodeScanner:
 
 
 def _kept_root(request: _Request, earlier: EarlierRecording) -> Path | None:
-    """The root that a trial has had so far, unless there is reason to look for one anew."""
+    """The root that a trial has had so far, or None if its root is to be chosen again."""
     state, disk = earlier.state, Disk()
     layout = Layout.read(disk, earlier.recorded)
     root = layout.folders(request.folder)[-1]
@@ -294,7 +307,10 @@ def _beside_config(request: _Request) -> Path:
 def _read_sources(
     found: Iterable[Path | FolderLink], root: Path, files: dict[str, bytes]
 ) -> set[FolderLink]:
-    """Add the files to `files`, and return the links. Too many are refused before any is read."""
+    """Read the files in `found` into `files`, and return the links in it.
+
+    Raises `_CodeTooLarge` before it reads any file, if they would pass the size limit.
+    """
     links, paths = set(), dict[str, Path]()
     room = MAX_BYTES - sum(map(len, files.values()))
     for each in found:
@@ -322,7 +338,7 @@ def _limit() -> str:
 
 
 def _read(path: Path, room: int) -> bytes:
-    """Read no more than it takes to show that `room` is too small."""
+    """Read a file, but at most `room + 1` bytes, which is enough to show that it does not fit."""
     with path.open("rb") as file:
         return file.read(min(path.stat().st_size, max(room, 0)) + 1)
 

@@ -1,4 +1,4 @@
-"""A step's metrics by batch, from a log that nobody has vouched for."""
+"""Decodes and checks the per-batch metrics of a logged step."""
 
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,10 @@ def first_batch(answer: Answer) -> int:
 
 
 def batch_columns(answer: Answer, log: Path) -> Columns:
-    """Each metric's values from `first_batch` on. Other workloads than steps have none."""
+    """Return each metric's values from `first_batch` on, or nothing if the answer is not a step's.
+
+    Raises `LogCorrupted` unless each metric has one value for each batch.
+    """
     if not isinstance(answer.response, Trained | Suspended):
         return {}
     count = position_after(answer).batches - first_batch(answer)

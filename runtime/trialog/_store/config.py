@@ -1,4 +1,4 @@
-"""A trial's config, from a file or a dict."""
+"""Reads a trial's config from a YAML or JSON file, or from a dict."""
 
 import contextlib
 import json
@@ -24,7 +24,7 @@ from trialog_wire.values import MAX_DEPTH, MAX_ITEMS
 
 MAX_FILE_BYTES = 1 << 20
 _LONG_TEXT = 10_000
-"""The length from which YAML is counted before it is read."""
+"""YAML that is longer than this has its values counted by `refuse_too_many` before it is parsed."""
 
 _log = logging.getLogger("trialog")
 
@@ -42,7 +42,12 @@ class Config(Settings):
 
     @classmethod
     def load(cls, path: StrPath, overrides: Mapping[str, Any] | None = None) -> Self:
-        """Read a YAML or JSON file. `overrides` has dotted keys, and applies before any check."""
+        """Read and check a config from a YAML or JSON file.
+
+        `overrides` maps dotted keys, such as `"searcher.max_length"`, to values, and is applied
+        before any check. `name` defaults to the file's name without its suffix. Raises
+        `ConfigError` if the file cannot be read or the config is not valid.
+        """
         path = Path(path)
         values = _read(path)
         if values.get("name") is None:
@@ -59,7 +64,11 @@ class Config(Settings):
         root: StrPath | None = None,
         overrides: Mapping[str, Any] | None = None,
     ) -> Self:
-        """`root` is by default the working folder. Here `entrypoint` may be the class itself."""
+        """Check a config that is given as a dict. Its `entrypoint` may be the trial class itself.
+
+        `root` stands for the config's folder, and defaults to the working folder. `overrides` is as
+        in `load`. Raises `ConfigError` if the config is not valid.
+        """
         if not isinstance(values, Mapping):
             raise ConfigError(f"A config must be a dict, not {type(values).__name__}.")
         folder = Path(root or ".").resolve()
@@ -82,7 +91,7 @@ class Config(Settings):
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """Every key, with its default filled in."""
+        """Return the config as a dict of plain values, with every default filled in."""
         return unparse(self)
 
 
@@ -90,7 +99,7 @@ ConfigLike = Config | Mapping[str, Any] | StrPath
 
 
 def pickled_class(config: Config) -> bytes | None:
-    """The trial's class, if no worker could import it. This is no part of the public `Config`."""
+    """The pickled trial class, if no worker could import it. A function, to keep it private."""
     return config._pickled_class
 
 
@@ -127,7 +136,7 @@ def unchecked_values(config: ConfigLike) -> Mapping[str, Any]:
 
 
 def parse_value(text: str, source: str) -> Any:
-    """Read a value as a config file would."""
+    """Parse one YAML value by the rules of a config file. `source` names it in errors."""
     return _parse_yaml(text, source)
 
 
@@ -148,7 +157,10 @@ def _copy_overrides(overrides: object) -> dict[str, Any]:
 
 
 def _without_unstorable(values: Any, keys: Sequence[str]) -> Any:
-    """Empty the place that `keys` lead to, if its value cannot be stored, for an override."""
+    """Replace the value that `keys` lead to with None, if that value cannot be stored.
+
+    An override is about to replace the value, so it must not cause an error first.
+    """
     if not keys:
         try:
             simplify({"": values})
@@ -162,12 +174,13 @@ def _without_unstorable(values: Any, keys: Sequence[str]) -> Any:
 
 
 def _describe_class(trial_class: type, root: Path) -> tuple[str, bytes | None]:
+    """Return the entrypoint that names a class, and its pickle if no worker could import it."""
     module, name = trial_class.__module__, trial_class.__qualname__
     file = getattr(sys.modules.get(module), "__file__", None)
     if module == "__main__" or "<locals>" in name or file is None:
         import cloudpickle
 
-        # By value, so that a worker need not run the script that defined the class.
+        # The class is pickled by value, so that a worker need not run the script that defined it.
         try:
             return f"{module}:{name}", cloudpickle.dumps(trial_class)
         except Exception as error:
@@ -214,7 +227,7 @@ def _parse_json(data: bytes, source: str) -> Any:
 
 
 class _Constructor(SafeConstructor):
-    """YAML 1.2 has no dates and no default key, so `2024-01-31` and `=` stay text."""
+    """Keeps `2024-01-31` and `=` as text, since YAML 1.2 has no dates and no default key."""
 
 
 for _tag in ("timestamp", "value"):
@@ -222,7 +235,7 @@ for _tag in ("timestamp", "value"):
 
 
 def _count_values(text: bytes | str) -> int:
-    """Count as `_Composer` does, up to the first mistake or the first limit that is passed."""
+    """Count values as `_Composer` does, until the YAML has a mistake or passes a limit."""
     import yaml
 
     count, sizes = 0, dict[str | None, int]()
@@ -266,7 +279,7 @@ class _Composer(Composer):
         self._nesting += 1
         node = super().compose_node(parent, index)
         self._nesting -= 1
-        if is_alias and id(node) not in self._sizes:  # It lies inside its own anchor.
+        if is_alias and id(node) not in self._sizes:  # The alias is inside its own anchor.
             raise RecursionError
         self._count += self._sizes[id(node)] if is_alias else 1
         self._sizes[id(node)] = self._count - before
@@ -275,7 +288,7 @@ class _Composer(Composer):
         return node
 
     def compose_mapping_node(self, anchor: Any) -> Any:
-        # The library's own check is off in any mapping that merges another with `<<`.
+        # ruamel.yaml does not check for duplicate keys in a mapping that merges another with `<<`.
         node, seen = super().compose_mapping_node(anchor), set()
         for key in (key for key, _ in node.value if isinstance(key, ScalarNode)):
             if (key.tag, key.value) in seen:

@@ -1,4 +1,4 @@
-"""The seam between the store and the file system. Every call blocks."""
+"""The store's access to the file system, which the simulator replaces. Every call blocks."""
 
 import contextlib
 import errno
@@ -17,6 +17,8 @@ _sync_data = getattr(os, "fdatasync", os.fsync)
 
 
 class File(Protocol):
+    """An open file that is read at any offset, and written only at its end."""
+
     def size(self) -> int: ...
     def read_at(self, offset: int, size: int) -> bytes: ...
     def is_at(self, path: Path) -> bool: ...
@@ -27,6 +29,8 @@ class File(Protocol):
 
 
 class Lock(Protocol):
+    """A writer's exclusive lock. `lock.Lock` is the real one, and describes the methods."""
+
     def retake(self) -> None: ...
     def loosen(self) -> None: ...
     def release(self) -> None: ...
@@ -67,7 +71,7 @@ class Disk:
         return _LocalFile(os.open(path, flags, 0o666))
 
     def exists(self, path: Path) -> bool:
-        """False only if the disk says that nothing is there. `Path.exists` hides other errors."""
+        """Whether something is at `path`. Unlike `Path.exists`, this raises any other error."""
         try:
             path.stat()
         except (FileNotFoundError, NotADirectoryError):
@@ -75,7 +79,8 @@ class Disk:
         return True
 
     def names(self, folder: Path) -> list[str]:
-        with contextlib.suppress(FileNotFoundError):  # Its writer may remove it at any moment.
+        """The sorted names in a folder, or none if the folder does not exist."""
+        with contextlib.suppress(FileNotFoundError):  # A running trial may remove the folder.
             return sorted(each.name for each in folder.iterdir()) if self.exists(folder) else []
         return []
 
@@ -108,7 +113,7 @@ class Disk:
         source.rename(target)
 
     def link(self, source: Path, target: Path) -> None:
-        """Give a file that never changes a second name, or across file systems a copy."""
+        """Hard-link a file that never changes, or copy it if that fails, as across file systems."""
         try:
             target.hardlink_to(source)
         except OSError:
@@ -117,11 +122,11 @@ class Disk:
                 file.sync()
 
     def refer(self, source: Path, target: Path) -> None:
-        """As `link`, at no cost, for a source that is not about to be deleted."""
+        """Make a symbolic link, which never needs a copy. The source must outlive the link."""
         target.symlink_to(source)
 
     def remove(self, path: Path) -> None:
-        """Remove a file or a tree, as far as can be done: the next opening sweeps what is left."""
+        """Remove a file or a tree. What cannot be removed of a tree waits for the next opening."""
         with contextlib.suppress(FileNotFoundError):
             if stat.S_ISDIR(path.lstat().st_mode):
                 shutil.rmtree(path, ignore_errors=True)
@@ -142,10 +147,11 @@ class Disk:
             self.sync_folder(path.parent)
 
     def sync_name(self, path: Path) -> None:
-        """Make a path durable that a killed process may have made and never synced."""
+        """Sync every folder above `path`, which a killed process may have made and never synced."""
         self.sync_folder(path.parent)
         for ancestor in path.parent.parents:
-            with contextlib.suppress(OSError):  # Not one that we could have written in.
+            # A folder that cannot be synced is not one that trialog could have written in.
+            with contextlib.suppress(OSError):
                 self.sync_folder(ancestor)
 
     def read(self, path: Path) -> bytes:
@@ -160,11 +166,13 @@ class Disk:
             file.sync()
 
     def publish(self, source: Path, target: Path) -> None:
+        """Rename `source` to `target`, and make the new name durable."""
         self.rename(source, target)
         self.sync_folder(target.parent)
 
 
 def storage_advice(path: object, error: OSError, verb: str = "write") -> str:
+    """The message for a disk error: what failed, and what the user can do about it."""
     return (
         f"Cannot {verb} {path}: {error.strerror or error}. What was logged before is safe: "
         f"{remedy(error, verb)}, then run the same command again."
@@ -191,7 +199,7 @@ writing = functools.partial(storage_errors, "write")
 
 
 def write_whole(out: Path, data: bytes) -> None:
-    """For a file that the user has named: it appears complete or not at all."""
+    """Write an output file that the user has named, so that it appears complete or not at all."""
     disk, draft = Disk(), out.with_name(f".{out.name}.new")
     with writing(out):
         disk.ensure_folder(out.parent)

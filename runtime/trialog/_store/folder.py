@@ -1,4 +1,4 @@
-"""Where things lie in a trial folder, and how they get there."""
+"""The layout of a trial folder, and the operations that read it and put files into it."""
 
 import os
 import re
@@ -19,12 +19,14 @@ from trialog_wire.frames import FORMAT
 _OUR_NAME = re.compile(r"[0-9a-f][0-9a-f-]{15,35}")
 _BEFORE_THE_LOG = frozenset({"trial.lock", "code", "scratch", "events.log.new"})
 _AFTER_EMPTYING = frozenset({"scratch", "logs", "output"})
-"""What a running trial may make again in a folder that was emptied under it."""
+"""What a running trial may create again after someone has emptied its folder."""
 _VERSIONED = (TrialCreated, TrialOpened)
 
 
 @frozen
 class Folder:
+    """One trial's folder on a disk. It need not exist yet."""
+
     disk: Disk
     path: Path
 
@@ -64,7 +66,10 @@ class Folder:
             )
 
     def require_vacant(self) -> None:
-        """A folder may be taken if it is empty, or holds only leftovers of ours with no work."""
+        """Raise `ConfigError` if the folder holds files that are not trialog's and has no log.
+
+        Leftovers of trialog's own that hold no work, as from a creation that was killed, are fine.
+        """
         try:
             names = self._names_in_use()
         except NotADirectoryError as error:
@@ -77,7 +82,10 @@ class Folder:
             )
 
     def mark_leftovers(self) -> None:
-        """If the folder was emptied under its writer, show that what it holds now is ours."""
+        """Put the lock file back in a folder that was emptied while its trial ran.
+
+        `require_vacant` then accepts what the trial has created there since.
+        """
         if (names := self._names_in_use()) and names <= _AFTER_EMPTYING:
             self.disk.write(self.path / "trial.lock", b"")
 
@@ -91,7 +99,10 @@ class Folder:
         return LogReader(self.disk, self.log).read()
 
     def fold(self, state: State | None, event: Event) -> State:
-        """`apply`, for a log that nobody has vouched for."""
+        """Apply an event that was read from disk to `state`, which is None for the first event.
+
+        Raises `ConfigError` if the log is not a trial's, or needs a newer trialog.
+        """
         if state is None and not isinstance(event, TrialCreated):
             raise ConfigError(f"{self.log} is not a trial's log. Choose another folder.")
         if type(event) in _VERSIONED and _is_newer(event):
@@ -104,11 +115,11 @@ class Folder:
             ) from None
 
     def read_state(self) -> State:
-        """The state as an onlooker sees it, with no lock taken."""
+        """Read the state with no lock taken. A running trial with no writer is `interrupted`."""
         return next(self.states())
 
     def states(self) -> Iterator[State]:
-        """As `read_state`, each time that it is asked. Only what is new in the log is read."""
+        """Yield a fresh `read_state` for each `next`, reading only what is new in the log."""
         self.require_trial()
         reader, state = LogReader(self.disk, self.log), None
         while True:
@@ -128,6 +139,7 @@ class Folder:
         return LogCorrupted(f"{self.log} has lost its events. Put back a copy from a backup.")
 
     def record(self, code: Code) -> str:
+        """Store a recording under `code/`, unless it is there already, and return its digest."""
         target = self.code(code.digest)
         if not self.disk.exists(target):
             draft = self.scratch / code.digest
@@ -149,7 +161,8 @@ class Folder:
         with writing(self.scratch):
             for folder in (self.worker_log.parent, self.scratch, self.scratch / launch):
                 self.disk.make_folder(folder)
-            self.disk.open(self.worker_log, write=True).close()  # A worker could not say why not.
+            # A worker that cannot open its log has nowhere to report that, so try it here first.
+            self.disk.open(self.worker_log, write=True).close()
         return self.scratch / launch
 
     def commit(self, written: Path, uuid: str, names: Iterable[str]) -> dict[str, int]:
@@ -162,7 +175,7 @@ class Folder:
         return sizes
 
     def sweep_checkpoints(self, state: State) -> None:
-        """Remove those that an earlier writer never committed, or dropped and did not delete."""
+        """Remove checkpoints that an earlier writer never committed, or dropped but left there."""
         kept = {checkpoint.uuid for checkpoint in (*state.checkpoints, *state.missing)}
         with writing(self.path):
             for name in self.disk.names(self.path / "checkpoints"):
@@ -170,7 +183,7 @@ class Folder:
                     self.disk.remove(self.checkpoint(name))
 
     def find_root(self, state: State) -> Path:
-        """The config's folder: where it was, or else where it would be had it moved with us."""
+        """Find the config's folder: at its logged path, or else moved along with this folder."""
         if state.opened is None:
             return self.path
         root = Path(state.opened.root)
@@ -187,6 +200,7 @@ class Folder:
         return names
 
     def _named(self, parent: str, name: str) -> Path:
+        """The path of a checkpoint or a recording, whose name comes from the log and is checked."""
         if not _OUR_NAME.fullmatch(name):
             raise LogCorrupted(f"{self.log} names {name!r:.60} in {parent}, which is not an id.")
         return self.path / parent / name

@@ -1,8 +1,9 @@
-"""One writer at a time.
+"""The file lock that keeps a second writer out of a trial, a journal or a TensorBoard file.
 
-The lock belongs to an open file description, so no other close of its file lets it go, as one
-would a `lockf` lock. The two kinds exclude each other. Only Linux has the first, so other systems
-get the second. Any lock can be lost with its file or a lease, so `LogWriter` does not rely on it.
+On Linux it is an open file description lock, which survives when the process closes another
+descriptor of the same file. Other systems get a `lockf` lock, which does not survive that. The two
+kinds exclude each other. Either is lost if its file is removed or its lease on a network file
+system runs out, so `LogWriter` does not rely on the lock alone.
 """
 
 import contextlib
@@ -25,6 +26,11 @@ _held: dict[Path, "Lock"] = {}
 
 
 class Lock:
+    """An exclusive lock on `path`, taken on construction. `what` names its subject in errors.
+
+    Raises `TrialLocked` if this process or another one holds the lock already.
+    """
+
     def __init__(self, path: Path, what: str) -> None:
         self._path = path.resolve()
         self._what = what
@@ -40,7 +46,7 @@ class Lock:
         if self._descriptor is not None and is_at(self._descriptor, self._path):
             try:
                 _set(self._descriptor, held=True)
-            except OSError as error:  # A lock server that is away is no reason to stop.
+            except OSError as error:  # An unreachable lock server must not stop the trial.
                 if error.errno in _HELD_ELSEWHERE:
                     raise self._refusal(error) from None
             return
@@ -55,11 +61,12 @@ class Lock:
             self._descriptor = descriptor
 
     def loosen(self) -> None:
-        """Give back the descriptor. Until `retake`, only this process is kept out."""
+        """Unlock the file and close it. Until `retake`, only this process's openers are refused."""
         with _guard:
             if self._descriptor is not None:
                 with contextlib.suppress(OSError):
-                    _set(self._descriptor, held=False)  # A child that is starting has a copy.
+                    # Closing is not enough, since a child that is starting shares the descriptor.
+                    _set(self._descriptor, held=False)
             self.forget()
 
     def forget(self) -> None:
@@ -116,7 +123,7 @@ def _set(descriptor: int, *, held: bool) -> None:
 
 
 def _disown_all() -> None:
-    """A fork of the host would otherwise keep its locks after the host has died."""
+    """Close the locks in a forked child, which would otherwise hold them after the host dies."""
     while _held:
         _held.popitem()[1].forget()
     _guard.release()

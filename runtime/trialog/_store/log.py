@@ -20,7 +20,10 @@ _COPIED_AT_ONCE = 8 << 20
 
 
 class LogReader:
-    """Reads on from where it last stopped, so it can follow a live writer. It never repairs."""
+    """Reads a log's events, and never changes the file.
+
+    Each `read` goes on from where the last one stopped, so it can follow a live writer.
+    """
 
     def __init__(self, disk: Disk, path: Path, start: Cursor | None = None) -> None:
         self._disk = disk
@@ -28,13 +31,15 @@ class LogReader:
         self.offset, self.seq = start or Cursor()
         self.log_id = b""
         self.sealed = True
+        """Whether a seal follows the last event that was read."""
         self.size = 0
         """The file's length when the latest `read` began."""
 
     def read(self, but: Iterable[type[Event]] = ()) -> Generator[Event, None, None]:
-        """Yield the events that are whole now and were not read before.
+        """Yield the events that are complete now and were not read before.
 
-        Those of the types in `but` may be passed over, once their checksums are found right.
+        Events of the types in `but` may be skipped without being decoded. Their checksums are still
+        checked.
         """
         try:
             with contextlib.closing(self._disk.open(self._path)) as file:
@@ -76,7 +81,7 @@ class LogReader:
 
 
 def create_log(disk: Disk, path: Path, log_id: bytes, events: Iterable[Event]) -> None:
-    """Make a log appear whole, by one rename. Its events keep their times."""
+    """Write a new log that appears complete, by one rename. Its events keep their times."""
     draft = path.with_name(f"{path.name}.new")
     with writing(draft), contextlib.closing(disk.open(draft, write=True)) as file:
         file.truncate(0)
@@ -98,15 +103,15 @@ def create_log(disk: Disk, path: Path, log_id: bytes, events: Iterable[Event]) -
 class LogWriter:
     """Appends to a log, under its lock.
 
-    `sync` may run on another thread beside `append`. After one write or sync fails, all do:
-    the kernel may have dropped the pages, and a second try would report a false success.
+    `sync` may run on another thread beside `append`. After one write or sync fails, all later ones
+    fail too: the kernel may have dropped the pages, and a retry would report a false success.
 
     A lock can be lost. So nothing is appended to a file that has changed, and nothing counts as
     synced unless the path still names this file and the file ends as this writer left it.
     """
 
     def __init__(self, disk: Disk, path: Path, lock: Lock, seen: Callable[[Event], None]) -> None:
-        """Read the log into `seen`, changing nothing yet."""
+        """Read the log and call `seen` with each event. Nothing is written until `recover`."""
         self.path = path
         self._disk = disk
         self._lock = lock
@@ -135,12 +140,12 @@ class LogWriter:
         return self.durable.seq
 
     def recover(self) -> None:
-        """Set a torn tail aside, and make sure of the rest."""
+        """Move a torn tail to a file of its own, and sync the rest of the log."""
         self._change(self._cut_torn_tail)
         self.sync()
 
     def append(self, event: Event, time: float) -> Event:
-        """Return the event as a reader will see it."""
+        """Append an event without syncing it, and return it as a reader will see it."""
         body = EVENTS.encode(event)
         stamped = EVENTS.decode(body, self.count, time)
         self._write(body, time)
@@ -149,7 +154,7 @@ class LogWriter:
         return stamped
 
     def sync(self, end: Cursor | None = None) -> None:
-        """`end` is how far to call durable afterwards: by default, all that was appended."""
+        """Sync the file, and count it as durable up to `end`, by default all that was appended."""
         end = end or self.end
         self._change(lambda: self._open().sync())
         self.check()
@@ -160,7 +165,10 @@ class LogWriter:
         self._change(lambda: self._require_own(self._open()))
 
     def seal(self, time: float) -> None:
-        """Vouch for what is synced, so that damage to it is never taken for a torn tail."""
+        """Append a seal: an empty frame that records how much of the log is synced.
+
+        Damage before that point is then never taken for a torn tail.
+        """
         if self._sealed < self.synced:
             self._sealed = self.synced
             self._write(b"", time)
@@ -177,7 +185,7 @@ class LogWriter:
         return writer
 
     def put_back(self) -> None:
-        """If the log was deleted while it was open, give what was synced of it its name again."""
+        """If the log was deleted while it was open, restore its synced part from the descriptor."""
         if self._file is None or self._disk.exists(self.path):
             return
         draft, end = self.path.with_name(f"{self.path.name}.new"), self.durable.offset
@@ -189,10 +197,10 @@ class LogWriter:
         self._disk.publish(draft, self.path)
 
     def close_descriptors(self, *, keep_lock: bool) -> None:
-        """Give back descriptors until the next write."""
+        """Close the file, and the lock's too unless `keep_lock`. The next write reopens them."""
         file, self._file = self._file, None
         if file is not None:
-            with contextlib.suppress(OSError):  # Only what a sync has vouched for counts.
+            with contextlib.suppress(OSError):  # Nothing that was synced can be lost here.
                 file.close()
         if not keep_lock:
             self._lock.loosen()
@@ -267,6 +275,7 @@ class LogWriter:
         )
 
     def _change(self, change: Callable[[], None]) -> None:
+        """Run an operation on the file. After one has failed, every call raises that error."""
         if self.error is None:
             try:
                 return change()

@@ -1,4 +1,4 @@
-"""Becoming a trial's writer: creating it, or recovering its log and taking in what has changed."""
+"""Opens a trial for writing: creates it, or recovers its log and logs what has changed."""
 
 import contextlib
 import logging
@@ -25,6 +25,7 @@ from trialog_wire import events
 from trialog_wire.frames import FORMAT
 
 _FORMAT_1_INTERVAL = 600
+"""The default of `recovery.checkpoint_interval` in format 1."""
 
 _log = logging.getLogger("trialog")
 
@@ -41,6 +42,8 @@ class OpenOptions:
 
 @frozen
 class TrialOpener:
+    """Creates and reopens the trials of one runtime."""
+
     scanner: CodeScanner
     now: Callable[[], float]
     new_id: Callable[[], str]
@@ -48,8 +51,9 @@ class TrialOpener:
     """Refuses settings that the runtime could never run."""
 
     def open(self, folder: Folder, opening: OpenOptions) -> tuple[LogWriter, State]:
+        """Open the trial in `folder`, creating it from the config if there is none."""
         if opening.config is None or folder.holds_trial():
-            next(folder.events(), None)  # So that no lock file is left in a foreign folder.
+            next(folder.events(), None)  # Refuse a foreign folder before it gets a lock file.
             return self.create(folder, lambda: False, opening)
         folder.require_vacant()
         config = opening.config
@@ -61,7 +65,11 @@ class TrialOpener:
     def create(
         self, folder: Folder, write_log: Callable[[], bool], opening: OpenOptions
     ) -> tuple[LogWriter, State]:
-        """Lock the folder and open its log. `write_log` says whether it has just made that."""
+        """Lock the folder, call `write_log`, and open the log.
+
+        `write_log` may create the log, and returns whether it did. Only a log that was there before
+        is amended by `opening`.
+        """
         with contextlib.ExitStack() as on_error:
             lock = folder.lock()
             on_error.callback(lock.release)
@@ -73,19 +81,20 @@ class TrialOpener:
                 (state.settings, None) if is_new else self._revise(folder, state, opening, root)
             )
             writer.recover()
-            with writing(folder.scratch):  # This comes first, since the disk may be full of it.
+            with writing(folder.scratch):  # Scratch files may fill the disk, so they go first.
                 folder.disk.remove(folder.scratch)
             opened = events.TrialOpened(FORMAT, str(root), os.path.relpath(root, folder.path))
             for event in (opened, *_news(folder, state, settings, code, opening.retry)):
                 state = apply(state, writer.append(event, self.now()))
             writer.sync()
             writer.seal(self.now())
-            folder.sweep_checkpoints(state)  # Only now can no earlier writer commit another.
+            # The sweep is safe only now that no earlier writer can commit another checkpoint.
+            folder.sweep_checkpoints(state)
             on_error.pop_all()
         return writer, state
 
     def current_code(self, folder: Folder, state: State, root: Path, settings: Settings) -> Code:
-        """The code beside the config now, with the class that was recorded if there is one."""
+        """Scan the code as it is now. A pickled class is kept while the entrypoint is the same."""
         if not folder.disk.exists(root):
             raise ConfigError(f"The config's folder {root} is gone. Give the config anew.")
         recorded = folder.code(state.revision.code)
@@ -95,6 +104,7 @@ class TrialOpener:
         return self.scanner.scan(root, settings, pickled, EarlierRecording(recorded, state))
 
     def _begin(self, folder: Folder, settings: Settings, code: Code) -> bool:
+        """Record the code and create the log, unless there is a log. Return whether it did."""
         if folder.holds_trial():  # Another process got there first.
             return False
         with writing(folder.path):
@@ -110,7 +120,7 @@ class TrialOpener:
     def _revise(
         self, folder: Folder, state: State, opening: OpenOptions, root: Path
     ) -> tuple[Settings, Code | None]:
-        """The settings to go on with, and the code if it is to be recorded anew."""
+        """Return the settings to go on with, and the code if it is to be recorded again."""
         settings = overridden(opening.config or state.settings, opening.overrides)
         if opening.config and not sets_interval(opening.config):
             settings = _with_old_default(settings, state)
@@ -143,7 +153,10 @@ class TrialOpener:
 
 
 def _with_old_default(settings: Settings, state: State) -> Settings:
-    """The config that began a trial of format 1 must not amend it just by being given again."""
+    """Keep format 1's default checkpoint interval for a trial that began with it.
+
+    Otherwise, giving such a trial its original config again would amend it.
+    """
     old, new = state.settings.recovery.checkpoint_interval, settings.recovery.checkpoint_interval
     if state.engine_scheme == 1 and (old, new) == (_FORMAT_1_INTERVAL, "auto"):
         return evolve(settings, recovery=evolve(settings.recovery, checkpoint_interval=old))
@@ -166,6 +179,7 @@ def _read(folder: Folder, lock: Lock) -> tuple[LogWriter, State]:
 def _news(
     folder: Folder, state: State, settings: Settings, code: Code | None, retry: bool
 ) -> Iterator[events.Event]:
+    """Yield the events for what has changed: config, code, a retry, and checkpoints' files."""
     digest = folder.record(code) if code else state.revision.code
     if digest != state.revision.code or changes(state.settings, settings):
         yield events.TrialAmended(unparse(settings), digest)

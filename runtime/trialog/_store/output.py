@@ -1,4 +1,4 @@
-"""What workers print, and its way to a stderr that may be closed."""
+"""Relays what workers print to the host's stderr, and copes with a stderr that is closed."""
 
 import codecs
 import contextlib
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 LONGEST_LINE = 1 << 20
-"""Characters of an unfinished line that are held back to wait for its end."""
+"""The most characters of an unfinished line that are held back to wait for its end."""
 
 
 class OutputTail:
@@ -23,9 +23,10 @@ class OutputTail:
         self._unfinished = ""
 
     def new_lines(self, *, last: bool = False) -> Iterator[str]:
-        """Yield blocks of whole lines. Of a line that is being redrawn, only the latest is held.
+        """Yield the new output in blocks of whole lines, and hold back an unfinished line.
 
-        A line that outgrows `LONGEST_LINE` is broken, and `last` ends the line that is held.
+        Of a line that is redrawn with carriage returns, only the latest version is held. The held
+        line is ended if it outgrows `LONGEST_LINE`, or if `last` is set.
         """
         # The file keeps all the output, so a failure to show it must not end the trial.
         with contextlib.suppress(OSError), self._path.open("rb") as file:
@@ -42,7 +43,7 @@ class OutputTail:
             yield self._end_line()
 
     def relay(self, *, last: bool = False) -> None:
-        """Write the new lines to the host's stderr, or drop them if it takes none."""
+        """Write the new lines to the host's stderr, or drop them if it cannot be written."""
         for lines in self.new_lines(last=last):
             _write_to_stderr(lines)
 
@@ -82,6 +83,6 @@ def _write_to_stderr(text: str) -> None:
             stream.write(text)
             stream.flush()
         except ConnectionError:
-            # Python tries the buffer again as it exits, and would then exit with 120.
+            # Python flushes stderr again at exit, and exits with 120 if that fails too.
             with Path(os.devnull).open("wb") as null:
                 os.dup2(null.fileno(), stream.fileno())

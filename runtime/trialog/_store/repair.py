@@ -1,4 +1,4 @@
-"""Finding the damage in a trial folder, and going back to what is intact."""
+"""Finds the damage in a trial folder, and repairs it by going back to what is intact."""
 
 import contextlib
 import itertools
@@ -27,19 +27,24 @@ class IntactPart:
     """A log up to its first damage."""
 
     log_id: bytes
+    """Empty if the log's header is damaged."""
     state: State | None
     events: int
+    """The number of intact events."""
     end: int
+    """The offset at which the intact part ends."""
     damage: str | None
 
 
 @frozen
 class Findings:
+    """What is damaged in a trial folder. None stands for no damage."""
+
     log: IntactPart
     checkpoints: dict[str, str | None]
-    """What is wrong with each, by uuid."""
+    """What is wrong with each checkpoint, by uuid."""
     code: dict[str, str | None]
-    """The same for each version of the code, by hash."""
+    """What is wrong with each version of the code, by hash."""
 
     @property
     def is_sound(self) -> bool:
@@ -47,7 +52,7 @@ class Findings:
 
 
 def examine(folder: Folder) -> Findings:
-    """This takes no lock and changes nothing."""
+    """Check the log, the checkpoints and the recorded code. It takes no lock and writes nothing."""
     log = _intact_part(folder, folder.log)
     if log.state is None:
         return Findings(log, {}, {})
@@ -61,16 +66,22 @@ def examine(folder: Folder) -> Findings:
 
 @frozen
 class Repair:
+    """What `repair` found, what it did, and the findings that are `left` after it."""
+
     found: Findings
     set_aside: list[Path]
+    """Where the damaged log, and the checkpoints after the damage, were kept."""
     dropped: dict[str, str]
-    """The checkpoints that are gone, with their damage."""
+    """The damage of each checkpoint that was dropped, by uuid."""
     left: Findings
 
 
 def repair(folder: Folder, now: float) -> Repair:
-    """A kill at any instant leaves a folder that this can repair again."""
-    _intact_part(folder, folder.log)  # So that no lock file is left in a foreign folder.
+    """Lock the folder, cut a damaged log back to its intact part, and drop damaged checkpoints.
+
+    If this is killed at any instant, it can be run again.
+    """
+    _intact_part(folder, folder.log)  # This refuses a foreign folder before it gets a lock file.
     with contextlib.ExitStack() as stack:
         lock = folder.lock()
         stack.callback(lock.release)
@@ -114,7 +125,7 @@ def _checkpoint_damage(folder: Folder, checkpoint: Checkpoint) -> str | None:
         return "its name is not an id"
     except (FileNotFoundError, NotADirectoryError):
         return "it is missing"
-    except OSError as error:  # That says nothing of the checkpoint, which must not be dropped.
+    except OSError as error:  # An I/O error is no proof of damage, so it must not cause a drop.
         raise ConfigError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
 
 
@@ -131,6 +142,7 @@ def _code_damage(folder: Folder, digest: str) -> str | None:
 
 
 def _go_back(folder: Folder, intact: IntactPart) -> list[Path]:
+    """Replace the log with its intact part, and return the paths of what was set aside."""
     disk, source = folder.disk, folder.log
     with contextlib.ExitStack() as stack:
         if not intact.log_id:
@@ -151,7 +163,7 @@ def _go_back(folder: Folder, intact: IntactPart) -> list[Path]:
         suffix = next(each for each in _suffixes() if not disk.exists(Path(f"{folder.log}{each}")))
         set_aside = [Path(f"{folder.log}{suffix}")]
         disk.link(folder.log, set_aside[0])
-        # The next opening would sweep these away, and they may hold days of training.
+        # The next opening would delete the later checkpoints, which may hold days of training.
         saved, kept = folder.path / "checkpoints", {each.uuid for each in state.checkpoints}
         if later := [name for name in disk.names(saved) if name not in kept]:
             set_aside.append(Path(f"{saved}{suffix}"))
@@ -169,7 +181,11 @@ def _suffixes() -> Iterator[str]:
 
 
 def _under_a_new_header(folder: Folder, copy: Path) -> IntactPart:
-    """The header holds only the log's id, which the events repeat and their checksums confirm."""
+    """Write the log to `copy` under a rebuilt header, and return the copy's intact part.
+
+    The header's only unknown is the log's id. The events repeat that as a trial's id, and their
+    checksums confirm the right one.
+    """
     data = folder.disk.read(folder.log)
     intact = IntactPart(b"", None, 0, 0, None)
     for trial_id in reversed(_TRIAL_ID.findall(data)):

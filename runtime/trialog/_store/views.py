@@ -1,4 +1,4 @@
-"""The frozen values that callers get."""
+"""The frozen values that the public API returns, and how they are built from a trial's state."""
 
 import copy
 from pathlib import Path
@@ -15,9 +15,13 @@ from trialog_wire.workloads import Failure
 
 @frozen
 class SavedCheckpoint:
+    """A checkpoint that is on disk."""
+
     uuid: str
     steps_completed: int
+    """The number of batches that were trained before it."""
     path: Path
+    """Its folder, whose contents are private. Read its weights with `trialog.load_weights`."""
     digest: str
     """A hash of the models' tensors: two trials with one digest have the same bits."""
 
@@ -27,32 +31,46 @@ class Best:
     """The best validation, with its checkpoint if one is kept."""
 
     steps_completed: int
+    """The number of batches that were trained before the validation."""
     metric: float | None
+    """The validation's value of `searcher.metric`."""
     uuid: str | None
+    """The id of the checkpoint at the same batch count, or None if none is kept."""
     path: Path | None
+    """That checkpoint's folder, or None."""
     validation_metrics: dict[str, Any]
 
 
 @frozen
 class TrialState:
-    """What a trial's log says. Every count is in batches, bar `step_id`, which counts steps."""
+    """A snapshot of what a trial's log says, as `trialog status` shows it."""
 
     name: str
     status: Status
     step_id: int
+    """The number of steps that have finished. A step is one training workload of some batches."""
     steps_completed: int
+    """The number of batches trained. Despite its name, it does not count steps."""
     last_ckpt: int
+    """The batch count at the latest checkpoint, or 0 if there has been none."""
     last_val: int
+    """The batch count at the latest validation, or 0 if there has been none."""
     restarts: int
+    """How many times in all a worker was replaced after a failure."""
     skipped_updates: int
-    """Those that a scaler left out, since their gradients overflowed."""
+    """The number of updates that a loss scaler left out because their gradients overflowed."""
     digest: str | None
+    """The hash of the weights in the latest checkpoint, or None if none is kept."""
     validation_metrics: dict[str, Any]
-    """Those of the latest validation."""
+    """The metrics of the latest validation. Empty before the first."""
     best: Best | None
+    """The best validation by `searcher.metric`, or None until that has a value other than NaN."""
     checkpoints: tuple[SavedCheckpoint, ...]
+    """The checkpoints that are kept, oldest first."""
     diverged_at: int | None
+    """The first batch whose results differed from the log when it was run again, if any did."""
     failure: Failure | None
+    """The failure that ended the trial, if one did."""
     reason: str | None
     """Why the trial ended, in words. None while there is more to do."""
     epochs: float | None
@@ -60,6 +78,7 @@ class TrialState:
     seconds: float = field(eq=False)
     """Time spent running, which leaves out pauses and waits for a slot."""
     hyperparameters: dict[str, Any]
+    """The hyperparameters that are in force."""
 
 
 def checkpoint_view(checkpoint: Checkpoint, folder: Folder) -> SavedCheckpoint:
@@ -125,24 +144,37 @@ def _epochs(state: State) -> float | None:
 
 @frozen
 class StepResult:
+    """The result of one training step, as `Trial.train` returns it."""
+
     avg_metrics: dict[str, Any]
+    """The step's metrics: averages over its batches, and what reducers and meters add."""
     batch_metrics: list[dict[str, Any]]
+    """The metrics that `train_batch` returned, with one dict for each batch."""
     num_inputs: int
+    """The number of samples in the step, over all ranks."""
     stop_requested: bool
+    """Whether the trial has asked to stop, with `context.set_stop_requested`."""
 
 
 @frozen
 class ValidationResult:
+    """The result of one validation, as `Trial.validate` returns it."""
+
     validation_metrics: dict[str, Any]
     num_inputs: int
+    """The number of samples that were evaluated, over all ranks."""
     stop_requested: bool
+    """Whether the trial has asked to stop, with `context.set_stop_requested`."""
 
 
 @frozen
 class Outcome:
-    """How `run` ended. The metrics are those of the latest validation up to that point."""
+    """How a call of `run` ended."""
 
     status: Status
     steps_completed: int
+    """The batch count at which the call ended."""
     metric: float | None
+    """The value of `searcher.metric` in `validation_metrics`, or None if it has no such number."""
     validation_metrics: dict[str, Any]
+    """The metrics of the latest validation up to that point. Empty if there was none."""

@@ -18,12 +18,16 @@ _WILDCARD = re.compile(r"[*?[]")
 
 
 def matches(walker: Walker, folder: Path, glob: str) -> Iterator[Path]:
-    """The files that a glob matches, seen from a folder. A folder's name stands for its files."""
+    """Yield the files that a glob matches from a folder. A folder's name stands for its files."""
     return _match(walker, folder, Path(glob).parts, named=True)
 
 
 def _match(walker: Walker, path: Path, parts: Sequence[str], *, named: bool) -> Iterator[Path]:
-    """`named` says that the glob spelled out the way to `path`, so that it is never passed over."""
+    """Yield the files under `path` that match the remaining `parts` of a glob.
+
+    `named` means that no wildcard led to `path`, so it is entered even if it is an environment or a
+    trial folder.
+    """
     if not parts:
         if os.path.isfile(path):
             yield Path(os.path.normpath(path))

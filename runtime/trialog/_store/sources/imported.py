@@ -16,7 +16,7 @@ OWN_PACKAGES = {
     "trialog": Path(__file__).resolve().parents[2],
     "trialog_wire": Path(trialog_wire.__file__).resolve().parent,
 }
-"""A trial always runs under the trialog that opens it, so these are no part of its code."""
+"""trialog's own packages. They are never recorded: a trial runs under the trialog that opens it."""
 
 _SITE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _STANDARD_LIBRARY = (Path(os.__file__).parent, Path(sysconfig.get_path("platstdlib")))
@@ -29,7 +29,10 @@ _DOTTED = re.compile(r"[\w.]+")
 
 
 def imported_by(source: bytes) -> Iterator[str]:
-    """Dotted names that may be modules. A pattern is far quicker than a parser, and takes typos."""
+    """Yield the dotted names in a file's imports, each of which may be a module.
+
+    It uses patterns, which are far quicker than a parser and cope with syntax errors.
+    """
     text = source.decode("utf-8-sig", errors="replace").replace("\\\n", " ")
     for parent, items in _STATEMENT.findall(text):
         for item in _FIRST_OF_ITEM.findall(items):
@@ -40,7 +43,7 @@ def imported_by(source: bytes) -> Iterator[str]:
 
 
 def reached_from(modules: Iterable[str], files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """The files that these modules may import in the end, whichever folders are searched."""
+    """The files that these modules may import, directly or not, whatever `sys.path` holds."""
     by_module = defaultdict(list)
     for name in files:
         parts = name.removesuffix(".py").removesuffix("/__init__").split("/")

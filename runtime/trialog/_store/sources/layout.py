@@ -1,4 +1,4 @@
-"""What a recording says about itself, beside the files that it holds."""
+"""A recording's `.layout.json`, which says where its config and its included files lie."""
 
 import json
 from pathlib import Path, PurePosixPath
@@ -20,7 +20,7 @@ class Layout:
 
     @classmethod
     def decode(cls, data: bytes | None) -> Self:
-        """Damaged data gives the default layout, since the recording's digest reports damage."""
+        """Parse a layout file. Damage gives the default layout: the digest will reveal it."""
         try:
             values = json.loads(data or b"")
             return cls(str(values["config"]), tuple(map(str, values["included"])))
@@ -34,7 +34,7 @@ class Layout:
         return cls.decode(disk.read(file) if disk.exists(file) else None)
 
     def as_files(self) -> dict[str, bytes]:
-        """The file to record. The default layout needs none, so format 1 recordings have it."""
+        """The layout file by its name. The default layout has no file, just as in format 1."""
         if self == Layout():
             return {}
         values = {"config": self.config, "included": sorted(self.included)}
@@ -46,6 +46,6 @@ class Layout:
 
 
 def stored_name(path: str) -> str:
-    """The name of an included file in a recording, which has no way to leave its folder."""
+    """The name of an included file in a recording, with `..` and `/` replaced to keep it inside."""
     special = {"/": ".absolute", "//": ".absolute", "..": ".up"}
     return "/".join(special.get(part, part) for part in PurePosixPath(path).parts)

@@ -37,7 +37,7 @@ def given_root(folder: Path, setting: str) -> Path:
 
 
 def folders_above(folder: Path) -> list[Path]:
-    """The folders in which to look for what a config names: its own, and up to its project's."""
+    """The folders in which to look for what a config names: its own, up to its project's top."""
     folders = _private_folders(folder)
     marked = (index for index, each in enumerate(folders) if _is_marked(each))
     return folders[: next(marked, _LEVELS_WITH_NO_MARKER) + 1]
@@ -54,7 +54,7 @@ def import_folders(folders: Iterable[Path]) -> list[Path]:
 
 
 def entrypoint_file(location: str, folders: Sequence[Path]) -> Path:
-    """The file in the first of the folders that has it, or else where it is missing."""
+    """The entrypoint's file in the first folder that has it, or else in the very first folder."""
     files = [Path(os.path.normpath(folder / location)) for folder in folders]
     if os.pardir in Path(location).parts:  # Such a path says itself how far up to look.
         return files[0]
@@ -92,7 +92,10 @@ def project_root(folder: Path, nearest: Path) -> Path:
 def imports_from_project(
     modules: Collection[str], near: Sequence[Path], root: Path, project: Path
 ) -> bool:
-    """Whether a module lies in the project but outside `root`. The folders `near` come first."""
+    """Whether any of the modules lies in the project but outside `root`.
+
+    A module that is found in one of the folders `near` does not count, since those come first.
+    """
     places = import_folders(each for each in root.parents if each.is_relative_to(project))
     for module in modules:
         top = module.partition(".")[0]
@@ -125,7 +128,7 @@ def _found_by_python(module: str) -> list[Path]:
 
 
 def _private_folders(folder: Path) -> list[Path]:
-    """The folder and those above it, short of the first that many projects share."""
+    """The folder and those above it, stopping below a shared one such as the home or `/tmp`."""
     home, temp = (Path(os.path.realpath(each)) for each in (_expanded("~"), tempfile.gettempdir()))
 
     def is_private(each: Path) -> bool:

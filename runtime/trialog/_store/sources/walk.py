@@ -1,6 +1,6 @@
 """Walks a tree for its source files, and keeps out of its data."""
 
-# Unlike those of pathlib, the tests of os.path answer False for a path that cannot be read.
+# Unlike pathlib's methods, `os.path.isfile` and `isdir` return False for an unreadable path.
 # ruff: noqa: PTH112, PTH113
 
 import contextlib
@@ -32,7 +32,7 @@ _SAMPLE_OF_FOLDER = 500
 _SAMPLE_OF_TREE = 3_000
 _SAMPLED_SIBLINGS = 50
 _WORDS = re.compile(r"\D+")
-"""Folders of data that come in great numbers have digits in their names."""
+"""A name with no digits. Data folders that come in great numbers have digits in their names."""
 
 
 @frozen
@@ -60,13 +60,17 @@ class FolderLink:
 
 
 class Walker:
-    """Remembers which folders hold no source, so a sweep does not look into each trial again."""
+    """Walks trees for source files.
+
+    It remembers the environments and trial folders that it has met, so that a sweep does not list
+    each trial's folder again for every new trial.
+    """
 
     def __init__(self) -> None:
         self._not_source: set[str] = set()
 
     def everything(self, folder: Path, *, top: bool = True) -> Iterator[Path | FolderLink]:
-        """The source files and the links at any depth."""
+        """Yield the source files and the links to folders, at any depth."""
         for entry in visible(listing(folder) if top else self.entries(folder)):
             if entry.is_dir(follow_symlinks=False):
                 yield from self.everything(Path(entry), top=False)
@@ -118,7 +122,7 @@ class Walker:
 
 
 def listing(folder: Path, most: int | None = None) -> list[os.DirEntry[str]]:
-    """A folder's entries by name, or the first few that the file system gives."""
+    """A folder's entries, sorted by name: all, or the first `most` that the file system gives."""
     with unless_unimportable(), os.scandir(folder) as entries:
         return sorted(itertools.islice(entries, most), key=lambda entry: entry.name)
     return []
@@ -126,7 +130,10 @@ def listing(folder: Path, most: int | None = None) -> list[os.DirEntry[str]]:
 
 @contextlib.contextmanager
 def unless_unimportable() -> Iterator[None]:
-    """Pass over what Python could not import either. A disk that errs must not shorten the code."""
+    """Suppress the errors of a path that Python could not import either, such as a missing one.
+
+    Other errors are raised, so that a failing disk never leaves files out of a recording.
+    """
     try:
         yield
     except OSError as error:
@@ -135,7 +142,7 @@ def unless_unimportable() -> Iterator[None]:
 
 
 def visible(entries: list[os.DirEntry[str]]) -> Iterator[os.DirEntry[str]]:
-    """The entries that are neither hidden nor a store of other people's code."""
+    """The entries that are not hidden, and not a folder of caches or installed packages."""
     return (each for each in entries if not each.name.startswith(".") and each.name not in _SKIPPED)
 
 
