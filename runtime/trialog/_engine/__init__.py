@@ -1,4 +1,4 @@
-"""Runs workloads on torch. It knows no socket and no log.
+"""Runs workloads on torch, with no knowledge of sockets or of the log.
 
-`trial/` drives a `PyTorchTrial`. All the rest is for any kind of trial.
+`trial/` drives a `PyTorchTrial`. The other modules do not depend on the kind of trial.
 """

@@ -1,4 +1,4 @@
-"""Kernels that torch would choose by timing them, and so differently from worker to worker."""
+"""Stops torch from choosing kernels by timing them, since that choice can differ by worker."""
 
 import functools
 import logging
@@ -13,7 +13,7 @@ _set_benchmark = torch._C._set_cudnn_benchmark
 
 
 class Autotuning:
-    """Keeps timing out of the choice of kernels, and gives a notice where it cannot."""
+    """Keeps timing out of the choice of kernels, and warns once where it cannot."""
 
     def __init__(self, setup: EngineSetup) -> None:
         self._allowed = setup.settings.reproducibility.deterministic == "off"
@@ -21,8 +21,9 @@ class Autotuning:
         self._notice = functools.cache(_log.warning)
 
     def guard_benchmark(self) -> None:
-        """Deal with a `cudnn.benchmark` that is on already, and with each later assignment."""
-        # A look between batches would miss `cudnn.flags`, and come too late for `train_batch`.
+        """Apply the trial's policy to `cudnn.benchmark`, now and whenever the flag is set."""
+        # The setters are replaced because a check between batches would miss `cudnn.flags`, and
+        # would come too late if `train_batch` sets the flag.
         torch._C._set_cudnn_benchmark = self._set_benchmark
         guarded = property(
             lambda _: torch._C._get_cudnn_benchmark(), lambda _, on: self._set_benchmark(on)
@@ -31,7 +32,10 @@ class Autotuning:
         self._set_benchmark(torch.backends.cudnn.benchmark)
 
     def check_compiler(self) -> None:
-        """Call this after each workload, since a model is compiled when it is first called."""
+        """Warn if the trial has used `torch.compile` without inductor's deterministic mode.
+
+        Call this after each workload, since a model is compiled only when it is first called.
+        """
         if self._allowed or "torch._inductor.compile_fx" not in sys.modules:
             return
         if not getattr(sys.modules["torch._inductor.config"], "deterministic", False):

@@ -1,4 +1,4 @@
-"""The settings and versions on which the arithmetic depends."""
+"""Configures torch for reproducible arithmetic, and reports the versions and hardware in use."""
 
 import platform
 from typing import Any
@@ -10,7 +10,7 @@ _FUSED_ATTENTION = (
     "_scaled_dot_product_flash_attention_backward",
     "_scaled_dot_product_efficient_attention_backward",
 )
-_registrations: list[torch.library.Library] = []  # Each lasts as long as its object.
+_registrations: list[torch.library.Library] = []  # An override ends when its object is freed.
 
 
 def prepare(device: torch.device, threads: int, deterministic: str) -> dict[str, str]:
@@ -30,7 +30,7 @@ def prepare(device: torch.device, threads: int, deterministic: str) -> dict[str,
     if device.type == "cuda":
         torch.cuda.init()
         if deterministic == "auto":
-            # Where torch may warn, attention does so instead of using its deterministic kernels.
+            # Under `warn_only`, attention warns instead of using its deterministic kernels.
             torch.backends.cuda.enable_cudnn_sdp(False)
             _registrations.extend(map(run_strictly, _FUSED_ATTENTION))
         environment["device"] = torch.cuda.get_device_name(device)
@@ -39,9 +39,9 @@ def prepare(device: torch.device, threads: int, deterministic: str) -> dict[str,
 
 
 def run_strictly(operator: str) -> torch.library.Library:
-    """Turn `warn_only` off for the length of each call of an ATen operator."""
+    """Turn `warn_only` off during each call of an ATen operator, until the result is freed."""
     overload = getattr(torch.ops.aten, operator).default
-    # Every call passes this key, just before the device's kernel. Most operators leave it free.
+    # Every call passes this key just before the device's kernel, and few operators register on it.
     key = torch.DispatchKey.BackendSelect
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Finding the module or gradient in which a loss stops being finite."""
+"""Finds the module, gradient or update in which a NaN or an infinity first appears."""
 
 import functools
 import inspect
@@ -18,14 +18,14 @@ _NOT_THE_USERS = (f"{Path(torch.__file__).parent}/", "<string>")
 
 
 class NonFiniteLoss(ArithmeticError):
-    pass
+    """Says where the value that made a loss NaN or infinite first appeared."""
 
 
 class NanDetector:
-    """Watches batches up to one whose loss was not finite.
+    """Watches the models during the batches that lead up to a non-finite loss.
 
-    A sighting is forgotten if nothing comes of it: masks hold infinities, and a scaler throws
-    away gradients that overflow.
+    A non-finite value is ignored unless it reaches the loss, a weight or a retained gradient, since
+    masks hold infinities and a scaler discards gradients that overflow.
     """
 
     def __init__(self, models: list[torch.nn.Module]) -> None:
@@ -51,19 +51,23 @@ class NanDetector:
         self._batch_idx, self._forward, self._gradient = batch_idx, None, None
 
     def end(self) -> None:
-        """Keep what has reached the weights, or waits in a gradient to do so."""
+        """After a batch, record the cause if a weight or an accumulated gradient is not finite."""
         for name, parameter in self._parameters.items():
             if self._cause is None and not _finite([parameter, parameter.grad]):
                 self._cause = self._forward or self._gradient or self._in_update(name)
 
     def verdict(self) -> Exception:
-        """Call this in place of `end`, after the batch whose loss is not finite."""
+        """The error that names the cause. Call it in place of `end` once a loss is not finite."""
         after = f", after {self._last_module}" if self._last_module else ""
         loss = self._sighting(f"the computing of the loss{after}", self._last_stack)
         return self._cause or self._forward or loss
 
     def _in_update(self, name: str) -> DescribedError:
-        """As transient, it gives way to the report of a rank whose gradient brought it here."""
+        """An error that blames the optimizer's update of a parameter.
+
+        The value may have come from another rank's gradient, so the error is marked as transient,
+        which gives that rank's report priority.
+        """
         error = self._sighting(f"the optimizer's update of {name}", self._last_stack)
         reported = DescribedError(evolve(describe(error), kind="transient"))
         reported.__cause__ = error
@@ -94,7 +98,7 @@ class NanDetector:
 
 
 def _stack() -> TracebackType | None:
-    """The user's frames as they are now, so that a debugger can open there later."""
+    """The user's current frames as a traceback, so that a debugger can open there later."""
     frame, stack = inspect.currentframe(), None
     while frame is not None:
         if not is_ours(file := frame.f_code.co_filename) and not file.startswith(_NOT_THE_USERS):

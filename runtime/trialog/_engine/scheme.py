@@ -1,28 +1,28 @@
-"""The numbered schemes of the engine, as named choices. A trial keeps the one that it began in."""
+"""What each numbered engine scheme does. A trial keeps the scheme that it began with."""
 
 from attrs import frozen
 
 
 @frozen
 class Scheme:
-    """Each choice is a change to results. Scheme 1 has none of them."""
+    """Switches for the engine's behaviours that change a trial's results. Scheme 1 has all off."""
 
     keeps_modes: bool = False
-    """A part's mode lasts. Otherwise each step begins with `train()` on every model."""
+    """Submodules keep their train or eval mode. Otherwise each step begins with `train()`."""
     loads_on_one_thread: bool = False
     """The worker loads with one thread, as loader processes do."""
     seeds_device_for_loading: bool = False
-    """Samplers, and loading in the worker, find the device's generator seeded too."""
+    """The device's generator is seeded for samplers, and for loading in the worker."""
     unique_chunk_seeds: bool = False
     """No two chunks of a lazy sampler share a seed."""
     seeds_children_by_epoch: bool = False
     """Loader processes get new seeds in each epoch, and the same batches after a restore."""
     copies_indices: bool = False
-    """A sampler may change a list after it has yielded it."""
+    """Indices are copied, so a sampler may change a list after it has yielded it."""
     overrules_benchmark: bool = False
     """`cudnn.benchmark` stays off. Otherwise a trial that turns it on gets only a notice."""
     refuses_unlike_ranks: bool = False
-    """Ranks that differ in a way that need not hang them are refused, as those that must are."""
+    """Ranks that differ are refused even if the difference would not make them hang."""
 
 
 SCHEMES = {

@@ -1,4 +1,4 @@
-"""Randomness as a function of position, so that no generator's state needs saving."""
+"""Seeds the random generators from a purpose and a position, so their state need not be saved."""
 
 import hashlib
 import os
@@ -11,11 +11,11 @@ import torch
 from trialog._engine.scheme import Scheme
 
 _LOW_32 = 0xFFFFFFFF  # torch's CPU generator and NumPy's global one read no more of a seed.
-_ODD = 0x9E3779B1  # So no two positions of a stream share a seed.
+_ODD = 0x9E3779B1  # The multiplier is odd, so no two positions of a stream share a seed.
 
 
 class Seeder:
-    """Call it with a position to seed `random`, NumPy and torch."""
+    """One stream of seeds. Call it with a position to seed `random`, NumPy and torch."""
 
     def __init__(self, key: str, of_device: torch.Generator | None) -> None:
         # All three are Mersenne Twisters: given one seed they would draw the same numbers.
@@ -30,8 +30,8 @@ class Seeder:
         random.seed((self._python + step) & _LOW_32)
         np.random.seed((self._numpy + step) & _LOW_32)
         seed = (self._torch + step) & _LOW_32
-        torch.default_generator.manual_seed(seed)  # torch.manual_seed is two hundred times slower.
-        # A loader child is a fork, so it must not touch CUDA.
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed is 200 times slower.
+        # A loader process is forked, so it must not touch CUDA.
         if self._of_device is not None and os.getpid() == self._pid:
             self._of_device.manual_seed(seed)
 
@@ -40,21 +40,23 @@ class Seeder:
         return Seeder(f"{self._key}/{name}", self._of_device)
 
     def private(self, position: int, salt: int) -> int:
-        """A seed for a generator of the user's own."""
+        """A seed for a `torch.Generator` that the global seeding does not reach."""
         return int(((self._torch ^ self._numpy) + (position + salt * _ODD) * _ODD) & _LOW_32)
 
 
 class Seeds:
+    """Derives a separate stream of seeds for each purpose from one root seed."""
+
     def __init__(self, seed: int | str, device: torch.device) -> None:
         self._seed = seed
         self._device = device
 
     def own(self, rank: int) -> "Seeds":
-        """For draws in which the ranks should differ."""
+        """The seeds of one rank, for draws that should differ between ranks."""
         return Seeds(f"{self._seed}/rank {rank}", self._device) if rank else self
 
     def stream(self, purpose: str, *, host_only: bool = False) -> Seeder:
-        """With `host_only`, it leaves the device's generator alone."""
+        """The stream for a purpose. With `host_only`, it does not seed the device's generator."""
         of_device = None
         if self._device.type == "cuda" and not host_only:
             of_device = torch.cuda.default_generators[self._device.index]

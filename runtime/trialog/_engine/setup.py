@@ -1,4 +1,4 @@
-"""What the parts of the engine share."""
+"""The fixed setup and the changing progress that all parts of the engine share."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -15,14 +15,15 @@ from trialog_wire.events import ENGINE_SCHEME
 
 
 class Observer:
-    """Replay looks into a trial through one of these. The usual one does nothing."""
+    """The hooks through which replay watches a trial. This base class does nothing."""
 
     loads_in_process = False
 
     def drew(self, batch_idx: int, indices: Any) -> None:
-        """The samples of a batch are about to be loaded."""
+        """Called with a batch's sample indices just before the samples are loaded."""
 
     def around(self, train_batch: Callable[..., Any], models: list[Any]) -> Callable[..., Any]:
+        """Return the function to call in place of `train_batch`."""
         return train_batch
 
 
@@ -48,7 +49,7 @@ class EngineSetup:
 
 @define
 class Progress:
-    """Where the trial is now. The engine moves it, and the context shows it."""
+    """How far the trial has got. The engine updates it, and the trial's context reads it."""
 
     batches: int
     replaying: bool

@@ -1,4 +1,4 @@
-"""The trial of `trialog demo`: the starter, made unable to outrun the kills that await it."""
+"""The trial of `trialog demo`: the starter trial, which waits so that it cannot outrun a kill."""
 
 import contextlib
 import fcntl

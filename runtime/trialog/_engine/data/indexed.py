@@ -1,4 +1,4 @@
-"""Batches from a stock DataLoader, each seeded by its index wherever it is fetched."""
+"""Loads batches from a stock DataLoader, each seeded by its index in whichever process loads it."""
 
 import contextlib
 import itertools
@@ -18,6 +18,8 @@ from trialog._failures import DescribedError, describe
 
 
 class Batch(NamedTuple):
+    """A loaded batch, with the indices of its samples if they are known."""
+
     indices: Any
     data: Any
 
@@ -44,7 +46,8 @@ class IndexedData:
             loader, seeds.for_loading("order", setup.scheme), setup, shard, batches
         )
         self._pass_length = self._order.own_length(batches)
-        self.length = setup.ranks.broadcast(self._pass_length)  # A trial's own shards may differ.
+        # Rank 0 sets the length, since shards that the trial made itself may differ in size.
+        self.length = setup.ranks.broadcast(self._pass_length)
         if self._pass_length == 0:
             raise InvalidTrial(
                 "The training loader is empty. Check the data set, and with drop_last that it "
@@ -52,7 +55,10 @@ class IndexedData:
             )
 
     def fetch(self, batch_idx: int, epochs: EpochBoundaries) -> Batch:
-        """Ask for consecutive batches. None is drawn before the first of its epoch is asked for."""
+        """Return a batch. Calls must ask for consecutive batches.
+
+        Nothing of an epoch is prefetched until its first batch is asked for.
+        """
         if batch_idx >= self._until:
             if self._indices is None:
                 in_order = epochs.start(self._setup.settings.curriculum_epochs)
@@ -79,7 +85,7 @@ class IndexedData:
 
 
 class ValidationData:
-    """Gives the same batches every time."""
+    """One validation set, which gives the same batches in every validation."""
 
     def __init__(self, loader: Any, seeds: Seeds, setup: EngineSetup, shard: bool) -> None:
         if not isinstance(loader, DataLoader):
@@ -112,7 +118,7 @@ class ValidationData:
         return len(samples) if hasattr(samples, "__len__") else 0
 
     def batches(self) -> Iterator[tuple[int, Batch]]:
-        """This rank's, each with its place among those of all ranks. None is added as padding."""
+        """This rank's batches, each with its index among those of all ranks, with no padding."""
         share = self._order.rank, None, self._order.size
         if not is_indexed(self._loader):
             with self.whole() as loader:
@@ -157,7 +163,8 @@ class _Fetcher(Dataset[Batch | DescribedError | None]):
                 samples = [dataset[index] for index in indices]
             return Batch(indices, self._loader.collate_fn(samples))
         except (Exception, SystemExit) as error:
-            # As a value, since torch would flatten an error from a loader child into a string.
+            # The error is returned, since torch would flatten one that a loader process raises into
+            # a string.
             reported = DescribedError(describe(error, sample_indices=indices))
             reported.__cause__ = error
             return reported
@@ -170,12 +177,13 @@ class _Fetcher(Dataset[Batch | DescribedError | None]):
     def load(
         self, keys: Iterable[tuple[int, Any]], epoch: int = 0, done: int = 0
     ) -> Iterator[Batch]:
-        """`done` batches of the epoch came before the first of `keys`."""
+        """Yield the batch for each key. `done` batches of the epoch came before the first key."""
         loader = self._loader
         results: Iterable[Batch | DescribedError | None] = map(self.__getitem__, keys)
         pin_memory = loader.pin_memory and torch.cuda.is_initialized()
         if (loader.num_workers or pin_memory) and not self._in_process:
-            # Children take keys in turn, so blanks keep each batch with its child after a restore.
+            # Loader processes take keys in turn, so after a restore the blanks send each batch to
+            # the same process as before.
             blanks = [None] * (done % max(loader.num_workers, 1))
             results = DataLoader(
                 self,
@@ -198,8 +206,8 @@ class _Fetcher(Dataset[Batch | DescribedError | None]):
 
 
 def make_repeatable(loader: DataLoader[Any]) -> None:
-    """For a loader that starts its own children."""
-    # Children that outlive a pass would keep state that no checkpoint holds.
+    """Make a loader that starts its own processes give the same batches after a restore."""
+    # Processes that outlive a pass would keep state that no checkpoint holds.
     vars(loader).update(persistent_workers=False, in_order=True)
     if loader.num_workers and loader.multiprocessing_context is None:
         loader.multiprocessing_context = "fork"

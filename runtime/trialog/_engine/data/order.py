@@ -37,7 +37,7 @@ class BatchOrder:
         shard: bool,
         length: int = 0,
     ) -> None:
-        """`length` is the batches in a pass, which matters only if there are several passes."""
+        """`length` is the number of batches in a pass. It matters only with several passes."""
         ranks, self._scheme = setup.ranks, setup.scheme
         self._layers = layers_of(loader)
         self._sampler = self._layers[0]
@@ -50,20 +50,25 @@ class BatchOrder:
         self._last_chunk = max(length - 1, 0) // _CHUNK
 
     def own_length(self, batches: int) -> int:
-        """This rank's share of a pass."""
+        """How many of a pass's batches this rank takes."""
         return batches // self.size if self._drops_last else -(-batches // self.size)
 
     def endless(self, start: int, pass_length: int, sorted_passes: int) -> Iterator[Any]:
-        """This rank's indices for batch `start` and for all after it, pass after pass."""
+        """Yield this rank's sample indices for batch `start` and all later ones, pass after pass.
+
+        The first `sorted_passes` passes are in sorted order, for a curriculum.
+        """
         # A sampler of the user's own may keep state, which drawing its earlier passes rebuilds.
         first, skip = divmod(start, pass_length) if self._memoryless else (0, start)
         passes = (self._own_pass(n, n < sorted_passes) for n in itertools.count(first))
         return itertools.islice(itertools.chain.from_iterable(passes), skip, None)
 
     def one_pass(self, number: int) -> Iterator[Any]:
+        """Yield the sample indices of each batch of one pass, before any sharding."""
         self.reseed(number)
         batches = self._draw(self._sampler)
-        # A lazy sampler draws as it goes. In seeded chunks, it cannot tell what ran in between.
+        # A lazy sampler draws random numbers as it goes. Reading it in seeded chunks makes it
+        # independent of whatever runs between batches.
         for chunk_number in itertools.count(1):
             chunk = list(itertools.islice(batches, _CHUNK))
             yield from chunk
@@ -72,20 +77,26 @@ class BatchOrder:
             self._seed_chunk(number, chunk_number)
 
     def reseed(self, number: int) -> None:
+        """Seed the generators and call `set_epoch`, ready for the pass `number`."""
         self._seed_chunk(number, 0)
         for layer in self._layers:
             if hasattr(layer, "set_epoch"):
                 layer.set_epoch(number)
 
     def _draw(self, sampler: Iterable[Any]) -> Iterator[Any]:
-        """Indices wait in a chunk, so those of a sampler that may reuse its list are copied."""
+        """Iterate over a sampler.
+
+        Indices wait in a chunk before they are used, so they are copied if the sampler may reuse
+        its list.
+        """
         copies = self._scheme.copies_indices and not self._memoryless
         return map(_copied, sampler) if copies else iter(sampler)
 
     def _seed_chunk(self, number: int, chunk: int) -> None:
         seed, position = self._seed, number + chunk * _PASSES
         wraps = position >= _PASSES * _CHUNKS
-        # A late pass runs into the chunks of the pass 2**20 before it, with all but its last.
+        # From pass 2**20 on, each chunk but the last has the same position as the next chunk of the
+        # pass 2**20 earlier.
         overlaps = number >= _PASSES and chunk != self._last_chunk
         if (wraps or overlaps) and self._scheme.unique_chunk_seeds:
             seed = seed.branch(f"lap {number // _PASSES} {chunk // _CHUNKS}")
@@ -95,7 +106,11 @@ class BatchOrder:
             generator.manual_seed(seed.private(position, own_seed))
 
     def _own_pass(self, number: int, in_order: bool) -> Iterator[Any]:
-        """Ranks take batches in turn. A last round that is short is filled from the first."""
+        """Yield this rank's batches of one pass.
+
+        The ranks take batches in turn. A short last round is filled with the first batches of the
+        pass, or is dropped under `drop_last`.
+        """
         batches = iter(self._sorted_pass(number)) if in_order else self.one_pass(number)
         first = turn = list(itertools.islice(batches, self.size))
         if len(first) < (self.size if self._drops_last else 1):
@@ -120,7 +135,7 @@ class BatchOrder:
 
 
 def _copied(indices: Any) -> Any:
-    """A copy of whatever in `indices` can change. What has a hash is taken not to."""
+    """Copy the mutable parts of `indices`. A hashable value, tensors aside, counts as immutable."""
     if type(indices) in (list, tuple):
         return type(indices)([each if type(each) is int else _copied(each) for each in indices])
     if isinstance(indices, tuple) and hasattr(indices, "_make"):
@@ -133,7 +148,7 @@ def _copied(indices: Any) -> Any:
 
 
 def layers_of(loader: data.DataLoader[Any]) -> list[Any]:
-    """What the loader draws from, then each sampler inside that."""
+    """The loader's batch sampler or sampler, followed by each sampler nested inside it."""
     layers = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
     while (inner := getattr(layers[-1], "sampler", None)) is not None:
         layers.append(inner)
@@ -141,6 +156,6 @@ def layers_of(loader: data.DataLoader[Any]) -> list[Any]:
 
 
 def generators_of(loader: data.DataLoader[Any]) -> dict[torch.Generator, int]:
-    """Those of the loader and its samplers, each with the seed that its author gave it."""
+    """The generators of a loader and of its samplers, each with its initial seed."""
     owned = [getattr(layer, "generator", None) for layer in (loader, *layers_of(loader))]
     return {each: each.initial_seed() for each in owned if isinstance(each, torch.Generator)}

@@ -38,7 +38,11 @@ class DiscoveredEpochs:
 
 
 class StreamedData:
-    """Resumes by the loader's own state if it has one, and else by reading the pass again."""
+    """Training data that is read in order.
+
+    It resumes from the loader's own state if there is one, and otherwise by reading the current
+    pass again up to its place.
+    """
 
     def __init__(self, loader: Any, seeds: Seeds, setup: EngineSetup, shard: bool) -> None:
         if setup.settings.curriculum_epochs:
@@ -65,7 +69,10 @@ class StreamedData:
                 loader.worker_init_fn = functools.partial(_save_generators, loader.worker_init_fn)
 
     def fetch(self, batch_idx: int, epochs: EpochBoundaries) -> Batch | None:
-        """None ends an epoch that is one pass of unknown length: for all ranks, if for any."""
+        """Return the next batch, or None at the end of an epoch of unknown length.
+
+        Such an epoch is one pass, and it ends for all ranks as soon as any rank runs out.
+        """
         batch = self._call(self._next, batch_idx)
         if epochs is self.passes:
             if any(self._ranks.any_rank([batch is _END])):
@@ -95,6 +102,7 @@ class StreamedData:
         return next(self._batches, _END)
 
     def _open(self, first: int) -> Iterator[Any]:
+        """Open the pass that began at batch `first`, and move to the current place in it."""
         loader, saved, self._saved = self._loader, self._saved, None
         self._seed(2 * first)
         parts = [getattr(loader, "dataset", None)]
@@ -141,15 +149,19 @@ def _has_state(part: object) -> bool:
 
 
 def _knows_its_place(loader: Any) -> bool:
+    """Whether the loader can resume from its own `state_dict`."""
     if type(loader).__iter__.__module__.startswith("torchdata.stateful_dataloader"):
-        # With nothing to save it would read the pass again itself, under other seeds.
+        # With no state to save, torchdata would read the pass again itself, under other seeds.
         is_generator = inspect.isgeneratorfunction(getattr(loader.dataset, "__iter__", None))
         return _has_state(loader.dataset) or not is_generator
     return _has_state(loader)
 
 
 def _save_generators(start_child: Callable[[int], None] | None, child: int) -> None:
-    """A loader child is seeded once a pass, so its generators join its data set's state."""
+    """In a loader process, add the global generators to the data set's saved state.
+
+    A loader process is seeded only once a pass, so seeding cannot restore them in mid-pass.
+    """
     if start_child:
         start_child(child)
     info: Any = get_worker_info()

@@ -1,4 +1,4 @@
-"""Loading with one thread, as loader processes do, since a sum's bits depend on the count."""
+"""Loads data on one torch thread, as loader processes do, since thread count changes a sum."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -24,13 +24,16 @@ def on_one_thread(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def on_all_threads(function: Callable[..., T], *arguments: Any) -> T:
-    """What older trials do in place of `on_one_thread`."""
+    """Call `function` with the thread count unchanged, as trials of scheme 1 do."""
     return function(*arguments)
 
 
 @contextlib.contextmanager
 def iterating_on_one_thread(loader: DataLoader[Any]) -> Iterator[None]:
-    """For a loader that the trial iterates itself. It stays the same object, of a subclass."""
+    """Make a loader that the trial iterates itself load on one thread.
+
+    The loader stays the same object, but its class is swapped for a subclass during the block.
+    """
     own = type(loader)
 
     def iterate(self: DataLoader[Any]) -> _Batches:
@@ -45,6 +48,8 @@ def iterating_on_one_thread(loader: DataLoader[Any]) -> Iterator[None]:
 
 
 class _Batches:
+    """Wraps a loader's iterator to fetch each batch on one thread."""
+
     def __init__(self, batches: Any) -> None:
         self._batches = batches
 

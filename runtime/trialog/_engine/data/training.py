@@ -1,4 +1,4 @@
-"""Training data of either kind, as a driver opens it."""
+"""Opens a training loader as indexed or streamed data, and finds its epoch boundaries."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def open_training_data(loader: Any, seeds: Seeds, setup: EngineSetup, shard: boo
 
 
 def epoch_boundaries(settings: Settings, data: TrainingData) -> EpochBoundaries:
-    """Epochs of a fixed length or, for a stream with no length, as its passes turn out."""
+    """Epochs of a fixed length or, for a stream with no length, one epoch for each pass."""
     if isinstance(data, IndexedData) or data.length or settings.records_per_epoch:
         return epochs(settings, data.length)
     by_epoch = isinstance(settings.optimizations.aggregation_frequency, tuple)

@@ -1,4 +1,4 @@
-"""Metrics from the batches of one workload, and their reduction."""
+"""Collects the metrics that the batches of one workload return, and reduces them."""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from trialog_wire.values import MAX_ITEMS, Metrics, plain
 
 
 class MetricColumns:
-    """A list of values for each name. A batch that lacks a name has None there."""
+    """For each metric, a list with one value per batch, or None where a batch did not report it."""
 
     def __init__(self) -> None:
         self._values: dict[str, list[Any]] = {}
@@ -38,7 +38,8 @@ class MetricColumns:
         self.rows += 1
 
     def values(self) -> dict[str, list[Any]]:
-        # All the copies are queued before the one wait.
+        """The columns as plain values. This waits for any that are still on the device."""
+        # All copies are queued first, so that the host waits for the device only once.
         copies = [self._values[n][row].to("cpu", non_blocking=True) for n, row in self._on_device]
         if copies:
             torch.accelerator.synchronize()
@@ -51,6 +52,7 @@ class MetricColumns:
 
 
 def named(metrics: object, method: str) -> Mapping[str, Any]:
+    """Return what the trial's `method` returned, or raise `InvalidTrial` if it is no mapping."""
     if not isinstance(metrics, Mapping):
         raise InvalidTrial(
             f"{method} returned {type(metrics).__name__}. Return a dict of names to metrics."
@@ -59,6 +61,7 @@ def named(metrics: object, method: str) -> Mapping[str, Any]:
 
 
 def storable(metrics: Mapping[str, Any]) -> Metrics:
+    """Convert metrics to the plain values that the log can hold."""
     return {
         _checked_name(name): plain(each, f"The metric {name}") for name, each in metrics.items()
     }
@@ -74,6 +77,7 @@ def average(column: list[Any]) -> float | None:
 
 
 def first_non_finite(column: list[Any]) -> int | None:
+    """The index of the first row whose mean is NaN or infinite, or None."""
     if math.isfinite(average(column) or 0.0):
         return None
     rows = (i for i, value in enumerate(column) if not math.isfinite(average([value]) or 0.0))
@@ -81,6 +85,7 @@ def first_non_finite(column: list[Any]) -> int | None:
 
 
 def reduce_all(columns: dict[str, list[Any]], lengths: list[int], reducers: Any) -> Metrics:
+    """Reduce each validation metric to one value. Averages are weighted by the batch `lengths`."""
     by_name = reducers if isinstance(reducers, Mapping) else dict.fromkeys(columns, reducers)
     if by_name.keys() != columns.keys() or not all(
         isinstance(reducer, Reducer) for reducer in by_name.values()
@@ -107,13 +112,15 @@ def _reduce(column: list[Any], lengths: list[int], reducer: Reducer) -> Any:
     if reducer is Reducer.SUM:
         return sum(numbers) + 0.0 if abs(sum(numbers)) >= 2**63 else sum(numbers)
     if reducer is not Reducer.AVG:
-        return (np.max if reducer is Reducer.MAX else np.min)(numbers).item()  # These keep NaN.
+        # Unlike the built-in max and min, NumPy's always propagate NaN.
+        return (np.max if reducer is Reducer.MAX else np.min)(numbers).item()
     means = [(mean, length) for value, length in present if (mean := average([value])) is not None]
     total = sum(length for _, length in means)
     return sum(mean * length for mean, length in means) / total if total else None
 
 
 def _numbers(values: list[Any]) -> list[float] | None:
+    """Flatten nested lists of numbers. Return None if they hold anything else."""
     flat: list[float] = []
     for value in values:
         inner = _numbers(value) if isinstance(value, list) else [value]

@@ -1,4 +1,4 @@
-"""What a trial logs through `trialog.metrics`, as the metrics of a workload."""
+"""Turns what a trial logs through `trialog.metrics` into the metrics of a workload."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from trialog_wire.values import Metrics
 
 
 class LoggedMetrics:
-    """This rank's share of a step, or of one part of a validation.
+    """What this rank logs during a step, a validation, or one named set of a validation.
 
     The ranks are merged only at the end, so a suspension does not reorder any addition.
     """
@@ -25,6 +25,7 @@ class LoggedMetrics:
 
     @contextlib.contextmanager
     def listening(self, *, alone: bool) -> Iterator[None]:
+        """Collect what is logged in the block. With `alone`, outer aggregates get none of it."""
         with REGISTRY.entered(self._meters, alone):
             before = list(REGISTRY.entries)
             yield
@@ -33,11 +34,12 @@ class LoggedMetrics:
                     "A metrics.aggregate is open beyond one workload, so a restore would lose it. "
                     "Give it a name, and enter it in each batch."
                 )
-        for meters in REGISTRY.named.values():  # The host waits for the device here in any case.
+        # Fetching these values is cheap, since a workload's end waits for the device anyway.
+        for meters in REGISTRY.named.values():
             meters.settle()
 
     def news(self) -> Metrics:
-        """The values that the last call did not give. All ranks must call this."""
+        """The merged values that are new or changed since the last call. All ranks must call it."""
         values, timed = REGISTRY.read_all_ranks(self._meters)
         given, self._given = self._given, values
         self.timed = [self._prefix + key for key in timed]
@@ -48,7 +50,10 @@ class LoggedMetrics:
         }
 
     def can_be_saved(self, batches: int, declared: set[str]) -> bool:
-        """Whether a restore gets each function back: it is declared, or logged in every batch."""
+        """Whether every derived metric would survive a restore. All ranks must call this.
+
+        A checkpoint cannot hold a function, so each must be `declared` or be logged in every batch.
+        """
         others = [each for key, each in derived(self._meters).items() if key not in declared]
         return all(REGISTRY.allgather(all(each.times_logged >= max(batches, 2) for each in others)))
 
@@ -61,5 +66,8 @@ class LoggedMetrics:
 
 
 def declared() -> set[str]:
-    """Ask this once the trial is built, for the derived values that every worker will know."""
+    """The keys of the derived metrics logged so far.
+
+    Call this once the trial is built: every worker builds it, and so knows these functions.
+    """
     return set(formulas(REGISTRY.named[DEFAULT]))

@@ -24,6 +24,8 @@ class _Wrapped:
 
 
 class Reducers:
+    """The custom reducers that a trial has registered with `wrap_reducer`."""
+
     def __init__(self, ranks: Ranks, scheme: Scheme) -> None:
         self._ranks = ranks
         self._scheme = scheme
@@ -54,7 +56,7 @@ class Reducers:
         self.compare(self._ranks.allgather(self.names(training=training)), training=training)
 
     def compare(self, by_rank: list[list[str]], *, training: bool) -> None:
-        """As `check`, for `names` that were gathered already."""
+        """Like `check`, but for `names` that have already been gathered from all ranks."""
         is_reordered = len({tuple(sorted(each)) for each in by_rank}) == 1
         require_alike(
             by_rank,
@@ -82,6 +84,7 @@ class Reducers:
         return storable(metrics)
 
     def can_be_saved(self) -> bool:
+        """Whether every rank can save all its training reducers. All ranks must call this."""
         fed = sum(each.for_training for each in self._all)
         return all(self._ranks.allgather(len(self.state_dict()) == fed))
 

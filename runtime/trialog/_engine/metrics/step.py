@@ -1,4 +1,4 @@
-"""The metrics of the step in hand, over all ranks and across suspensions."""
+"""The per-batch metrics of the current step, merged over ranks and kept across suspensions."""
 
 from typing import Any, TypeVar
 
@@ -10,10 +10,15 @@ T = TypeVar("T")
 
 
 class StepMetrics:
+    """The per-batch metrics and counts of one step.
+
+    `own` and `own_inputs` hold what this rank has gathered since the last `merge`. The other
+    attributes cover the merged batches, and are the same on every rank.
+    """
+
     def __init__(self) -> None:
         self.own = MetricColumns()
         self.own_inputs = 0
-        """`own` is this rank's, since the last `merge`. The rest is the same on every rank."""
         self.columns: dict[str, list[Any]] = {}
         self.rows = 0
         self.inputs = 0
@@ -21,7 +26,10 @@ class StepMetrics:
         self.nan_row: int | None = None
 
     def merge(self, ranks: Ranks, averaged: bool, extra: T) -> list[T]:
-        """Return every rank's `extra`, which travels with the metrics to save a message."""
+        """Add the batches since the last merge to the columns. All ranks must call this.
+
+        Returns every rank's `extra`, which travels with the metrics to save an exchange.
+        """
         by_rank, inputs, extras = zip(
             *ranks.allgather((self.own.values(), self.own_inputs, extra)), strict=True
         )
@@ -46,7 +54,7 @@ class StepMetrics:
 
 
 def _mean(by_rank: list[Any]) -> Any:
-    """Number by number, where the ranks' values have one shape. Otherwise the first rank's."""
+    """The elementwise mean of the ranks' values, or the first value if their shapes differ."""
     values = [value for value in by_rank if value is not None]
     if not values:
         return None

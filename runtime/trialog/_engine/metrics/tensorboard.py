@@ -9,6 +9,7 @@ from trialog._errors import InvalidTrial
 
 
 def open_writer(folder: Path, progress: Progress) -> Any:
+    """Open a `SummaryWriter` that writes nothing while the trial is replaying."""
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:
@@ -19,7 +20,7 @@ def open_writer(folder: Path, progress: Progress) -> Any:
     def unless_replaying(method: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: None if progress.replaying else method(*args, **kwargs)
 
-    # The constructor calls `_get_file_writer` only to open the file early.
+    # Muting `_get_file_writer` keeps the constructor from opening an event file during a replay.
     muted = [name for name in dir(SummaryWriter) if name.startswith(("add_", "_get_file_writer"))]
     methods = {name: unless_replaying(getattr(SummaryWriter, name)) for name in muted}
     return type("Writer", (SummaryWriter,), methods)(str(folder))

@@ -1,4 +1,4 @@
-"""Refusing ranks that were built so differently that they would hang or drift apart."""
+"""Detects ranks that differ in a way that would make them hang or drift apart."""
 
 import contextlib
 import logging
@@ -14,7 +14,7 @@ _log = logging.getLogger("trialog")
 
 
 def require_alike(by_rank: Sequence[Sequence[str]], what: str, advice: str, refuse: bool) -> None:
-    """Raise `InvalidTrial` unless all ranks list the same. Without `refuse`, only give a notice."""
+    """Raise `InvalidTrial` unless all ranks have the same list. Without `refuse`, only warn."""
     rank = next((rank for rank, own in enumerate(by_rank) if own != by_rank[0]), None)
     if rank is None:
         return
@@ -29,7 +29,11 @@ def require_alike(by_rank: Sequence[Sequence[str]], what: str, advice: str, refu
 
 
 class CheckedCalls:
-    """The exchanges that a trial's own code makes. One that a rank will not answer is refused."""
+    """The collectives that a trial's own code calls.
+
+    Inside `without` or `voting`, a call that another rank will not join raises `InvalidTrial`
+    instead of hanging.
+    """
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
@@ -46,7 +50,7 @@ class CheckedCalls:
         return self.ranks.broadcast(value)
 
     def without(self, hook: str, absent: int) -> contextlib.AbstractContextManager[None]:
-        """Around a hook that the rank `absent` does not run at all."""
+        """Refuse every collective in a hook that the rank `absent` does not run at all."""
 
         def refuse() -> None:
             raise _unanswered(hook, self.ranks.rank, absent)
@@ -55,7 +59,7 @@ class CheckedCalls:
 
     @contextlib.contextmanager
     def voting(self, hook: str) -> Iterator[None]:
-        """Around a hook that all ranks run, but with different callbacks."""
+        """Have the ranks confirm each collective in a hook where their callbacks differ."""
 
         def vote(calls: bool) -> None:
             votes = self.ranks.allgather(calls)

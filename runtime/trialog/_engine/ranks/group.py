@@ -1,4 +1,4 @@
-"""The workers of one trial, and what they say to each other."""
+"""The collective operations among the ranks of one trial."""
 
 import contextlib
 import datetime
@@ -20,11 +20,13 @@ _NO_TIMEOUT = datetime.timedelta(days=20)  # The coordinator decides what is a h
 _VOTE_SECONDS = 0.05
 _LONGEST_STRIDE = 64
 _BUCKET_BYTES = 32 << 20
-_ALONE_BYTES = 2 << 20  # From here on, a message of its own costs less than two copies.
+# From this size up, a separate all-reduce is cheaper than copying a gradient into a bucket and
+# back.
+_ALONE_BYTES = 2 << 20
 
 
 class Ranks:
-    """The exchanges among a trial's ranks. This base class is for a trial with only one."""
+    """The collectives among a trial's ranks. This base class implements them for a single rank."""
 
     rank = local_rank = cross_rank = 0
     size = local_size = cross_size = 1
@@ -38,19 +40,25 @@ class Ranks:
         return value
 
     def any_rank(self, flags: list[bool]) -> list[bool]:
+        """For each flag, whether it is set on any rank. All ranks must call this."""
         return flags
 
     def vote_at_next_batch(self) -> None:
+        """Make the next `agree_to_suspend` hold a vote, even if none is due."""
         self._next_vote = 0
 
     def agree_to_suspend(self, batch_idx: int, wish: bool, urgent: bool) -> bool:
+        """Whether to suspend before this batch, which rank 0's `wish` decides for all ranks.
+
+        With `urgent`, the ranks vote again at the very next batch.
+        """
         return wish
 
     def copy_from_rank_0(self, tensors: Sequence[torch.Tensor]) -> None:
-        pass
+        """Overwrite the tensors with rank 0's values. All ranks must call this."""
 
     def average_gradients(self, parameters: Sequence[torch.Tensor], sparse: set[int]) -> None:
-        pass
+        """Average the gradients over the ranks. `sparse` holds the ids of sparse embeddings."""
 
 
 class ProcessGroupRanks(Ranks):
@@ -59,7 +67,7 @@ class ProcessGroupRanks(Ranks):
     def __init__(
         self, rank: int, size: int, rendezvous: str, device: torch.device, waiting: Waiting
     ) -> None:
-        """`waiting` is entered for as long as this rank waits for the others."""
+        """Join the process group. `waiting` is entered whenever this rank waits for the others."""
         self.rank, self.size, self._waiting = rank, size, waiting
         with waiting():
             self._join(rendezvous, device)
@@ -101,7 +109,7 @@ class ProcessGroupRanks(Ranks):
         return values[0]
 
     def count_collectives(self) -> int:
-        """How many this rank has begun, the trial's own among them. Any thread may ask."""
+        """How many collectives this rank has begun, including the trial's own. Thread-safe."""
         return sum(backend._get_sequence_number_for_group() for backend in self._backends)
 
     def any_rank(self, flags: list[bool]) -> list[bool]:
@@ -111,7 +119,7 @@ class ProcessGroupRanks(Ranks):
         return votes.bool().tolist()
 
     def agree_to_suspend(self, batch_idx: int, wish: bool, urgent: bool) -> bool:
-        """Rank 0 decides, and names the batch of the next vote, so quick batches pay for few."""
+        """Rank 0 decides, and also sets the batch of the next vote, so fast batches vote rarely."""
         if batch_idx < self._next_vote:
             return False
         now = time.monotonic()
@@ -127,7 +135,7 @@ class ProcessGroupRanks(Ranks):
     @torch.no_grad()
     def copy_from_rank_0(self, tensors: Sequence[torch.Tensor]) -> None:
         for bucket in _buckets(tensors, by_dtype=False):
-            # Widest first, so that each lies at a multiple of its own size.
+            # The widest dtypes go first, so that each tensor is aligned to its element size.
             bucket.sort(key=torch.Tensor.element_size, reverse=True)
             flat = torch.cat([each.contiguous().view(-1).view(torch.uint8) for each in bucket])
             with self._waiting():
@@ -139,14 +147,17 @@ class ProcessGroupRanks(Ranks):
 
     @torch.no_grad()
     def average_gradients(self, parameters: Sequence[torch.Tensor], sparse: set[int]) -> None:
-        """The layout follows the parameters alone, so a restored worker sums in the same order."""
+        """Average in buckets that depend only on the parameters, so a restore sums in one order."""
         for bucket in _buckets([each for each in parameters if id(each) not in sparse]):
             self._average_dense(bucket)
         if embeddings := [each for each in parameters if id(each) in sparse]:
             self._average_sparse(embeddings)
 
     def _average_dense(self, bucket: list[torch.Tensor]) -> None:
-        """With the gradients go two flags for each: some rank has one, and it is sparse."""
+        """Average one bucket of gradients as dense tensors.
+
+        Two flags travel with each gradient: whether any rank has one, and whether it was sparse.
+        """
         grads: list[Any] = [each.grad for each in bucket]
         odd = [i for i, grad in enumerate(grads) if grad is None or grad.is_sparse]
         flags = bucket[0].new_zeros(2, len(bucket))
@@ -160,11 +171,11 @@ class ProcessGroupRanks(Ranks):
                 self._average([grad])
         for i in odd:
             used, is_sparse = flags[:, i].tolist()
-            if used:  # One that no rank used keeps no gradient, as on a single slot.
+            if used:  # A parameter that no rank used keeps no gradient, as on a single rank.
                 bucket[i].grad = grads[i].to_sparse(1) if is_sparse else grads[i]
 
     def _average(self, tensors: list[torch.Tensor]) -> None:
-        flat = torch._utils._flatten_dense_tensors(tensors)  # Of one tensor, it is usually a view.
+        flat = torch._utils._flatten_dense_tensors(tensors)  # For one tensor, usually a view.
         with self._waiting():
             dist.all_reduce(flat.div_(self.size))
         if flat.data_ptr() != tensors[0].data_ptr():
@@ -174,7 +185,8 @@ class ProcessGroupRanks(Ranks):
         grads = (each.grad for each in parameters)
         own = [g if g is None else (g.coalesce() if g.is_sparse else g).cpu() for g in grads]
         for parameter, *by_rank in zip(parameters, *self.allgather(own), strict=True):
-            # One that is tied to a dense layer may be dense, and torch wants that on the left.
+            # An embedding that is tied to a dense layer may have a dense gradient, which torch
+            # needs on the left of the addition.
             if found := sorted((g for g in by_rank if g is not None), key=lambda g: g.is_sparse):
                 parameter.grad = (sum(found[1:], found[0]) / self.size).to(parameter.device)
 
@@ -182,6 +194,7 @@ class ProcessGroupRanks(Ranks):
 def _buckets(
     tensors: Sequence[torch.Tensor], by_dtype: bool = True
 ) -> Iterator[list[torch.Tensor]]:
+    """Group tensors by device, and optionally by dtype, into lists of about `_BUCKET_BYTES`."""
     filling: dict[object, tuple[list[torch.Tensor], int]] = {}
     for tensor in tensors:
         key = tensor.device, by_dtype and tensor.dtype

@@ -18,8 +18,11 @@ _log = logging.getLogger("trialog")
 
 
 def choose_interface(machines: int) -> None:
-    """Call this before the process group is made. A choice that the user has made stands."""
-    if machines == 1:  # gloo and NCCL trust whoever connects.
+    """Set the interface for gloo and NCCL, unless the user has chosen one.
+
+    Call this before the process group is made.
+    """
+    if machines == 1:  # Use loopback, since gloo and NCCL trust whoever connects.
         for name in (_GLOO, _NCCL):
             os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
     elif address := os.environ.get(NODE_ADDRESS):
@@ -27,7 +30,10 @@ def choose_interface(machines: int) -> None:
 
 
 def _choose_interface_with(address: str) -> None:
-    """Left alone, gloo listens at what the host name resolves to, which is often 127.0.1.1."""
+    """Choose the interface that has the node's address.
+
+    By default gloo listens at the address of the host name, which is often 127.0.1.1.
+    """
     interfaces = _ipv4_addresses()
     interface = next((name for name, each in interfaces.items() if address in each), None)
     if interface is None:
@@ -38,7 +44,8 @@ def _choose_interface_with(address: str) -> None:
                 *(socket.gethostname(), address, _GLOO),
             )
         return
-    # Given an interface, gloo takes its first address, so the host name can be the better guide.
+    # gloo takes an interface's first address. If that one is wrong and the host name resolves to
+    # the right one, gloo's default is better.
     if interfaces[interface][0] != address and _host_address() == address:
         return
     os.environ.setdefault(_GLOO, interface)

@@ -1,4 +1,4 @@
-"""Keeping the ranks' copies of the models alike."""
+"""Keeps the ranks' copies of the models identical."""
 
 import itertools
 from collections.abc import Callable
@@ -11,9 +11,10 @@ from trialog._engine.ranks.group import Ranks
 
 
 class Replicas:
-    """On one slot it knows of no tensor, so it does nothing.
+    """Averages gradients, and copies parameters and buffers between the ranks.
 
-    What it sends must never depend on one rank's batch: the others would expect something else.
+    With a single rank it tracks no tensors, and so does nothing. What a rank sends must never
+    depend on its own batch, since the other ranks would expect a different message.
     """
 
     def __init__(
@@ -32,7 +33,7 @@ class Replicas:
         """Each parameter's gradient, once this batch has averaged them."""
 
     def survey(self) -> None:
-        """Look at the models again. Walking them for every batch would be slow."""
+        """Find the parameters and buffers again. They are cached, since this walk is slow."""
         if self._ranks.size == 1:
             return
         loose = [p for each in self._optimizers for g in each.param_groups for p in g["params"]]
@@ -43,7 +44,7 @@ class Replicas:
             seen |= {id(each): each for each in self._groups[-1]}
         modules = [module for model in self._models for module in model.modules()]
         self._sparse = {id(each.weight) for each in modules if getattr(each, "sparse", 0) is True}
-        # The rest are caches, whose size may differ from rank to rank.
+        # Non-persistent buffers are left out: they are caches, whose size may differ by rank.
         self._buffers = [
             (module, name)
             for module in modules
@@ -56,6 +57,7 @@ class Replicas:
             self._watch(parameter)
 
     def start_alike(self) -> None:
+        """Give every rank the parameters and buffers of rank 0."""
         made = [each for group in self._groups for each in group if not is_lazy(each)]
         self._ranks.copy_from_rank_0(made)
         self._share_buffers()
@@ -64,7 +66,11 @@ class Replicas:
         self._updating = updating and self._ranks.size > 1
 
     def backward(self, run: Callable[[], None]) -> None:
-        """Average once after `run`, however many passes it nests and whatever they reach."""
+        """Call `run`, then average once if this batch updates.
+
+        The gradient hooks are held off meanwhile, since `run` may nest several backward passes,
+        which may reach different parameters on each rank.
+        """
         self._queued = True
         try:
             run()
@@ -74,7 +80,7 @@ class Replicas:
             self._average_gradients()
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Catch a rank that had nothing to differentiate, and gradients that were assigned."""
+        """Average now if this rank ran no backward pass, or the trial assigned a gradient."""
         if self._updating and (
             self._averaged is None
             or any(
@@ -93,7 +99,7 @@ class Replicas:
         self._updating, self._averaged = False, None
 
     def share_newly_made(self) -> None:
-        """A lazy tensor takes its value from the first rank that has made it."""
+        """Copy each newly materialized lazy tensor from the first rank that has it to all."""
         if not self._unmade or not any(
             self._ranks.any_rank([not is_lazy(t) for t in self._unmade])
         ):
@@ -107,7 +113,7 @@ class Replicas:
         self.survey()
 
     def _watch(self, parameter: torch.Tensor) -> None:
-        """Notice a plain `loss.backward()`, also if the parameter is frozen until later."""
+        """Hook a parameter to detect a plain `loss.backward()`, even if it is frozen for now."""
         if id(parameter) in self._watched or is_lazy(parameter) or not parameter.is_leaf:
             return
         if parameter.is_floating_point() or parameter.is_complex():
@@ -121,9 +127,9 @@ class Replicas:
             torch.autograd.Variable._execution_engine.queue_callback(self._average_gradients)
 
     def _average_gradients(self) -> None:
-        """Those of each model that has any, on any rank."""
+        """Average the gradients of each model that has a gradient on any rank."""
         self._queued = False
-        self.share_newly_made()  # Before the update, since weight decay reads the weights.
+        self.share_newly_made()  # This must precede the update: weight decay reads the weights.
         groups = [[p for p in each if p.requires_grad and not is_lazy(p)] for each in self._groups]
         if len(groups := [each for each in groups if each]) > 1:
             used = self._ranks.any_rank([any(p.grad is not None for p in each) for each in groups])

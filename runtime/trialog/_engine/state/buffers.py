@@ -14,7 +14,11 @@ Modules = Mapping[str, torch.nn.Module]
 
 
 class NonPersistentBuffers:
-    """One that a fork builds differently, such as class weights, wins over the saved one."""
+    """Saves and restores the buffers that a model's `state_dict` leaves out.
+
+    If a fork changes the hyperparameters or the data config and so builds a buffer differently,
+    such as class weights, the new value is kept instead of the saved one.
+    """
 
     def __init__(self, modules: Modules, settings: Settings) -> None:
         self._inputs = xxhash.xxh3_64_hexdigest(pack([settings.hyperparameters, settings.data]))
@@ -38,6 +42,7 @@ class NonPersistentBuffers:
 
 
 def _places(modules: Modules) -> Iterator[tuple[str, dict[str, torch.Tensor | None], str]]:
+    """Yield each non-persistent buffer's full name, the dict that holds it, and its key there."""
     for prefix, module in modules.items():
         for key in module._buffers:
             if key in module._non_persistent_buffers_set:

@@ -1,4 +1,4 @@
-"""The state of the models, optimizers and schedulers: gathering it, and putting it back."""
+"""Gathers and restores the state of a trial's models, optimizers and schedulers."""
 
 import copy
 from collections.abc import Iterable
@@ -20,13 +20,15 @@ _FOR_TORCH = ("models_state_dict", "tensors", "unlisted")
 
 
 class ModelState:
+    """Saves and restores everything that a trial has registered with `Optimization`."""
+
     def __init__(self, optimization: Optimization, settings: Settings) -> None:
         self._parts = optimization
         self._non_persistent = NonPersistentBuffers(self._modules(), settings)
         self._as_built = copy.deepcopy(self._options())
 
     def gather(self) -> dict[str, Any]:
-        """The result refers to live tensors."""
+        """The state for a checkpoint. It refers to the live tensors, and does not copy them."""
         parts = self._parts
         return {
             "models_state_dict": [model.state_dict() for model in parts.models],
@@ -79,7 +81,10 @@ class ModelState:
         }
 
     def _restore_options(self, saved: dict[str, Any]) -> None:
-        """An option that this revision builds differently wins over the saved one."""
+        """Restore the optimizers' options and the schedulers' state.
+
+        An option that this revision builds with a different value overrides the saved one.
+        """
         then, now = saved["as_built"], self._as_built
         for optimizer, *built in zip(
             self._parts.optimizers, then["groups"], now["groups"], strict=True
@@ -101,7 +106,7 @@ class ModelState:
             each.scheduler.load_state_dict(copy.deepcopy(merged))
 
     def _tensors(self) -> dict[str, tuple[torch.Tensor, bool]]:
-        """Each parameter once, and whether a model's own state holds its value."""
+        """Each parameter once, by name, and whether a model's `state_dict` holds its value."""
         found: dict[int, tuple[str, torch.Tensor, bool]] = {}
         for prefix, module in self._modules().items():
             for name, parameter in module.named_parameters(prefix, recurse=False):
@@ -116,7 +121,10 @@ class ModelState:
 
 
 def own_part(state: dict[str, Any], models: list[Any], keys: Iterable[str]) -> dict[str, Any]:
-    """What a rank other than 0 saves: the driver's `keys`, and what no gradient keeps alike."""
+    """The part of `state` that a rank other than 0 saves.
+
+    That is the driver's `keys`, and whatever the averaging of gradients does not keep identical.
+    """
     rest = []
     for model, tensors in zip(models, state["models_state_dict"], strict=True):
         parameters = model.named_parameters(remove_duplicate=False)
@@ -127,7 +135,10 @@ def own_part(state: dict[str, Any], models: list[Any], keys: Iterable[str]) -> d
 
 
 def read_state(checkpoint: Path, setup: EngineSetup) -> dict[str, Any]:
-    """After a fork to another number of ranks, each takes rank 0's state."""
+    """Read and decode this rank's state from a checkpoint.
+
+    After a fork to another number of ranks, every rank takes rank 0's state.
+    """
     state, ranks = read(checkpoint), setup.ranks
     if ranks.rank and ranks.size == state["ranks"]:
         own = read(checkpoint, file_name(ranks.rank))
@@ -154,21 +165,24 @@ def _pairs(kind: str, built: list[Any], saved: list[Any]) -> list[tuple[Any, Any
 
 def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
     optimizer.load_state_dict(state)
-    vars(optimizer)["_opt_called"] = True  # Else a scheduler warns that it has never stepped.
-    # That casts each moment to its parameter's dtype, which loses bits where the two differ.
+    # Otherwise a scheduler warns that the optimizer has never stepped.
+    vars(optimizer)["_opt_called"] = True
+    # `load_state_dict` casts each moment to its parameter's dtype, which can lose bits.
     for index, parameter in enumerate(parameters_of(optimizer)):
         if saved := state.get("state", {}).get(index):
             optimizer.state[parameter] = _uncast(optimizer.state[parameter], saved)
 
 
 def _uncast(loaded: Any, saved: Any) -> Any:
+    """Undo the conversions that an optimizer's `load_state_dict` made to the `saved` state."""
     if torch.is_tensor(loaded) and torch.is_tensor(saved):
         return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
     if isinstance(loaded, dict) and isinstance(saved, dict):
         return {key: _uncast(item, saved.get(key)) for key, item in loaded.items()}
     if type(loaded) in (list, tuple) and type(saved) is type(loaded) and len(saved) == len(loaded):
         return type(loaded)(map(_uncast, loaded, saved))
-    return saved if isinstance(saved, str) else loaded  # torch garbles text, as any iterable.
+    # torch garbles a string, because it rebuilds it like any other iterable.
+    return saved if isinstance(saved, str) else loaded
 
 
 def _restore_tensor(
@@ -188,13 +202,14 @@ def _base_rate(group: dict[str, Any]) -> Any:
 
 
 def _rebased(rate: Any, old_base: Any, new_base: Any) -> Any:
+    """Scale a scheduled learning rate by the change in its base rate."""
     if _equal(old_base, new_base):
         return rate
     return new_base if rate == old_base or not old_base else rate * (new_base / old_base)
 
 
 def _merge(saved: Any, old: Any, new: Any) -> Any:
-    """`saved`, but with each value of `new` that differs from its place in `old`."""
+    """A three-way merge: `saved`, updated with each value that changed from `old` to `new`."""
     if _equal(old, new):
         return saved
     if all(type(each) is dict for each in (saved, old, new)):
@@ -206,6 +221,7 @@ def _merge(saved: Any, old: Any, new: Any) -> Any:
 
 
 def _equal(a: Any, b: Any) -> bool:
+    """Deep equality, in which tensors and arrays compare by value and NaN equals NaN."""
     if isinstance(a, dict) and isinstance(b, dict):
         return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):

@@ -1,4 +1,4 @@
-"""Which parts of the models are in train mode while batches run."""
+"""Decides which submodules are in train mode while batches run."""
 
 import contextlib
 import logging
@@ -11,7 +11,7 @@ _log = logging.getLogger("trialog")
 
 
 def modules_of(models: list[torch.nn.Module]) -> dict[str, torch.nn.Module]:
-    """Every module by the name that a checkpoint gives it, each before its own parts."""
+    """Every module by its name in a checkpoint, with parents before their submodules."""
     return {
         name: module
         for i, model in enumerate(models)
@@ -20,16 +20,19 @@ def modules_of(models: list[torch.nn.Module]) -> dict[str, torch.nn.Module]:
 
 
 class ModesByStep:
-    """The older rule, and the calls that the engine makes: each step begins with `train()`."""
+    """The rule of scheme 1: each step begins with `train()` on every model.
+
+    It is also the base class, which defines the calls that the engine makes.
+    """
 
     def __init__(self, models: list[torch.nn.Module]) -> None:
         self._models = models
 
     def start(self) -> None:
-        """The trial is built, and nothing is restored yet."""
+        """Called once the trial is built, before anything is restored."""
 
     def training(self) -> contextlib.AbstractContextManager[None]:
-        """Around a run of batches and their epoch hooks."""
+        """A context for a run of batches and their epoch hooks."""
         return contextlib.nullcontext()
 
     def before_step(self) -> None:
@@ -40,21 +43,21 @@ class ModesByStep:
         pass
 
     def ending_epoch(self) -> contextlib.AbstractContextManager[None]:
-        """Around the epoch-end hook."""
+        """A context for the `on_training_epoch_end` hook."""
         return contextlib.nullcontext()
 
     def state_dict(self) -> dict[str, Any]:
         return {}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        """Call this with the whole checkpoint, before its weights are loaded."""
+        """Restore the modes from a whole checkpoint. Call this before its weights are loaded."""
 
 
 class LastingModes(ModesByStep):
-    """A run of batches begins with the modes that the last one ended with.
+    """The rule from scheme 2 on: a run of batches begins with the modes that the last one left.
 
-    So whatever runs between them, such as a validation, has no lasting effect on modes, and it
-    does not matter where steps end.
+    So whatever runs between them, such as a validation, has no lasting effect on modes, and it does
+    not matter where steps end.
     """
 
     def __init__(self, models: list[torch.nn.Module]) -> None:
@@ -84,6 +87,7 @@ class LastingModes(ModesByStep):
 
     @contextlib.contextmanager
     def ending_epoch(self) -> Iterator[None]:
+        """Warn once if the hook changes a submodule's mode in a way that lasts."""
         # A model in eval mode is about to get `train()`, so the modes of its parts do not last.
         before = {
             part: part.training or not model.training
@@ -109,7 +113,7 @@ class LastingModes(ModesByStep):
         return {"as_built": self._as_built, "lasting": self._lasting, "notice": self._gave_notice}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        """A mode that this revision's own `train()` sets differently wins over the saved one."""
+        """Restore the saved modes, except those that this revision's `train()` sets differently."""
         if state := saved.get("training_modes"):
             self._gave_notice = state["notice"]
             self._lasting = {
@@ -129,7 +133,7 @@ class LastingModes(ModesByStep):
         for module, mode in known:
             if module.training != mode:
                 module.train(mode)
-        # That call may also have declined, or reached a part that another parent shares.
+        # `train` may have left the flag unchanged, or changed a submodule that two parents share.
         for module, mode in known:
             if module.training != mode:
                 module.training = mode

@@ -1,4 +1,4 @@
-"""A copy of a trial's state that training cannot change, and that loads with no pickled code."""
+"""Copies a trial's state to the host, in a form that loads without running pickled code."""
 
 import collections
 import contextlib
@@ -29,9 +29,11 @@ def file_name(rank: int) -> str:
 
 @frozen
 class Snapshot:
+    """An encoded copy of a trial's state, which further training does not change."""
+
     state: dict[str, Any]
     copied: "torch.cuda.Event | None"
-    """Copies from a GPU are still under way until this."""
+    """The event that marks the end of the copies from the GPU."""
 
     def write(self, file: Any) -> None:
         if self.copied:
@@ -40,7 +42,7 @@ class Snapshot:
 
 
 class Snapshotter:
-    """Each snapshot overwrites the one before, whose buffers it reuses."""
+    """Takes snapshots. Each one reuses the buffers of the one before, and so overwrites it."""
 
     def __init__(self) -> None:
         self._buffers: dict[str, torch.Tensor] = {}
@@ -49,7 +51,7 @@ class Snapshotter:
         self._copies: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def preallocate(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Have memory for copies of these mapped in the background, ahead of the first snapshot."""
+        """Map memory for copies of these tensors in the background, before the first snapshot."""
         sizes = [each.nbytes for each in tensors if _is_bulk(each)]
         if sizes and not self._buffers:
             threading.Thread(target=self._map_ahead, args=(sizes,), daemon=True).start()
@@ -58,13 +60,15 @@ class Snapshotter:
         with contextlib.suppress(OSError):
             for size in sizes:
                 if (mapped := self._mapped) is not None:
-                    # Shared, so that forking a loader child does not make its pages fault again.
+                    # The map is shared, so that forking a loader process does not make its pages
+                    # fault again.
                     mapped[size].append(mmap.mmap(-1, size, mmap.MAP_SHARED | _POPULATE))
 
     def take(self, state: dict[str, Any]) -> Snapshot:
+        """Copy and encode `state`. Raises `InvalidTrial` for a value that cannot be saved."""
         if not torch.cuda.is_initialized():
             return Snapshot(self._copy_all(state), None)
-        # The host goes on at once. The GPU's next work waits for the copies, not they for it.
+        # The copies run on a side stream, so the host does not wait. Later GPU work waits for them.
         compute, side = torch.cuda.current_stream(), torch.cuda.Stream()
         side.wait_stream(compute)
         with torch.cuda.stream(side):
@@ -103,7 +107,8 @@ class Snapshotter:
         if kind is bytes:
             return (f"{_TAG}bytes", self._array(np.frombuffer(value, np.uint8), path))
         if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind not in "OV":
-            if isinstance(value, np.generic):  # As text, so that it can be the key of a dict.
+            # A scalar is stored as text, so that it can be a dict key.
+            if isinstance(value, np.generic):
                 return (f"{_TAG}scalar", value.dtype.str, value.tobytes().hex())
             return (f"{_TAG}array", value.dtype.str, value.shape, self._array(value, path))
         raise _unsavable(path, f"is of type {kind.__name__}")
@@ -183,7 +188,7 @@ def decode(value: Any, device: torch.device | str = "cpu") -> Any:
 
 
 def digest(snapshot: dict[str, Any]) -> str:
-    """Of the tensors of each model, in order."""
+    """A hash of the tensors of all models in a snapshot, in order."""
     models = decode(snapshot["models_state_dict"])
     return tensor_digest(tensor for model in models for tensor in model.values())
 

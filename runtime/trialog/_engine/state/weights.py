@@ -1,4 +1,4 @@
-"""One model's weights out of a checkpoint."""
+"""Reads one model's weights from a checkpoint, and converts them to safetensors."""
 
 import functools
 from pathlib import Path
@@ -14,6 +14,7 @@ _WAY_OUT = "Read the weights in Python with trialog.load_weights, and save them 
 
 
 def read_weights(checkpoint: Path, model: str | None) -> dict[str, Any]:
+    """The `state_dict` of the named model, or of the first. Raises `ConfigError` if unknown."""
     saved = snapshot.read(checkpoint)
     names = saved["model_names"]
     if model is not None and model not in names:
@@ -28,7 +29,7 @@ def read_weights(checkpoint: Path, model: str | None) -> dict[str, Any]:
 
 
 def as_safetensors(weights: dict[str, Any]) -> bytes:
-    """The file's bytes. Raises `ConfigError` for a value that the format cannot hold."""
+    """The weights as a safetensors file. Raises `ConfigError` for a value that it cannot hold."""
     for key, value in weights.items():
         if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
             raise ConfigError(
@@ -40,14 +41,14 @@ def as_safetensors(weights: dict[str, Any]) -> bytes:
                 f"The model's {key} has the dtype {value.dtype}, which safetensors cannot hold. "
                 f"{_WAY_OUT}"
             )
-    # The format has no place for tied or strided tensors.
+    # The format cannot hold tied, sparse or non-contiguous tensors.
     apart = {key: value.to_dense().contiguous().clone() for key, value in weights.items()}
     return safetensors.torch.save(apart, metadata={"format": "pt"})
 
 
 @functools.cache
 def _holds(dtype: torch.dtype) -> bool:
-    """The library is asked, since each of its versions knows more dtypes."""
+    """Whether safetensors can store a dtype. This tries it, since each version supports more."""
     try:
         safetensors.torch.save({"probe": torch.zeros(16, dtype=torch.uint8).view(dtype)})
     except (KeyError, ValueError, safetensors.SafetensorError):

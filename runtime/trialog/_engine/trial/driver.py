@@ -56,6 +56,7 @@ class TrialDriver:
         self.shape = Shape(self._training.data.length, self._evaluation is not None)
 
     def start(self, checkpoint: Path | None) -> None:
+        """Restore a checkpoint, or start afresh if there is none, and run `on_training_start`."""
         optimization = self._parts.optimization
         self._parts.modes.start()
         if checkpoint is not None:
@@ -72,12 +73,14 @@ class TrialDriver:
     def train(
         self, workload: Workload, suspend_at: int | None, should_suspend: Callable[[int], bool]
     ) -> Trained | Suspended:
+        """Run a step, or the rest of a suspended one."""
         result = self._training.run(workload, suspend_at, should_suspend)
         self._autotuning.check_compiler()
         self._parts.flush()
         return result
 
     def validate(self, tick: Callable[[], object]) -> Validated:
+        """Run a validation, and call `tick` after each `evaluate_batch`."""
         assert self._evaluation, "the coordinator knows that this trial has no validation"
         result = self._evaluation.run(tick)
         self._parts.optimization.replicas.share_newly_made()
@@ -86,7 +89,11 @@ class TrialDriver:
         return result
 
     def preallocate_snapshot(self) -> bool:
-        """Return False if it is too early, since an optimizer makes its state at an update."""
+        """Start to map memory for the first snapshot.
+
+        Returns False, and does nothing, before the first update, since optimizers have no state
+        yet.
+        """
         optimization = self._parts.optimization
         if optimization.window.updates == 0:
             return False
@@ -101,7 +108,7 @@ class TrialDriver:
         return True
 
     def snapshot(self) -> snapshot.Snapshot:
-        """A copy of this rank's state, which holds until the next call."""
+        """Copy this rank's state. The copy is valid until the next call."""
         training = self._training
         state = self._state.gather() | {
             "callbacks": {name: each.state_dict() for name, each in self.hooks.callbacks.items()},
@@ -120,6 +127,7 @@ class TrialDriver:
         return self._snapshots.take(state)
 
     def run_commit_hooks(self, uuid: str, path: str) -> None:
+        """Run the hooks that follow the commit of a checkpoint."""
         if self._setup.ranks.rank == 0:
             self.hooks.run("on_checkpoint_end", self.progress.batches, path)
             self.hooks.run("on_checkpoint_write_end", self.progress.batches, path)
@@ -127,7 +135,8 @@ class TrialDriver:
 
     def _build(self, trial_class: Any) -> PyTorchTrial:
         _require_trial_class(trial_class, self._setup.settings.entrypoint)
-        # Made in two steps, so that __init__ can ask for a length that only its loader knows.
+        # The object exists before `__init__` runs, so that `__init__` can ask for a length that
+        # needs the trial's own loader.
         trial: PyTorchTrial = trial_class.__new__(trial_class)
         context = PyTorchTrialContext(self._parts, lambda: self._measure_loader(trial))
         self._seeds.stream("build")(0)
@@ -140,13 +149,18 @@ class TrialDriver:
         return trial
 
     def _measure_loader(self, trial: PyTorchTrial) -> int:
-        if hasattr(self, "_training"):  # Another loader would draw numbers, and wait for all ranks.
+        """The length of the training data, which may be asked for before that data is built."""
+        # Building another loader would draw random numbers, and wait for all ranks.
+        if hasattr(self, "_training"):
             return self._training.data.length
-        self._setup.ranks.allgather(True)  # Ranks that do not ask hear this in `_help_to_measure`.
+        self._setup.ranks.allgather(True)  # The other ranks receive this in `_help_to_measure`.
         return training_data(trial, self._parts, self._seeds).length
 
     def _help_to_measure(self) -> None:
-        """Measuring takes all ranks, but a callback that only some of them build may ask for it."""
+        """Join each measurement of the loader that another rank has started.
+
+        Measuring needs all ranks, but a callback that only some of them build may ask for it.
+        """
         while any(self._setup.ranks.allgather(False)):
             training_data(self._trial, self._parts, self._seeds)
 
@@ -168,9 +182,11 @@ class TrialDriver:
         self._training.step.load_state_dict(saved["step"])
         self._parts.reducers.load_state_dict(saved["reducers"])
         ranks = self._setup.ranks
-        if ranks.rank == 0 or ranks.size == saved["ranks"]:  # Else rank 0's would count twice.
+        # After a change in the number of ranks all have rank 0's meters, which must count once.
+        if ranks.rank == 0 or ranks.size == saved["ranks"]:
             self._training.logged.load_state_dict(saved["meters"])
-        progress.stop_requested = saved["stopped_trial"] == self._setup.trial_id  # Forks go on.
+        # A fork has another id, so it does not inherit a request to stop.
+        progress.stop_requested = saved["stopped_trial"] == self._setup.trial_id
 
 
 def _require_trial_class(found: Any, entrypoint: str) -> None:

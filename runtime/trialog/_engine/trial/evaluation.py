@@ -1,4 +1,4 @@
-"""One validation, over each of a trial's sets and by either of its two methods."""
+"""Runs a validation over each of a trial's sets, by batch or on the whole data set."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -24,6 +24,8 @@ Tick = Callable[[], object]
 
 
 class Evaluation:
+    """A trial's validation sets, and the loop that evaluates them."""
+
     def __init__(
         self, trial: PyTorchTrial, loaders: object, parts: TrialParts, hooks: Hooks
     ) -> None:
@@ -44,6 +46,7 @@ class Evaluation:
 
     @classmethod
     def of(cls, trial: PyTorchTrial, parts: TrialParts, hooks: Hooks) -> "Evaluation | None":
+        """Build a trial's evaluation, or return None if it has no validation loader."""
         methods = ("evaluate_batch", "evaluate_full_dataset")
         defined = [name for name in methods if defines(trial, name)]
         loader = trial.build_validation_data_loader()
@@ -62,6 +65,7 @@ class Evaluation:
 
     @property
     def prefixes(self) -> list[str]:
+        """The prefix of each set's metrics: `NAME/`, or the empty string for an unnamed set."""
         return list(self._sets)
 
     @torch.no_grad()
@@ -102,6 +106,7 @@ class Evaluation:
         return found | self._parts.reducers.reduce(training=False), count
 
     def _whole(self, data: ValidationData) -> tuple[Metrics, int]:
+        """Run `evaluate_full_dataset` on rank 0, and share its metrics and count of samples."""
         result: tuple[Metrics, int] = {}, 0
         if self._setup.ranks.rank == 0:
             with data.whole() as loader, self._parts.optimization.precision.casting():
@@ -144,6 +149,7 @@ class Evaluation:
     def _of_all_ranks(
         self, columns: dict[str, list[Any]], lengths: list[int]
     ) -> tuple[dict[str, list[Any]], list[int]]:
+        """Gather the columns and batch lengths of all ranks, in the loader's order."""
         shards = [each for each in self._setup.ranks.allgather((columns, lengths)) if each[1]]
         for index, (theirs, _) in enumerate(shards):
             _same_names(set(shards[0][0]), set(theirs), index)

@@ -19,7 +19,7 @@ _BUILD_THE_SAME = "Their weights would drift apart, so build the same ones on ev
 
 
 class Hooks:
-    """Calls one hook of every callback, seeded by where the trial is."""
+    """Runs a hook on every callback, with the generators seeded by the hook and batch count."""
 
     def __init__(self, callbacks: object, seeds: Seeds, parts: TrialParts) -> None:
         if not isinstance(callbacks, Mapping) or not all(
@@ -32,11 +32,11 @@ class Hooks:
         self._unlike: dict[str, list[list[str]]] = {}
         """Each rank's callbacks, for the hooks in which the ranks differ."""
         self.on_any_rank: set[str] = set()
-        """The hooks that some rank listens to. All ranks must merge what those may have changed."""
+        """The hooks that any rank listens to. After one, all ranks must merge what it changed."""
         self._compare_ranks()
 
     def attach(self, prefixes: Sequence[str]) -> None:
-        """Give trialog's own callbacks the built trial, and check that the ranks' ones agree."""
+        """Attach the built-in callbacks to the built trial, and check that the ranks agree."""
         self._compare_ranks()
         own = [each for each in self.callbacks.values() if isinstance(each, BuiltInCallback)]
         attachments = [each.__trialog_attach__(self._parts, prefixes) for each in own]
@@ -47,6 +47,7 @@ class Hooks:
         _pair_across_ranks([each for each in attachments if each.metric], setup)
 
     def listeners(self, hook: str) -> list[Callable[..., None]]:
+        """The method of each callback that overrides `hook`."""
         return list(self._listeners(hook).values())
 
     def run(self, hook: str, batches: int, *arguments: object) -> None:
@@ -86,12 +87,12 @@ class Hooks:
                 self._unlike[hook] = by_rank
 
     def _checking_calls(self, hook: str) -> contextlib.AbstractContextManager[None]:
-        """Turn a call that other ranks would never answer into an error."""
+        """A context in which a collective that another rank would never join raises an error."""
         by_rank = self._unlike.get(hook)
         if by_rank and self._parts.setup.scheme.refuses_unlike_ranks:
             if [] in by_rank:
                 return self._parts.calls.without(hook, by_rank.index([]))
-            if hook != "on_trial_shutdown":  # By then another rank may be gone.
+            if hook != "on_trial_shutdown":  # At shutdown, another rank may already be gone.
                 return self._parts.calls.voting(hook)
         return contextlib.nullcontext()
 
@@ -102,9 +103,10 @@ def _with_options(attachment: Attachment) -> str:
 
 
 def _pair_across_ranks(watchers: list[Attachment], setup: EngineSetup) -> None:
-    """Of the callbacks that follow a metric, let those that every rank has take rank 0's value.
+    """Decide which of the callbacks that watch a metric take rank 0's value of it.
 
-    One rank is enough to stop a trial, so `EarlyStopping` may be on any of them.
+    Only one that every rank has can do so. One rank is enough to stop a trial, so `EarlyStopping`
+    may be on only some of them.
     """
     kinds = [f"{each.kind} of {each.metric}" for each in watchers]
     by_rank = setup.ranks.allgather(kinds)

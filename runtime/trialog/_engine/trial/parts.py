@@ -49,6 +49,9 @@ class TrialParts:
         return self.writers[0]
 
     def flush(self) -> None:
-        """A workload that the log holds is never reported again, so its reports must be out."""
+        """Flush the TensorBoard writer after a workload.
+
+        Once a workload is in the log, a replay does not write its reports again.
+        """
         for writer in self.writers:
             writer.flush()

@@ -1,4 +1,4 @@
-"""Steps of training, batch by batch."""
+"""Runs the training steps of a `PyTorchTrial`, batch by batch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +23,7 @@ from trialog_wire.workloads import Failure, Suspended, Trained, Workload
 
 
 def training_data(trial: PyTorchTrial, parts: TrialParts, seeds: Seeds) -> TrainingData:
+    """Build the trial's training loader, check its type, and open it."""
     loader = trial.build_training_data_loader()
     if not isinstance(loader, torch.utils.data.DataLoader) and not hasattr(loader, "state_dict"):
         raise InvalidTrial(
@@ -33,6 +34,8 @@ def training_data(trial: PyTorchTrial, parts: TrialParts, seeds: Seeds) -> Train
 
 
 class Training:
+    """The training loop, with its data and the metrics of the current step."""
+
     def __init__(self, trial: PyTorchTrial, parts: TrialParts, hooks: Hooks, seeds: Seeds) -> None:
         setup = self._setup = parts.setup
         self._trial = trial
@@ -94,6 +97,7 @@ class Training:
             raise DescribedError(describe(error, batch_idx, indices)) from error
 
     def _fetch(self, batch_idx: int) -> tuple[int, Batch]:
+        """Return a batch's epoch and data, after running the epoch hooks that are due before it."""
         while True:
             epoch = self._epochs.containing(batch_idx)
             self._modes.before_batch()
@@ -127,7 +131,7 @@ class Training:
         return {"loss": metrics} if is_loss else named(metrics, "train_batch")
 
     def _merge(self, first: int) -> bool:
-        """Return whether any rank asks to stop."""
+        """Merge the ranks' metrics, apply `recovery.on_nan`, and return whether to stop."""
         step, settings, progress = self.step, self._setup.settings, self._progress
         averaged = settings.optimizations.average_training_metrics
         reducers = self._parts.reducers

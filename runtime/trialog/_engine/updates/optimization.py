@@ -1,4 +1,4 @@
-"""Models and optimizers, and when they are updated."""
+"""Runs backward passes, and steps optimizers and schedulers when an accumulation window ends."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +29,8 @@ class AccumulationWindow:
 
 
 class Optimization:
+    """The models, optimizers and schedulers that a trial has wrapped, and their updates."""
+
     def __init__(self, settings: Optimizations, ranks: Ranks, device: torch.device) -> None:
         self._settings = settings
         self._averaged: dict[int, bool] = {}
@@ -76,7 +78,7 @@ class Optimization:
                 )
 
     def follow(self, plan: UpdatePlan) -> None:
-        """Call this once the window is restored."""
+        """Set the plan that says which batches update. Call this after `window` is restored."""
         self._plan, self._due = plan, plan.next_from(self.window.since)
 
     def begin_batch(self, batch_idx: int) -> None:
@@ -98,6 +100,7 @@ class Optimization:
     def step(
         self, optimizer: torch.optim.Optimizer, clip: ClipGrads | None, zero: bool, scaler: Any
     ) -> bool:
+        """Average, clip, step and zero if this batch ends a window. Return whether it stepped."""
         self._require_wrapped(optimizer, "The optimizer given to step_optimizer")
         if not zero and self._settings.aggregation_frequency not in (1, (1,)):
             raise InvalidTrial(
@@ -140,7 +143,10 @@ class Optimization:
         self._updating = False
 
     def end_epochs(self, current: int, upcoming: int) -> None:
-        """Step the schedulers for each epoch before the one of the next update."""
+        """Step the per-epoch schedulers for each epoch before `upcoming` that they still lack.
+
+        `upcoming` is the epoch of the next update. The first call counts from `current`.
+        """
         first = current if self.window.epochs is None else self.window.epochs
         _step_all(self.schedulers, Mode.STEP_EVERY_EPOCH, range(first, upcoming))
         self.window.epochs = max(first, upcoming)
@@ -151,7 +157,10 @@ class Optimization:
 
 
 def _zero_grad(optimizer: torch.optim.Optimizer) -> None:
-    """torch's own method takes ten times as long, nearly all of it in its profiler's hooks."""
+    """Clear the gradients, directly unless the optimizer overrides `zero_grad`.
+
+    torch's own method takes ten times as long, nearly all of it in its profiler's hooks.
+    """
     if getattr(optimizer.zero_grad, "__func__", None) is not torch.optim.Optimizer.zero_grad:
         optimizer.zero_grad()
         return
@@ -164,7 +173,7 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 
 def _step_all(schedulers: list[LRScheduler], mode: Mode, elapsed: range) -> None:
-    """`elapsed` has the indices of the epochs, batches or updates that have gone by."""
+    """Step the schedulers of one mode for the `elapsed` epoch, batch or update indices."""
     for each in schedulers:
         if each.step_mode is mode:
             for index in elapsed:

@@ -15,7 +15,11 @@ Context = contextlib.AbstractContextManager[Any]
 
 
 class Precision:
-    """`optimizations.precision` casts whole batches, and `use_amp` only the models' forward."""
+    """A trial's autocast and loss scaler.
+
+    `optimizations.precision` autocasts whole batches, while `use_amp` autocasts only the models'
+    forward passes.
+    """
 
     def __init__(self, precision: str, device: torch.device) -> None:
         self._device = device.type
@@ -24,7 +28,7 @@ class Precision:
         self._entered: list[Context] = []
         self._stepped = False
         self.automatic = torch.amp.GradScaler(self._device) if precision == "fp16" else None
-        """The scaler that trialog drives."""
+        """The scaler, if trialog drives it. `scaler` may instead be one that the trial drives."""
         self.scaler: Any = self.automatic
 
     def use_amp(self, has_models: bool) -> None:
@@ -43,9 +47,10 @@ class Precision:
         self.scaler = scaler
 
     def adopt(self, model: torch.nn.Module) -> None:
+        """Under `use_amp`, hook a model to run under autocast and to return fp32 outputs."""
         if not self._casts_models:
             return
-        entered = self._entered  # Shared, since a copy of a model has its hooks as well.
+        entered = self._entered  # The stack is shared, since a copy of a model has these hooks too.
 
         def enter(*_: object) -> None:
             entered.append(torch.autocast(self._device, torch.float16))
@@ -59,17 +64,20 @@ class Precision:
         model.register_forward_hook(leave, always_call=True)
 
     def casting(self) -> Context:
-        # No cache, since a batch may use weights again after their update.
+        """The autocast context for training or evaluating a batch."""
+        # The cast cache is off, since a batch may use weights again after their update.
         if self._dtype is None:
             return _NOTHING
         return torch.autocast(self._device, self._dtype, cache_enabled=False)
 
     def uncast(self) -> Context:
+        """A context that turns `casting` off, for the backward pass and the update."""
         return torch.autocast(self._device, enabled=False) if self._dtype else _NOTHING
 
     def load_state_dict(self, state: dict[str, Any], in_window: bool) -> None:
         self.scaler.load_state_dict(state)
-        if self.automatic and in_window:  # It cannot unscale the saved gradients until it has run.
+        # A scaler cannot unscale the restored gradients until it has scaled something.
+        if self.automatic and in_window:
             self.automatic.scale(torch.zeros((), device=self._device))
 
     def require_scaled(self) -> None:
@@ -80,7 +88,7 @@ class Precision:
             )
 
     def step(self, optimizer: torch.optim.Optimizer, scaler: Any) -> bool:
-        """Return False if the scaler skipped the update."""
+        """Step the optimizer. Return False if the scaler skipped the update."""
         if scaler is None or not scaler.is_enabled():
             optimizer.step()
             return True

@@ -22,7 +22,7 @@ BYTES = {"vocab_size": 256, "bos_token_id": None, "eos_token_id": None}
 
 
 def load_model(source: str | dict[str, Any]) -> tuple[Any, Any]:
-    """The model and its tokenizer. A new model has none, and reads bytes."""
+    """Load a model and its tokenizer by name, or build a byte-level model with no tokenizer."""
     models: Any = transformers.AutoModelForCausalLM
     if isinstance(source, dict):
         return models.from_config(transformers.AutoConfig.for_model(**BYTES | source)), None
@@ -31,6 +31,7 @@ def load_model(source: str | dict[str, Any]) -> tuple[Any, Any]:
 
 
 def load_windows(path: str | None, tokenizer: Any, window: int) -> Tensor:
+    """Tokenize a file, or else Python's help text, into rows of `window` tokens."""
     text = Path(path).read_text("utf-8") if path else "\n".join(topics.values())
     tokens = tokenizer(text, verbose=False).input_ids if tokenizer else list(text.encode())
     return torch.tensor(tokens[: len(tokens) // window * window]).view(-1, window)
@@ -52,7 +53,7 @@ class FineTune(pytorch.PyTorchTrial):
         )
         context.wrap_lr_scheduler(schedule, pytorch.LRScheduler.StepMode.STEP_EVERY_OPTIMIZER_STEP)
 
-        # With the export beside these as model.safetensors, `from_pretrained` loads the folder.
+        # Export the weights to this folder as model.safetensors, and `from_pretrained` can load it.
         if context.distributed.get_rank() == 0:
             for part in (model.config, tokenizer):
                 if part is not None:

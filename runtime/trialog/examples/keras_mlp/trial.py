@@ -38,13 +38,13 @@ def build_model() -> Any:
 
 
 class KerasOptimizer(torch.optim.Optimizer):
-    """A Keras optimizer as a torch one, so that it is saved, and schedulers can set its rate."""
+    """Wraps a Keras optimizer as a torch one, so that trialog saves it and schedulers work."""
 
     def __init__(self, optimizer: Any, variables: list[Any]) -> None:
-        optimizer.build(variables)  # Until then it has no moments to restore.
+        optimizer.build(variables)  # Until it is built, it has no moments to restore.
         self.optimizer, self.variables = optimizer, variables
         rate = optimizer.get_config()["learning_rate"]
-        options = {"lr": rate} if isinstance(rate, float) else {}  # Or else a Keras schedule.
+        options = {"lr": rate} if isinstance(rate, float) else {}  # A Keras schedule sets its own.
         super().__init__([each.value for each in variables], options)
 
     def step(self, closure: Any = None) -> Any:
@@ -55,7 +55,7 @@ class KerasOptimizer(torch.optim.Optimizer):
             self.optimizer.apply([each.grad for each in group["params"]], self.variables)
 
     def state_dict(self) -> dict[str, Any]:
-        # By position, since the names are numbered. They include the count of steps.
+        # The variables, which include the step count, are saved by position: their names vary.
         return super().state_dict() | {"keras": [each.value for each in self.optimizer.variables]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -65,7 +65,7 @@ class KerasOptimizer(torch.optim.Optimizer):
 
 
 def build_optimizer(kind: str, model: Any, rate: float) -> torch.optim.Optimizer:
-    # Not `model.parameters()`, which is sorted by name and holds statistics and seeds too.
+    # `model.parameters()` would not do: it is sorted by name, and holds statistics and seeds too.
     variables = model.trainable_weights
     if kind == "keras":
         return KerasOptimizer(keras.optimizers.Adam(rate), variables)
@@ -83,7 +83,7 @@ class KerasSpirals(pytorch.PyTorchTrial):
             self.optimizer = context.wrap_optimizer(build_optimizer(kind, self.model, rate))
 
     def on_device(self) -> Any:
-        """Left alone, Keras takes a GPU whenever it sees one."""
+        """A context that keeps Keras on the trial's device, since by default it takes any GPU."""
         return keras.device(str(self.context.device))
 
     def build_training_data_loader(self) -> DataLoader[Any]:

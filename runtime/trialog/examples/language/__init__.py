@@ -1,1 +1,1 @@
-"""A language model that uses meters, named validation sets and the ready callbacks."""
+"""A language model that uses meters, named validation sets and the built-in callbacks."""

@@ -27,7 +27,7 @@ LONGEST = 64
 
 
 def load_lines() -> tuple[list[str], dict[str, list[str]]]:
-    """Lines to train on, and held-out ones by kind. No line is in both."""
+    """The training lines, and the held-out lines by kind. No line is in both."""
     stripped = (line.strip() for topic in topics.values() for line in topic.splitlines())
     lines = sorted({line[:LONGEST] for line in stripped if line.isascii() and len(line) > 10})
     code = [line for line in lines if line.startswith((">>> ", "def ")) or " = " in line][::3]
@@ -37,6 +37,7 @@ def load_lines() -> tuple[list[str], dict[str, list[str]]]:
 
 
 def encode(lines: list[str]) -> Tensor:
+    """Collate lines into a padded tensor of character codes."""
     rows = [torch.tensor([LINE_END, *line.encode(), LINE_END]) for line in lines]
     return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PADDING)
 
@@ -78,6 +79,8 @@ class Probe(pytorch.PyTorchCallback):
 
 
 class EpochSummary(pytorch.PyTorchCallback):
+    """Logs the perplexity of each epoch, over all ranks."""
+
     def on_training_epoch_end(self, epoch_idx: int) -> None:
         epoch = metrics.get_smoothed_values("epoch", all_ranks=True)
         metrics.log_scalar("epoch_perplexity", epoch["perplexity"])

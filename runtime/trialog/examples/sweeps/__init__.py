@@ -1,1 +1,1 @@
-"""Three schedulers over one small trial. Kill any of them, and the same command goes on."""
+"""Three schedulers over one small trial. After a kill, the same command resumes any of them."""

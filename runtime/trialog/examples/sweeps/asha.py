@@ -22,7 +22,8 @@ KEEP_ONE_IN = 3
 
 
 def sample(name: str) -> dict[str, float]:
-    chance = random.Random(name)  # A second start draws the same values.
+    """Draw the hyperparameters of a trial, as config overrides."""
+    chance = random.Random(name)  # Seeding by name gives the same values after a restart.
     lr, width = 10 ** chance.uniform(-3, 0), chance.choice([8, 16, 32, 64])
     return {"hyperparameters.lr": lr, "hyperparameters.width": width}
 
@@ -34,14 +35,14 @@ async def asha(
     rungs: Sequence[int] = (20, 60, 180),
     on_open: Callable[[trialog.Trial], object] = lambda trial: None,
 ) -> str | None:
-    """Return the name of the best trial of those that reach the last rung."""
+    """Run the sweep, and return the name of the best trial that reached the last rung."""
     config = trialog.Config.load(CONFIG, {"searcher.max_length": rungs[-1]})
     losses: dict[int, dict[str, float]] = {rung: {} for rung in rungs}
     for each in runtime.records.values():
         losses[each["rung"]][each["name"]] = each["loss"]
 
     async def is_promoted(name: str, rung: int) -> bool:
-        """This depends on which trials got here first, so the journal keeps the answer."""
+        """Whether a trial goes on. That depends on order of arrival, so the journal keeps it."""
         loss, rivals = losses[rung][name], losses[rung].values()
         leads = loss < math.inf and sum(each < loss for each in rivals) < len(rivals) / KEEP_ONE_IN
         verdict = {"name": name, "rung": rung, "loss": loss, "promoted": leads}
@@ -50,7 +51,8 @@ async def asha(
     async def climb(name: str) -> None:
         async with runtime.open_trial(folder / name, config, overrides=sample(name)) as trial:
             on_open(trial)
-            with contextlib.suppress(trialog.TrialFailed):  # Its status says so. The rest go on.
+            # A failed trial shows in its status, and must not end the sweep.
+            with contextlib.suppress(trialog.TrialFailed):
                 for rung in rungs:
                     while (outcome := await trial.run(until=rung)).status == "preempted":
                         pass

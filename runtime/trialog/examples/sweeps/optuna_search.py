@@ -21,6 +21,7 @@ AT_ONCE = 2
 
 
 async def attempt(runtime: trialog.aio.Runtime, study: optuna.Study, path: Path) -> None:
+    """Run one trial that the study suggests, until it ends or is pruned."""
     if path.name in runtime.records:
         study.enqueue_trial(runtime.records[path.name])
     asked = study.ask()

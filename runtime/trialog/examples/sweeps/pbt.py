@@ -21,12 +21,14 @@ POPULATION = 4
 
 
 def loss_at(runtime: trialog.sync.Runtime, member: Path, lr: float, batches: int) -> float:
+    """Train a member up to `batches`, and return its loss, or infinity if it has no finite one."""
     with runtime.open_trial(member, CONFIG, overrides={"hyperparameters.lr": lr}) as trial:
         loss = trial.run(until=batches).metric
     return loss if loss is not None and math.isfinite(loss) else math.inf
 
 
 def evolve(runtime: trialog.sync.Runtime, pool: ThreadPoolExecutor, folder: Path) -> Path:
+    """Replace the worse half by forks of the better half between generations. Return the best."""
     chance = random.Random(0)
     rates = {folder / f"founder-{n}": 10 ** chance.uniform(-3, -1) for n in range(POPULATION)}
     for batches in GENERATIONS:

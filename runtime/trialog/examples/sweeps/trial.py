@@ -1,4 +1,4 @@
-"""Tells two spirals apart. It trains in a moment, and its learning rate matters."""
+"""A classifier of two spirals. It trains quickly, and is sensitive to its learning rate."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from trialog import pytorch
 
 
 def spirals(size: int, seed: int) -> TensorDataset:
+    """Noisy points on two interleaved spirals, each labelled with its spiral."""
     chance = torch.Generator().manual_seed(seed)
     labels = torch.arange(size) % 2
     radius = 0.3 + 2 * torch.rand(size, generator=chance)

@@ -49,6 +49,7 @@ class LanguageModel(nn.Module):
 
 
 def warmup_then_cosine(progress: float) -> float:
+    """The factor on the learning rate, given the fraction of all updates that is done."""
     return min(progress / 0.05, 0.55 + 0.45 * math.cos(math.pi * min(progress, 1.0)))
 
 
