@@ -13,7 +13,7 @@ _COUNT_SECONDS = 0.05
 
 
 class SharedActivity:
-    """The server makes one before it forks the worker."""
+    """Shared memory that a worker writes and its fork server reads. Create it before the fork."""
 
     def __init__(self) -> None:
         self._cells = memoryview(mmap.mmap(-1, 4 * 8)).cast("q")
@@ -35,7 +35,7 @@ class SharedActivity:
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """Around a call that returns only when the other ranks have made it too."""
+        """Mark the worker as waiting for the other ranks during the block."""
         self._cells[_WAITING] += 1
         try:
             yield
@@ -43,7 +43,10 @@ class SharedActivity:
             self._cells[_WAITING] -= 1
 
     def follow_collectives(self, count: Callable[[], int]) -> None:
-        """A thread copies the count, since the trial may call `torch.distributed` by itself."""
+        """Keep copying `count()`, the number of collective calls begun, into the shared memory.
+
+        A thread polls the count, since the trial may call `torch.distributed` directly.
+        """
 
         def follow() -> None:
             while True:

@@ -21,7 +21,11 @@ _LAST_WORDS_SECONDS = 1
 
 
 class Connection:
-    """The main thread listens and speaks. The checkpoint writer speaks on a socket of its own."""
+    """A worker's ZeroMQ sockets.
+
+    The main thread sends and receives on one. Sockets are not thread-safe, so the checkpoint
+    writer's thread sends on a second one.
+    """
 
     def __init__(self, request: Fork) -> None:
         self._context = zmq.Context()
@@ -66,7 +70,7 @@ class Connection:
 
 
 class NoticeHandler(logging.Handler):
-    """Sends the worker's warnings to the coordinator, whose user may never read its output."""
+    """Sends the worker's warnings to the coordinator, since the user may not read its output."""
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(logging.WARNING)
@@ -81,7 +85,10 @@ class NoticeHandler(logging.Handler):
 
 
 def _end_when_cut_off(monitor: zmq.Socket[bytes]) -> None:
-    """Across machines no parent's death tells a worker that its coordinator is gone."""
+    """Kill the worker's process group if the connection is not made in time, or is lost later.
+
+    A worker on another machine has no other way to learn that its coordinator is gone.
+    """
     if monitor.poll(_CUT_OFF_MS) and recv_monitor_message(monitor)["event"] == _GREETED:
         monitor.recv_multipart()
     try:  # The output is on shared storage, where the same fault may make a write hang.

@@ -1,4 +1,4 @@
-"""Workers and their children leave preemption to the coordinator, and never outlive it."""
+"""How workers and their children end: never by a preemption signal, and with the coordinator."""
 
 import atexit
 import ctypes
@@ -24,7 +24,7 @@ _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 def tie_to(parent: int) -> None:
-    """Have the kernel kill this process when the thread that forked it ends."""
+    """Have Linux kill this process when the thread that forked it ends. Exit if `parent` has."""
     if sys.platform == "linux":
         _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
@@ -32,10 +32,11 @@ def tie_to(parent: int) -> None:
 
 
 def shield_from_signals() -> None:
-    """Call this in a worker, which starts with the signals blocked.
+    """Make this worker and its forks ignore the preemption signals, which start out blocked.
 
-    Programs that the trial runs get the usual behaviour, since exec resets a handler. Forks stay
-    blocked, since torch would replace a loader child's handler with one that dies.
+    The worker gets handlers that do nothing. Programs that the trial runs get the usual behaviour,
+    since exec resets a handler. In forks the signals stay blocked, since torch would replace a
+    loader process's handler with one that exits.
     """
     for number in PREEMPTION_SIGNALS:
         signal.signal(number, lambda *_: None)
@@ -66,9 +67,9 @@ def flush_output() -> None:
 
 
 def wind_down() -> None:
-    """What Python does as it exits, but with no long wait for what the trial has left running."""
+    """Run Python's exit handlers and flush open files, waiting only briefly for child processes."""
     deadline = time.monotonic() + _LEFTOVER_SECONDS
-    # Executors stop their processes here. Without it, multiprocessing would wait for them forever.
+    # These hooks stop the executors' processes, for which multiprocessing would wait forever.
     stops = reversed(getattr(threading, "_threading_atexits", []))
     ended = _run_until(deadline, stops)
     join_children = multiprocessing.util._exit_function  # type: ignore[attr-defined]
@@ -80,12 +81,12 @@ def wind_down() -> None:
             "The trial left a process or an executor running, which is killed with its worker. "
             "Wait for it in a callback's on_trial_shutdown if its work matters."
         )
-    # A pipe may lead to a process that has stopped reading.
+    # Pipes are not flushed, since one may lead to a process that has stopped reading.
     _flush(each for each in gc.get_objects() if type(each) in _BUFFERED and _is_file(each))
 
 
 def _run_until(deadline: float, steps: Iterable[Callable[[], object]]) -> bool:
-    """Return whether all the steps have ended in time."""
+    """Run the steps in a thread, and return whether they all ended in time."""
 
     def run() -> None:
         for step in steps:
@@ -113,7 +114,7 @@ def _flush(streams: Iterable[Any]) -> None:
 
 
 def _obey_only(parent: int) -> None:
-    """Keep `terminate()` working for the trial's own pools."""
+    """Exit on a SIGTERM from `parent` only, so that the trial's own pools can `terminate()`."""
     while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
         pass
     os._exit(0)

@@ -1,4 +1,4 @@
-"""A worker: it takes numbered requests, one at a time, until it is killed."""
+"""The worker's main loop, which carries out one request at a time until the worker is killed."""
 
 import logging
 import os
@@ -140,7 +140,7 @@ class _Worker:
                 raise DescribedError(Failure("transient", checkpoints.REFUSED, advice)) from None
         settings = recorded(start.config)
         reproducibility = settings.reproducibility
-        if start.probe:  # Or else a kernel's error is raised in some later call, or a later batch.
+        if start.probe:  # CUDA would otherwise raise a kernel's error in a later call or batch.
             os.environ.setdefault("CUDA_LAUNCH_BLOCKING", "1")
         versions = environment.prepare(self._device, start.threads, reproducibility.deterministic)
         if (size := settings.resources.slots_per_trial) > 1:
@@ -178,7 +178,7 @@ class _Worker:
             time.sleep(_SECONDS_TO_CLEAR_SCREEN)
 
     def _should_suspend(self, batch_idx: int) -> bool:
-        """The driver asks this before each batch of a step. All ranks get the same answer."""
+        """Whether to suspend the step before this batch. All ranks get the same answer."""
         self._activity.set_batch(batch_idx)
         self._tick()
         protocol = self._protocol
@@ -193,7 +193,7 @@ class _Worker:
                 self._receive()
 
     def _tick(self) -> None:
-        """Take messages and report progress. Between quick batches this only reads the clock."""
+        """Handle messages and report progress, when due. Otherwise this only reads the clock."""
         now = time.monotonic()
         if now < self._listen_at:
             return
@@ -246,6 +246,7 @@ def _claim_device(device: str) -> torch.device:
 
 
 def serve(request: messages.Fork, activity: SharedActivity) -> NoReturn:
+    """Turn this forked process into the worker that `request` describes."""
     _redirect_output(request.output)
     connection = Connection(request)
     logging.getLogger("trialog").addHandler(NoticeHandler(connection))

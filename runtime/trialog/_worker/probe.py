@@ -1,4 +1,4 @@
-"""Replay's eyes in a worker: the samples of a batch, the source of a NaN, and the debugger."""
+"""What replay observes in a worker: a batch's samples, the source of a NaN, and the debugger."""
 
 import bdb
 import contextlib
@@ -29,7 +29,10 @@ _SECONDS_TO_STOP = 1.0
 
 
 class _Debugger(pdb.Pdb):
-    """Opens in the deepest frame that is the user's own, and holds a lock until it lets go."""
+    """A pdb that hides trialog's frames, and opens an exception in the user's deepest frame.
+
+    It holds the file lock `lock` while at its prompt, so that other ranks can wait for it.
+    """
 
     def __init__(self, lock: int) -> None:
         super().__init__(nosigint=True)
@@ -51,6 +54,8 @@ class _Debugger(pdb.Pdb):
 
 
 class Probe(Observer):
+    """Watches the trial as a replay asks. `on_stop` is called before the debugger opens."""
+
     def __init__(self, orders: messages.Probe, rank: int, on_stop: Callable[[], None]) -> None:
         self._orders = orders
         self._rank = rank
@@ -59,7 +64,8 @@ class Probe(Observer):
         self._hunt: NanDetector | None = None
         self._lock = os.open(Path(orders.notes, "debugger"), os.O_RDWR | os.O_CREAT, 0o600)
         self.loads_in_process = orders.debug or bool(orders.stack)
-        # With no exception to open, stop on the way into a function of the logged stack.
+        # A crash or a hang leaves no exception to debug, so stop on entering the user's innermost
+        # function in the logged stack.
         main_thread = orders.stack.rpartition(_THREAD_HEADING)[2]
         frames = _STACK_LINE.findall(main_thread) if self._debugs else []
         self._stop_in = next(((Path(file).name, f) for file, f in frames if _is_users(file)), None)
@@ -94,7 +100,7 @@ class Probe(Observer):
         return observed
 
     def examine(self, error: BaseException) -> None:
-        """Open the debugger where an error was raised."""
+        """Open the debugger where an error was raised. On other ranks, wait for the debugger."""
         while isinstance(error, DescribedError) and error.__cause__:
             error = error.__cause__
         if self._debugs and not isinstance(error, DescribedError | bdb.BdbQuit):
@@ -103,12 +109,14 @@ class Probe(Observer):
             debugger.reset()
             debugger.interaction(None, error.__traceback__)
         elif self._rank != self._orders.rank:
-            # To report a failure ends every rank, so wait for the one that is being debugged.
+            # Reporting a failure ends every rank, including the one that is being debugged.
             time.sleep(_SECONDS_TO_STOP * self._orders.debug)
             fcntl.flock(self._lock, fcntl.LOCK_SH)
         fcntl.flock(self._lock, fcntl.LOCK_UN)
 
     def _lie_in_wait(self) -> None:
+        """Open the debugger on the next call of the function `_stop_in`, if there is one."""
+
         def watch(frame: FrameType, _: str, __: object) -> Any:
             if (Path(frame.f_code.co_filename).name, frame.f_code.co_name) != self._stop_in:
                 return None
@@ -120,6 +128,7 @@ class Probe(Observer):
             sys.settrace(watch)
 
     def _attach(self) -> pdb.Pdb:
+        """Connect this process to the user's terminal, and return a debugger."""
         self._on_stop()
         keyboard, screen = self._orders.console
         for source, target in ((keyboard, 0), (screen, 1), (screen, 2)):
@@ -135,7 +144,7 @@ def ignore_breakpoint(*_: object, **__: object) -> None:
 
 
 def _keyboard() -> Any:
-    """A loader child has closed the `sys.stdin` that it inherited."""
+    """The standard input, opened again in a loader process, which closes the one it inherits."""
     return sys.__stdin__ if sys.__stdin__ and not sys.__stdin__.closed else os.fdopen(0)
 
 

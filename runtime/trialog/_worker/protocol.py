@@ -1,6 +1,6 @@
 """The worker's side of the protocol, with no I/O. The real worker and the simulator's both use it.
 
-Its user owns the loop, so a script can run it from inside its own:
+The caller owns the loop, so a training script can drive the protocol from inside its own loop:
 
     while protocol.command is None:
         send(*protocol.receive(next_message(), now()))
@@ -14,17 +14,21 @@ from trialog_wire.workloads import Failure
 
 
 class WorkerProtocol:
-    """Takes each request once, and knows the bursts, suspensions and traps that come with it."""
+    """Turns the coordinator's messages into commands, and their results into replies.
+
+    A request that arrives twice is carried out once. The protocol also tracks the bursts,
+    suspensions and traps that come with a request.
+    """
 
     def __init__(self) -> None:
         self.command: messages.Command | None = None
-        """What to do now. It stays the same until it is answered."""
+        """The command to carry out. It stays the same until it is answered."""
         self.traps: list[int | None] = []
         """The batches before which the coordinator wants to inject a fault."""
         self.is_suspending = False
-        """The step should stop before its next batch."""
+        """Whether the step should stop before its next batch."""
         self.is_hung = False
-        """An injected fault wants the worker to do nothing more."""
+        """Whether an injected hang has told the worker to do nothing more."""
         self._number = 0
         self._received_at = 0.0
         self._replies: list[messages.Reply] = []
@@ -38,7 +42,7 @@ class WorkerProtocol:
 
     @property
     def suspend_from(self) -> int | None:
-        """The batch from which the coordinator wants the step suspended, if it knows already."""
+        """The batch from which the step should be suspended, if the request names one."""
         return self.command.pause_from if isinstance(self.command, messages.Execute) else None
 
     def is_working_on(self, message: messages.ToWorker) -> bool:
@@ -47,7 +51,7 @@ class WorkerProtocol:
         return is_repeat and self.command is not None
 
     def receive(self, message: messages.ToWorker, now: float) -> list[messages.FromWorker]:
-        """Take a message, and return those to send. An injected error is raised from here."""
+        """Handle a message, and return the messages to send. Raises an injected error."""
         match message:
             case messages.Request() if self.command:
                 pass  # The coordinator sends a request again until it is answered.
@@ -65,9 +69,10 @@ class WorkerProtocol:
         return []
 
     def arrive(self, batch_idx: int | None) -> messages.Trapped | None:
-        """Call this before a batch, or with None in a command that has no batches.
+        """Check whether a suspension or a trap is due, and return the message for a trap.
 
-        If it returns a message, send that, and go on receiving while `is_trapped`.
+        Call this before a batch, or with None in a command that has no batches. If it returns a
+        message, send that, and go on receiving while `is_trapped`.
         """
         if batch_idx is not None:
             first = self.suspend_from

@@ -1,4 +1,4 @@
-"""Forks each worker from a process that has imported torch, and has done nothing else with it."""
+"""The fork server: a process that imports torch, does nothing else with it, and forks workers."""
 
 import contextlib
 import faulthandler
@@ -51,15 +51,19 @@ _LONGEST_STACK = 60_000
 
 @define
 class _Child:
+    """A forked process: a worker, or the spare that waits to become one."""
+
     pid: int
     activity: SharedActivity
     stack: IO[bytes]
     orders: socket.socket
-    """Takes the request that turns a spare into a worker."""
+    """Carries the `Fork` request that turns a spare into a worker."""
     kill_at: float | None = None
 
 
 class _Server:
+    """Forks and kills workers as the coordinator asks, and reports their exits."""
+
     def __init__(self, control: socket.socket, coordinator: int) -> None:
         self._control = control
         self._coordinator = coordinator
@@ -73,7 +77,8 @@ class _Server:
         signal.signal(signal.SIGCHLD, lambda *_: None)
 
     def serve(self) -> None:
-        with contextlib.suppress(ConnectionError):  # What it had sent before is still to be read.
+        # Even if the coordinator has gone, the requests that it sent must still be read.
+        with contextlib.suppress(ConnectionError):
             self._send(Serving(self._gpus, VERSION))
         requests = msgpack.Unpacker()
         sockets = selectors.PollSelector()  # `select` refuses a descriptor over 1,023.
@@ -93,7 +98,7 @@ class _Server:
                 if self._children and self._spare is None:
                     self._spare = self._fork(warm=not self._gpus)  # Warming may touch CUDA.
             self._reap()
-            # A fork of the host may hold the socket open, so the parent is watched as well.
+            # A fork of the host program may keep the socket open after the coordinator has died.
             if os.getppid() != self._coordinator:
                 return
 
@@ -114,6 +119,7 @@ class _Server:
                 self.leftovers.append(folder)
 
     def _employ(self, request: Fork) -> None:
+        """Hand the request to the spare, or to a new fork if no spare is alive."""
         child, self._spare = self._spare, None
         if child and os.waitpid(child.pid, os.WNOHANG)[0]:
             child.orders.close()
@@ -133,7 +139,7 @@ class _Server:
             self._become_worker(theirs, server, activity, stack, warm)
         theirs.close()
         with contextlib.suppress(OSError):
-            os.setpgid(pid, pid)  # Here too, so that the group exists before any kill.
+            os.setpgid(pid, pid)  # The child does this too, but a kill could come before it has.
         return _Child(pid, activity, stack, ours)
 
     def _become_worker(
@@ -177,6 +183,7 @@ class _Server:
             _kill_group(child.pid)
 
     def _reap(self) -> None:
+        """Report the workers that have exited, and kill those that had time to dump their stack."""
         for launch, child in list(self._children.items()):
             if child.kill_at:
                 if time.monotonic() > child.kill_at:
@@ -202,7 +209,7 @@ def _kill_group(pid: int) -> None:
 
 
 def _count_gpus() -> int:
-    """Counted in a child, since a process that has called CUDA cannot fork workers that use it."""
+    """Count the GPUs in a child, since forks of a process that has called CUDA cannot use it."""
     if not torch.backends.cuda.is_built():
         return 0
     if (pid := os.fork()) == 0:
@@ -215,10 +222,11 @@ def _count_gpus() -> int:
 
 
 def main(descriptor: int, coordinator: int) -> NoReturn:
+    """Serve on the socket `descriptor` until it closes or the process `coordinator` ends."""
     for module in _PRELOAD:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
-    # Each worker would take torch's operator libraries apart as it ends, which is slow.
+    # These finalizers would unregister torch's operators as each worker exits, which is slow.
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.atexit = False
     gc.freeze()  # A worker's collections would otherwise copy every page of torch's objects.

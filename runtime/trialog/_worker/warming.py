@@ -1,4 +1,4 @@
-"""A spare worker's use of its wait: a fresh fork pays for each page when it first touches it."""
+"""Warms up a spare worker, since a fresh fork pays a page fault for each page it first touches."""
 
 import io
 
@@ -9,7 +9,10 @@ from trialog._engine.seeding import Seeds
 
 
 def warm_up() -> None:
-    """Starts no thread pool and calls neither BLAS nor autograd, so a trial cannot tell."""
+    """Run the code that building and restoring a trial needs, on a tiny model.
+
+    This starts no thread pool and calls neither BLAS nor autograd, so a trial cannot notice it.
+    """
     recorded(unparse(parse({"entrypoint": "a:B", "searcher": {"max_length": 1}})[0]))
     Seeds(0, torch.device("cpu")).stream("")(0)
     model = torch.nn.Linear(2, 2).to("cpu")

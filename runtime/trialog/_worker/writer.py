@@ -17,7 +17,7 @@ Report = messages.Written | messages.WriteFailed
 
 
 class BackgroundWrite:
-    """One try at one rank's file of a checkpoint, on a thread of its own."""
+    """One attempt to write one rank's file of a checkpoint, in a thread of its own."""
 
     def __init__(
         self, save: messages.Save, snapshot: snapshot.Snapshot, rank: int, copy_seconds: float
@@ -42,7 +42,7 @@ class BackgroundWrite:
         threading.Thread(target=run, daemon=True).start()
 
     def give_up(self) -> None:
-        """Do not wait for the thread, since the disk may never answer it."""
+        """Cancel the write without waiting for its thread, which may be stuck on the disk."""
         self._given_up = True
         if self._file:
             self._file.error = OSError(errno.ECANCELED, "A later write took its place")
@@ -60,7 +60,7 @@ class BackgroundWrite:
         else:
             seconds = self.copy_seconds + time.monotonic() - began
             return messages.Written(save.uuid, digest, files, save.attempt, seconds)
-        with contextlib.suppress(OSError):  # On a full disk, the log needs the room at once.
+        with contextlib.suppress(OSError):  # If the disk is full, the log needs this space.
             path.unlink()
         return messages.WriteFailed(save.uuid, failure, save.attempt)
 

@@ -1,4 +1,4 @@
-"""Find out whether a trial, or a scheduler, survives faults."""
+"""Tools to test whether a trial, or a scheduler, survives faults."""
 
 from trialog._core.faults import FaultPlan
 from trialog._errors import CoordinatorKilled

@@ -1,4 +1,4 @@
-"""Running a user's trial under faults, and finding the fewest that change its results."""
+"""Runs a user's trial under faults, and finds the fewest faults that change its results."""
 
 import contextlib
 import itertools
@@ -27,7 +27,7 @@ from trialog.testing._quiet import without_warnings
 from trialog_wire.events import Diverged
 
 Watcher = Callable[[str, TrialController], None]
-"""Is told of each trial as it is opened, and what it is run for."""
+"""Called as each trial is opened, with a label for the run and the trial."""
 
 _NEVER_REPEATS = (
     "It differs with no fault at all. The usual causes are a private random generator with no "
@@ -44,12 +44,15 @@ _LOSES_STATE = (
 
 @frozen
 class Finding:
+    """A difference from the run without faults, and the faults that cause it."""
+
     faults: FaultPlan
     batch_idx: int | None
     metric: str | None
     what: str
 
     def explain(self, command: str) -> str:
+        """The report for the user. `command` is the command line to repeat, without its faults."""
         under = f"Under {self.faults}, " if self.faults else "In a second run, "
         repeat = " ".join([command, *(f"--fault {fault}" for fault in self.faults)])
         cause = _LOSES_STATE if self.faults else _NEVER_REPEATS
@@ -57,6 +60,8 @@ class Finding:
 
 
 class ChaosRunner:
+    """Runs one config with and without faults in the folder `scratch`, and compares the results."""
+
     def __init__(self, runtime: Coordinator, config: Config, scratch: Path, watch: Watcher) -> None:
         self._runtime = runtime
         self._config = config
@@ -65,6 +70,7 @@ class ChaosRunner:
         self._watch = watch
 
     async def run_in_peace(self) -> History:
+        """Run the trial without faults, as the baseline. Raises `TrialFailed` if it fails."""
         await self._run(self._calm, FaultPlan(), "in peace")
         state = read(self._calm).state
         if state.failure:
@@ -73,7 +79,10 @@ class ChaosRunner:
         return read(self._calm)
 
     def plans(self, seed: int, runs: int) -> Iterator[FaultPlan]:
-        """Each restores in mid-epoch, the first late enough for state to have built up."""
+        """Draw `runs` plans, each of which has a preemption, and so a restore, in mid-epoch.
+
+        In the first plan it comes late, so that the trial has built up state to lose.
+        """
         state = trial_folder(self._calm).read_state()
         batches = max(state.steps_completed, 1)
         layout = epochs(state.settings, state.shape.loader_length if state.shape else 1)
@@ -86,7 +95,7 @@ class ChaosRunner:
             yield FaultPlan((restore, *(fault for fault in drawn if fault != restore)))
 
     async def examine(self, plan: FaultPlan, label: str) -> Finding | None:
-        """If the plan changes the results, drop each fault that is not needed for that."""
+        """Run a plan. If the results differ, drop each fault that is not needed for that."""
         finding = await self._attempt(plan, label)
         if finding and plan and (unshaken := await self._attempt(FaultPlan(), "shrinking")):
             return unshaken
@@ -97,7 +106,7 @@ class ChaosRunner:
         return finding
 
     def unfired(self, plan: FaultPlan) -> list[Fault]:
-        """The faults that the latest run ended too soon for."""
+        """The faults of a plan that had not fired when the latest run ended."""
         fired = trial_folder(self._shaken).read_state().faults
         return [fault for fault in plan if fired.get(fault.name, 0) < fault.times]
 
@@ -153,7 +162,13 @@ async def open_chaos(config: Config, slots: SlotSpec, watch: Watcher) -> AsyncIt
 
 
 def assert_resumable(config: ConfigLike, runs: int = 5, seed: int = 0) -> None:
-    """Run a trial in peace, then under `runs` seeded plans, and assert that nothing differs."""
+    """Assert that a trial gives the same results under faults as without them.
+
+    The trial of `config` runs once without faults, then under `runs` random plans that `seed`
+    chooses, in a temporary folder. Raises `AssertionError` at the first difference, with the faults
+    that cause it. Raises `TrialFailed` if the trial fails even without faults, and `ConfigError`
+    for a bad config or `runs`.
+    """
     __tracebackhide__ = True
     if type(runs) is not int or runs < 1:
         raise ConfigError(f"runs is {runs!r:.60}. Give a whole number of at least 1.")

@@ -12,7 +12,10 @@ from trialog._coordinator.notifier import Notifier
 
 
 class VirtualClock(trio.abc.Clock):
-    """As trio's `MockClock` with autojump, and with alarms that cost less than a cancel scope."""
+    """A clock that jumps ahead when all tasks wait, like trio's `MockClock` with autojump.
+
+    It also has alarms, which cost less than a cancel scope.
+    """
 
     def __init__(self, now: float = 0.0) -> None:
         self._now = now
@@ -26,8 +29,8 @@ class VirtualClock(trio.abc.Clock):
         return self._now
 
     def deadline_to_sleep_time(self, deadline: float) -> float:
-        """trio asks this once every task is blocked."""
-        if self._runner.entry_queue.size():  # Such as the closing of a dropped async generator.
+        """Jump to the next deadline or alarm. trio calls this once every task is blocked."""
+        if self._runner.entry_queue.size():  # Work is queued, such as an async generator to close.
             return 0.0
         due = max(self._now, min(deadline, self._alarms[0][0] if self._alarms else math.inf))
         if due == math.inf or (due > self._now and self._runner.waiting_for_idle):
@@ -38,7 +41,7 @@ class VirtualClock(trio.abc.Clock):
         return 0.0
 
     def at(self, time: float, alarm: Callable[[], None]) -> None:
-        """Alarms for one time go off in the order in which they were set."""
+        """Call `alarm` at `time`. Alarms for one time go off in the order they were set."""
         heapq.heappush(self._alarms, (time, next(self._numbers), alarm))
 
     async def sleep(self, seconds: float) -> None:

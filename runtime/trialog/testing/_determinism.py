@@ -1,4 +1,4 @@
-"""Making one thread's trio run repeatable."""
+"""Makes the order of trio's tasks repeatable in one thread."""
 
 import contextlib
 import random
@@ -26,7 +26,11 @@ class _ThreadLocalRandom(threading.local):
 
 @contextlib.contextmanager
 def seeded_task_order(rng: random.Random) -> Iterator[None]:
-    """trio shuffles tasks on purpose. These are the two names that it keeps for Hypothesis."""
+    """Make trio shuffle this thread's tasks with `rng` during the block.
+
+    This sets the two private names that trio keeps for Hypothesis. They are global, so only one
+    thread at a time can be in the block.
+    """
     scheduler: Any = trio._core._run
     with _one_at_a_time:
         before = scheduler._r, scheduler._ALLOW_DETERMINISTIC_SCHEDULING

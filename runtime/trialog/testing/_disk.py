@@ -1,4 +1,4 @@
-"""A disk in memory that keeps only what POSIX promises: all else may be lost, torn or reordered."""
+"""A disk in memory, on which a power loss may drop, tear or reorder whatever was not synced."""
 
 import errno
 import os
@@ -16,12 +16,15 @@ _SECTOR = 64  # Smaller than a real one, so that small frames tear too.
 
 @define(eq=False)
 class _Data:
+    """A file's contents, of which the first `synced` bytes are durable."""
+
     now: bytearray = Factory(bytearray)
     synced: int = 0
     before_cut: bytes | None = None
-    """What was synced before a truncation that is not."""
+    """The synced contents from before a truncation, until the truncation itself is synced."""
 
     def surviving(self, rng: random.Random | None) -> "_Data":
+        """The contents after a power loss that `rng` decides, or with None after a mere kill."""
         if rng is None:
             return _Data(self.now.copy(), self.synced, self.before_cut)
         if self.before_cut is not None and rng.random() < 0.5:
@@ -37,6 +40,8 @@ class _Data:
 
 @define(eq=False)
 class _Directory:
+    """A folder's entries as they are now, and as they were at its last sync."""
+
     now: dict[str, "_Node"] = Factory(dict)
     synced: dict[str, "_Node"] = Factory(dict)
 
@@ -101,6 +106,8 @@ class _Lock:
 
 
 class MemoryDisk(Disk):
+    """The `Disk` of a simulation. It calls `before_change` before each change, to inject faults."""
+
     def __init__(self, root: _Directory | None = None) -> None:
         self._root = root or _Directory()
         self._locks: dict[Path, _Lock] = {}
@@ -108,7 +115,7 @@ class MemoryDisk(Disk):
         self.refusals = 0
         """The disk is full for this many more writes."""
         self.stats_until_failure: int | None = None
-        """So many more looks at a path succeed, and then one fails."""
+        """How many more `stat` calls succeed before one fails. With None, all succeed."""
 
     def before_stat(self, path: Path) -> None:
         if self.stats_until_failure is not None:
@@ -118,20 +125,24 @@ class MemoryDisk(Disk):
                 raise _error(errno.EIO, path)
 
     def lose_locks(self) -> list[Path]:
-        """As when a lease runs out. Return the files that were locked."""
+        """Drop every lock, as when a lease runs out. Return the files that were locked."""
         lost = list(self._locks)
         self._locks.clear()
         return lost
 
     def replace_with_copy(self, path: Path) -> None:
-        """As rsync does, while the file's writer has it open."""
+        """Replace a file with a copy, as rsync does. Whoever has it open keeps the old file."""
         if isinstance(node := self.find(path), _Data):
             directory = self._directory(path.parent)
             directory.now[path.name] = copy = _Data(node.now.copy(), len(node.now))
             directory.synced[path.name] = copy
 
     def after_crash(self, power_loss: random.Random | None) -> "MemoryDisk":
-        """What the next process finds. With no loss of power, the page cache is there too."""
+        """The disk that the next process finds.
+
+        `power_loss` decides which unsynced changes survive. With None they all do, in the page
+        cache.
+        """
         copies: dict[_Node, _Node] = {}
 
         def survivors(names: dict[str, _Node]) -> dict[str, _Node]:

@@ -22,12 +22,12 @@ _ECHOES = 8
 
 
 def latency(rng: random.Random) -> float:
-    """Mostly none, so that the order of tasks decides; else up to a tenth of a second."""
+    """Draw a delay of up to 0.1 s. Most are zero, so that the order of trio's tasks matters."""
     return rng.random() * rng.choice((0, 0, 0, 0, 0, 0, 0, 1e-3, 1e-3, 0.1))
 
 
 class _Channel:
-    """One direction of one socket, so in order."""
+    """One direction of one socket. It delays messages at random, but keeps their order."""
 
     def __init__(self, network: "SimulatedLauncher") -> None:
         self._network = network
@@ -43,6 +43,8 @@ class _Channel:
 
 
 class _Process:
+    """The `Process` of a simulated worker, with the channels that carry its messages."""
+
     def __init__(self, network: "SimulatedLauncher", launch: str, pid: int) -> None:
         self.pid = pid
         self._network = network
@@ -64,7 +66,7 @@ class _Process:
             self._down.carry(lambda: self._worker.deliver(message))
 
     def kill(self, *, want_stack: bool = False) -> None:
-        """If it was busy, its last messages come once more, long after the news of its exit."""
+        """End the worker. If it was busy, its last messages arrive again long after its exit."""
         self._life.cancel()
         self._worker.is_alive = False
         network = self._network
@@ -82,6 +84,8 @@ class _Process:
 
 
 class SimulatedLauncher:
+    """The `Launcher` of a simulation. It runs each worker as a task in `nursery`."""
+
     def __init__(
         self,
         nursery: trio.Nursery,

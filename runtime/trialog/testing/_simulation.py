@@ -1,4 +1,4 @@
-"""A scheduler on the real coordinator, in a world of simulated workers, disk and time."""
+"""Runs a scheduler on the real coordinator, with simulated workers, disk and time."""
 
 import contextlib
 import logging
@@ -46,14 +46,17 @@ Outage = Literal[
 _OUTAGES: tuple[Outage, ...] = (*get_args(Outage), "power loss")
 _MOST_STATS_BEFORE_FAILURE = 12
 _END_THE_COORDINATOR = ("kill-coordinator", "disk-full", "torn-write", "power-loss")
-_TRIALS_THAT_END_IT = 8  # Each end reopens every trial, which for a large sweep would be slow.
-_MOST_ERRORS = 200  # A scheduler that dies of a full disk so often does so by itself.
+# Only this many trials draw faults that end the coordinator, since each restart reopens them all.
+_TRIALS_THAT_END_IT = 8
+_MOST_ERRORS = 200  # Beyond this many storage errors, the cause is the scheduler and not a fault.
 _FOREVER = 100 * 365 * 86400.0
 _FIRST_SECOND = 1e9
 _JOURNAL = "/simulated/journal.log"
 
 
 class _Histories(dict[str, History]):
+    """Histories by folder, which can be looked up by any spelling of the folder's path."""
+
     def __missing__(self, folder: StrPath) -> History:
         if (key := _key(Path(folder).resolve())) not in self:
             raise KeyError(folder)
@@ -62,12 +65,14 @@ class _Histories(dict[str, History]):
 
 @frozen
 class Simulation(Generic[T]):
+    """The outcome of `simulate`."""
+
     result: T
     """What the scheduler returned."""
     trials: Mapping[str, History]
-    """By folder: relative to the working folder where it lies inside that."""
+    """Each trial's history, by folder. A key is relative if it is inside the working folder."""
     elapsed: float
-    """Virtual seconds."""
+    """How long the simulation took, in virtual seconds."""
     starts: int
     """How often the scheduler was started."""
 
@@ -82,9 +87,15 @@ def simulate(
 ) -> Simulation[T]:
     """Run `await scheduler(runtime)` in virtual time, with no torch, process or disk.
 
-    `curve(hparams, steps_completed)` gives the searcher metric, or raises. `faults` is a plan
-    for every trial, plans by folder, or "random". Whenever the coordinator dies, the scheduler
-    starts again from its top. One seed gives one run.
+    Whenever the coordinator dies, the scheduler starts again from its top. `seed` fixes the faults,
+    the latencies and the order of tasks, and `slots` is how many trials run at once.
+    `curve(hparams, steps_completed)` gives the searcher metric, and what it raises is the trial's
+    error. `faults` is a plan for every trial, plans by folder, or "random". A batch or a validation
+    takes `batch_seconds`.
+
+    Raises `ConfigError` for a bad argument, and `TrialogError` if the scheduler waits for something
+    that can never happen. The scheduler's own errors pass through, except that a `StorageError` or
+    `TrialLocked` starts it again.
     """
     if type(slots) is not int:
         raise ConfigError(f"slots is {slots!r:.60}. In a simulation, give a count.")
@@ -103,7 +114,7 @@ def simulate(
 
 @define
 class SimulatedMachine:
-    """What outlasts a coordinator."""
+    """The disk, time and faults of a simulation, which outlast each run of the coordinator."""
 
     rng: random.Random
     slots: int
@@ -111,10 +122,10 @@ class SimulatedMachine:
     disk: MemoryDisk = Factory(MemoryDisk)
     elapsed: float = 0.0
     plan: FaultPlan | None = Factory(FaultPlan)
-    """For each trial that is not in `plans`. With None, each draws its own."""
+    """The plan for each trial that is not in `plans`. With None, each draws a random one."""
     plans: dict[Path, FaultPlan] = Factory(dict)
     outages: dict[int, Outage] = Factory(dict)
-    """By the number of the change to the disk just before which each strikes."""
+    """Faults of the whole job. The one with key N strikes just before the disk's Nth change."""
     changes: int = 0
     errors: int = 0
     folders: dict[Path, None] = Factory(dict)
@@ -140,7 +151,7 @@ class SimulatedMachine:
 
     def plan_for(self, folder: Path, state: State) -> FaultPlan:
         if folder not in self.plans and self.plan is None:
-            spared = ["preempt"]  # That comes to the whole job, as an outage.
+            spared = ["preempt"]  # Preemption strikes the whole job, as an outage.
             spared += _END_THE_COORDINATOR * (len(self.plans) >= _TRIALS_THAT_END_IT)
             spared += ["hang"] * (not state.settings.recovery.hang_timeout)
             self.plans[folder] = FaultPlan.random(
@@ -152,7 +163,11 @@ class SimulatedMachine:
 
 
 class _CoordinatorRun(CodeScanner):
-    """One coordinator process. Once it has crashed, it winds down on a disk that nobody keeps."""
+    """One coordinator process, from its start to its end or crash.
+
+    After a crash its tasks still unwind, but on a disk that is then thrown away. It is also the
+    coordinator's code scanner, and records no code.
+    """
 
     def __init__(self, machine: SimulatedMachine) -> None:
         self._machine = machine
@@ -165,7 +180,7 @@ class _CoordinatorRun(CodeScanner):
         self.is_over = False
 
     async def live(self, scheduler: Scheduler[T]) -> list[T]:
-        """Return the scheduler's result, or none if it must start again."""
+        """Return a list of the scheduler's result, or an empty one if it must start again."""
         machine, results = self._machine, []
         try:
             async with background_tasks() as nursery:
@@ -236,7 +251,7 @@ class _CoordinatorRun(CodeScanner):
                 self._disk.replace_with_copy(Path(_JOURNAL))
 
     def _open_as_second_writer(self, folder: Folder) -> None:
-        """It comes in the middle of whatever the first writer is doing, and leaves at once."""
+        """Open and close a trial as another process would, in the middle of this one's work."""
         now = _FIRST_SECOND + self.clock.current_time()
         opener = TrialOpener(self, lambda: now, str, lambda _: None)
         self._disk.before_change = lambda: None
@@ -256,6 +271,8 @@ class _CoordinatorRun(CodeScanner):
 
 
 class _SimulatedCoordinator(Coordinator):
+    """A coordinator that notes each trial's folder, and gives each trial its fault plan."""
+
     def __init__(self, platform: Platform, machine: SimulatedMachine) -> None:
         super().__init__(platform, machine.slots)
         self._machine = machine

@@ -1,4 +1,4 @@
-"""A ready workload stream, for tests of a trial."""
+"""A ready-made workload stream, for tests of a trial."""
 
 from typing import Any
 
@@ -7,18 +7,20 @@ from trialog._core.config.parsing import parse_length
 
 
 class TrainAndValidate:
-    """Trains `steps` steps of `scheduling_unit` batches, and validates after every k-th.
+    """A workload stream that trains `steps` steps of `scheduling_unit` batches each.
 
-    Drive it, or the generator that `send` gives. It ends early if the trial asks to stop.
+    It validates after every `validation_freq` steps, and ends early if the trial asks to stop. Pass
+    it, or the generator that `send` returns, to `trial.drive`, which returns `result()`.
     """
 
     def __init__(self, steps: int = 1, validation_freq: int = 1, scheduling_unit: int = 1) -> None:
         self._plan = steps, validation_freq, scheduling_unit
         self.training_metrics: list[dict[str, Any]] = []
-        """One dict for each batch."""
+        """The training metrics of each batch."""
         self.avg_training_metrics: list[dict[str, Any]] = []
-        """One dict for each step."""
+        """The averaged training metrics of each step."""
         self.validation_metrics: list[dict[str, Any]] = []
+        """The metrics of each validation."""
 
     def __iter__(self) -> workload.Stream:
         return self.send(*self._plan)
@@ -26,7 +28,12 @@ class TrainAndValidate:
     def send(
         self, steps: int, validation_freq: int = 1, scheduling_unit: int = 1
     ) -> workload.Stream:
-        """The metrics start empty each time, since `drive` feeds a stream from its beginning."""
+        """Return a stream with these arguments in place of the constructor's.
+
+        As it starts, the stream raises `ConfigError` unless `steps` and `validation_freq` are
+        positive whole numbers. It also clears the metrics, since `drive` feeds a stream from its
+        beginning.
+        """
         parse_length({"batches": steps}, "steps")
         parse_length({"batches": validation_freq}, "validation_freq")
         self.training_metrics, self.avg_training_metrics, self.validation_metrics = [], [], []
@@ -45,5 +52,5 @@ class TrainAndValidate:
         return self.result()
 
     def result(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-        """The metrics of each batch, and of each validation."""
+        """Return the training metrics of each batch, and the metrics of each validation."""
         return self.training_metrics, self.validation_metrics

@@ -1,4 +1,4 @@
-"""A worker with no torch. Its weight is a number that shows any batch skipped or done twice."""
+"""A simulated worker. Its one weight is a number that shows any batch skipped or done twice."""
 
 import functools
 import math
@@ -36,6 +36,8 @@ _LOADER_LENGTH = 100
 
 @frozen
 class SimulatedModel:
+    """What stands in for the user's trial: its validation metric and the time of one batch."""
+
     curve: Curve
     batch_seconds: float
 
@@ -45,10 +47,15 @@ class _State:
     batches: int = 0
     weight: int = 0
     losses: list[float] = Factory(list)
-    """Those of the step in hand."""
+    """The loss of each batch so far in the current step."""
 
 
 class SimulatedWorker:
+    """Follows the worker's protocol in a trio task, with no torch.
+
+    It sends with `send(message, from_writer)`, where `from_writer` marks a checkpoint's report.
+    """
+
     def __init__(
         self,
         model: SimulatedModel,
@@ -158,6 +165,7 @@ class SimulatedWorker:
         return Trained({"loss": sum(losses) / len(losses)}, pack({"loss": losses}), len(losses))
 
     async def _batches_until_mail(self, most: int) -> int:
+        """Spend the time of `most` batches, or fewer if a message comes. Return how many."""
         clock, pace = self._clock, self._model.batch_seconds
         began = clock.current_time()
         if (end := began + most * pace) == began:

@@ -8,14 +8,14 @@ from pathlib import Path
 
 
 def visible_cores() -> int:
-    """The cores on which this process may run, whatever share of their time it gets."""
+    """The number of cores that this process may run on, regardless of any CPU quota."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
 
 
 def default_threads(slots: int) -> int:
-    """A worker's share of the CPU, in a runtime with so many slots."""
+    """The number of threads for each worker, if `slots` workers share the CPU."""
     # A fraction rounds down, since a thread that the kernel throttles holds up all the others.
     return max(1, int(min(visible_cores(), cpu_limit())) // slots)
 
@@ -54,6 +54,7 @@ def _cgroup_folders(proc: Path) -> Iterator[Path]:
 
 
 def _quota(folder: Path) -> float:
+    """The cores' worth of time that one cgroup allows, or infinity."""
     for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
         try:
             text = " ".join((folder / name).read_text() for name in names)

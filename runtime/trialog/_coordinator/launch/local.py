@@ -1,4 +1,4 @@
-"""Workers on this machine, from a fork server that starts when the first is needed."""
+"""Launches workers on this machine, from a fork server that starts when it is first needed."""
 
 import contextlib
 import copy
@@ -26,13 +26,15 @@ _SERVER_TRIES = 4
 
 
 class LocalLauncher:
+    """The `Launcher` for this machine. If its fork server ends, the next launch starts another."""
+
     def __init__(
         self,
         nursery: trio.Nursery,
         inherited: Sequence[int] = (),
         early: ForkServerProcess | None = None,
     ) -> None:
-        """`inherited` are descriptors that every worker gets. `early` is a server to adopt."""
+        """Every worker inherits the descriptors `inherited`. `early` is a running fork server."""
         self._nursery = nursery
         self._inherited = inherited
         self._router = MessageRouter()
@@ -59,7 +61,7 @@ class LocalLauncher:
         return default_threads(slots)
 
     def close(self) -> None:
-        """Call this once the nursery has ended."""
+        """Close the socket and remove its folder. Call this once the nursery has ended."""
         self._transport.close()
         self._socket.remove()
 
@@ -75,6 +77,7 @@ class LocalLauncher:
         ]
 
     async def _serving(self) -> ForkServerClient:
+        """Return the client of a fork server that is ready, starting one if need be."""
         known_exits = len(self._exits)
         while self._forks is None or self._forks.gpus is None:
             if len(self._exits) - known_exits >= _SERVER_TRIES:
@@ -100,7 +103,11 @@ class LocalLauncher:
 
     @trio.lowlevel.enable_ki_protection
     async def _keep_reachable(self) -> None:
-        """A worker connects as it starts, and again to report its first checkpoint."""
+        """Keep restoring the socket, in case the temporary folder is emptied.
+
+        Checking at each launch is not enough: a worker connects again to report its first
+        checkpoint.
+        """
         while True:
             await trio.sleep(_MEND_SECONDS)
             with contextlib.suppress(TrialogError):  # The next launch reports it.
@@ -117,6 +124,7 @@ class LocalLauncher:
 
     @trio.lowlevel.enable_ki_protection
     async def _supervise(self, server: ForkServerProcess, forks: ForkServerClient) -> None:
+        """Read the fork server's reports until it ends, then kill the workers that it leaves."""
         try:
             with contextlib.suppress(ConnectionError):
                 while True:

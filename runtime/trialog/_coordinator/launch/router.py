@@ -1,11 +1,11 @@
-"""Who hears each message. Every launcher routes through one of these."""
+"""Routes each worker's messages to the callback of its launch. Every launcher uses this."""
 
 from trialog._coordinator.platform import Deliver
 from trialog_wire.messages import Exited, FromWorker
 
 
 class MessageRouter:
-    """Drops what comes from a launch that has ended, or that another runtime made."""
+    """Delivers messages by launch, and drops those of a launch that has ended or is unknown."""
 
     def __init__(self) -> None:
         self._lines: dict[str, Deliver] = {}
@@ -18,5 +18,6 @@ class MessageRouter:
             self._lines[launch](message)
 
     def disconnect(self, exited: Exited) -> None:
+        """Deliver the exit as the launch's last message."""
         if deliver := self._lines.pop(exited.launch, None):
             deliver(exited)

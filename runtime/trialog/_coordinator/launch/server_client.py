@@ -1,4 +1,4 @@
-"""The workers of one fork server, wherever that runs."""
+"""The coordinator's side of the fork server's protocol, for a local server or one on a Ray node."""
 
 import signal
 from collections.abc import Callable
@@ -22,6 +22,8 @@ _ADVICE = (
 
 @define
 class ForkedWorker:
+    """The `Process` of a forked worker. `pid` is 0 until the server has reported the fork."""
+
     server: "ForkServerClient"
     launch: str
     pid: int = 0
@@ -34,13 +36,15 @@ class ForkedWorker:
 
 
 class ForkServerClient:
+    """Sends requests to one fork server, and tracks its workers from its reports."""
+
     def __init__(
         self, transport: Transport, router: MessageRouter, write: Callable[[bytes], object]
     ) -> None:
-        """`write` sends bytes to the server. If that has died, `lose_all` is about to be called."""
+        """`write` sends bytes to the server. If the server dies, the owner calls `lose_all`."""
         self.transport = transport
         self.gpus: int | None = None
-        """Known once the server is ready."""
+        """The number of GPUs on the server's machine, or None until the server is ready."""
         self.alive: dict[str, ForkedWorker] = {}
         self._router = router
         self._write = write
@@ -56,7 +60,7 @@ class ForkServerClient:
         self._write(pack(TO_SERVER.encode(request)))
 
     def hear(self, data: bytes) -> None:
-        """Raises `ProtocolError`, after which the server is of no more use."""
+        """Handle bytes from the server. After a `ProtocolError`, the server cannot be used."""
         self._reports.feed(data)
         for report in self._decoded():
             match report:
@@ -74,6 +78,7 @@ class ForkServerClient:
                     self._bury(report)
 
     def lose_all(self, why: str) -> None:
+        """Report every live worker as killed, with `why` in place of its stack."""
         for launch in list(self.alive):
             self._bury(messages.Exited(launch, -signal.SIGKILL, stack=why))
 

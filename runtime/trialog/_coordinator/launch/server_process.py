@@ -1,4 +1,4 @@
-"""Starting a fork server. This imports little, so that a command can do it before all else."""
+"""Starts a fork server. This module imports little, so that a command can use it first of all."""
 
 import json
 import os
@@ -22,12 +22,12 @@ KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
 }
-"""Or else glibc gives each batch's tensors back to the kernel, and the next faults them in anew."""
+"""Stops glibc from returning each batch's memory to the kernel, only to page it in for the next."""
 _DEFAULTS = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", **KEEP_FREED_MEMORY}
 
 
 class ForkServerProcess:
-    """A fork server that is importing torch, or has. It ends when `control` is closed."""
+    """A running fork server, which may still be importing torch. Closing `control` ends it."""
 
     def __init__(
         self, inherited: Sequence[int] = (), environment: Mapping[str, str] = os.environ
@@ -44,13 +44,14 @@ class ForkServerProcess:
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), *inherited],
                 env={**_DEFAULTS, **environment, "PYTHONHASHSEED": "0"},
-                start_new_session=True,  # So that it survives a kill of our group, to clean up.
+                start_new_session=True,  # It must survive a kill of our group, to clean up.
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
 
     def end(self) -> int:
+        """Kill the server, wait for it, and return its exit code."""
         self.control.close()
         self.process.kill()
         return self.process.wait()

@@ -15,6 +15,8 @@ _LONGEST_TEMP = 60  # A socket's whole path may be little over 100 bytes.
 
 
 class SocketFolder:
+    """Creates the folder, and makes the transport listen at `address` in it."""
+
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         temp = tempfile.gettempdir()
@@ -41,7 +43,7 @@ class SocketFolder:
         return Path(tempfile.mkdtemp(prefix="trialog-", dir=self._temp))
 
     def _is_ours(self) -> bool:
-        """Once the folder is gone, any user of the machine may take its name."""
+        """Whether this user owns the folder. Once it is removed, any user may take its name."""
         return self.path.lstat().st_uid == os.geteuid()
 
     def _listen(self) -> str:

@@ -18,7 +18,10 @@ Route = Callable[[str, FromWorker], None]
 
 
 class Transport:
-    """Open to whoever can reach its address, so give it one in a private folder."""
+    """Sends messages to workers, and passes theirs to `route` with the name of their launch.
+
+    It accepts anyone who can reach its address, so give it an address in a private folder.
+    """
 
     def __init__(self, route: Route) -> None:
         self._route = route
@@ -29,10 +32,11 @@ class Transport:
         self._socket.set(zmq.MAXMSGSIZE, MAX_MESSAGE)
 
     def listen(self, address: str) -> str:
+        """Bind to an address, and return it with any wildcard port filled in."""
         self._socket.bind(address)
         return self._socket.get_string(zmq.LAST_ENDPOINT)
 
-    @trio.lowlevel.enable_ki_protection  # Ctrl-C goes to the host's task, which closes us in order.
+    @trio.lowlevel.enable_ki_protection  # Ctrl-C must go to the host's task, which shuts down.
     async def receive_forever(self) -> NoReturn:
         await _serve(self._socket, self.drain)
 
@@ -43,7 +47,11 @@ class Transport:
         self.drain()
 
     def drain(self) -> None:
-        """The descriptor is edge-triggered, and a send can use up the edge."""
+        """Route every message that has arrived.
+
+        This must follow each send: the descriptor is edge-triggered, and a send can use up the
+        edge.
+        """
         while _has_message(self._socket):
             launch, body = self._receive()
             try:
@@ -66,7 +74,7 @@ class EncryptedTransport(Transport):
     def __init__(self, route: Route) -> None:
         super().__init__(route)
         self._admitted: dict[bytes, str] = {}
-        # With no such handler, a CURVE server takes any client.
+        # Without this authentication (ZAP) handler, a CURVE server accepts any client.
         self._doorman = self._context.socket(zmq.REP)
         self._doorman.bind("inproc://zeromq.zap.01")
         self._public, self._socket.curve_secretkey = zmq.curve_keypair()
@@ -74,6 +82,7 @@ class EncryptedTransport(Transport):
         self._socket.zap_domain = b"trialog"
 
     def admit(self, launch: str) -> Keys:
+        """Create the keys with which one launch may connect."""
         public, secret = zmq.curve_keypair()
         self._admitted[z85.decode(public)] = launch
         return Keys(self._public, public, secret)
@@ -93,7 +102,7 @@ class EncryptedTransport(Transport):
             self._doorman.send_multipart([version, request, status, b"", launch.encode(), b""])
 
     def _receive(self) -> tuple[str, bytes]:
-        """A message counts for the launch whose key it came under, whatever it calls itself."""
+        """Attribute a message to the launch that owns its key, whatever identity it claims."""
         last = self._socket.recv_multipart(_DONTWAIT, copy=False)[-1]
         return str(last.get("User-Id")), last.bytes
 

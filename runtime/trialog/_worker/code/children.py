@@ -1,4 +1,4 @@
-"""Prepares each process that a trial starts by spawn or forkserver, which inherits no memory."""
+"""Prepares the processes that a trial starts by spawn or forkserver, which inherit no memory."""
 
 import multiprocessing
 import multiprocessing.spawn
@@ -29,5 +29,5 @@ def send_ahead(preparation: object) -> None:
         return original(name) | {_KEY: (search_path, preparation)}
 
     multiprocessing.spawn.get_preparation_data = get_preparation_data
-    # joblib starts its processes in a way of its own, but they too are sent this dictionary.
+    # joblib bypasses `get_preparation_data`, but it does send its processes this dictionary.
     multiprocessing.current_process()._config[_KEY] = preparation  # type: ignore[attr-defined]

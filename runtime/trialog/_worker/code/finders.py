@@ -1,4 +1,4 @@
-"""Has Python's import system find and load the recorded source files."""
+"""Makes Python's import system find and load the recorded source files."""
 
 import importlib.util
 import linecache
@@ -22,7 +22,7 @@ from trialog._worker.code.recording import Recording, absolute
 
 
 class _PathFinder:
-    """Takes the place of the usual path finder, and defers to it for all that is not recorded."""
+    """Searches the import path for recorded modules, and defers to Python for all others."""
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
@@ -57,7 +57,11 @@ class _PathFinder:
         return spec
 
     def _gives_way(self, file: Path, live: ModuleSpec | None) -> bool:
-        """Python prefers a compiled module to its source. Beside the config, trials never have."""
+        """Whether a compiled module is imported in place of this recorded source file.
+
+        Python prefers the compiled one. Under the config's folder the source wins, because trials
+        that earlier releases began ran the source there.
+        """
         return (
             live is not None
             and isinstance(live.loader, ExtensionFileLoader)
@@ -81,7 +85,10 @@ class _ProjectFinder(_PathFinder):
 
 
 class _HiddenModuleFinder(_ProjectFinder):
-    """Python would take a folder of configs, such as `configs/model`, for the package `model`."""
+    """Finds a project's module that a folder with no code would hide.
+
+    Python would take a folder of configs, such as `configs/model`, for the package `model`.
+    """
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -114,10 +121,10 @@ def add_finders(recording: Recording) -> None:
 
 
 def patch_loaders(recording: Recording, on_unrecorded: Callable[[str, str], None]) -> None:
-    """Load a recorded file from the recording, and report the module and path of any other.
+    """Load recorded files from the recording, and call `on_unrecorded(module, path)` for others.
 
-    The loaders themselves are changed, since an editable install's finder and
-    `spec_from_file_location` make their own.
+    The loader classes themselves are patched, since an editable install's finder and
+    `spec_from_file_location` create their own loaders.
     """
     get_code, get_data = SourceFileLoader.get_code, SourceFileLoader.get_data
 

@@ -1,6 +1,6 @@
-"""Imports the trial from its recorded code, as if that still lay where it was recorded.
+"""Imports the trial from its recorded code, as if the files were still at their original paths.
 
-So `__file__` and tracebacks name the user's own paths, and data beside the code is found.
+That way `__file__` and tracebacks name the user's own paths, and data beside the code is found.
 """
 
 import atexit
@@ -30,7 +30,10 @@ from trialog._worker.code.unrecorded import ImportWatch
 
 
 class _Overlay:
-    """Puts a recording in force in this process. Unpickled, it does the same in another."""
+    """Redirects this process's imports and reads to a recording.
+
+    Unpickling an overlay in a child process installs it there too.
+    """
 
     current: "_Overlay | None" = None
 
@@ -69,7 +72,10 @@ class _Overlay:
 
 
 def load_entrypoint(entrypoint: str, root: Path, code: Path) -> object:
-    """Put the recording in `code` in force for a config in `root`, and import the trial's class."""
+    """Import the trial's class from the recording in `code`, for a config in the folder `root`.
+
+    This also redirects the process's later imports and reads, and changes its working folder.
+    """
     location, _, attribute = entrypoint.rpartition(":")
     recording = Recording(location, root, code)
     is_pickled = CLASS_FILE in recording.files
@@ -103,7 +109,7 @@ def _install_in_child(
     if _Overlay.current:
         return _Overlay.current
     recording = Recording(*place)
-    # A fork server may have preloaded modules, from the files as they are now.
+    # multiprocessing's forkserver may have preloaded modules from the current, unrecorded files.
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if type(module) is ModuleType else None
         if file and recording.name_of(file) and name.partition(".")[0] not in OWN_PACKAGES:

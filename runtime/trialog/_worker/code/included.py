@@ -1,4 +1,4 @@
-"""Has a trial read the recorded bytes of the files that `code.include` names."""
+"""Makes a trial read the recorded bytes of the files that `code.include` names."""
 
 import builtins
 import functools
@@ -42,7 +42,7 @@ class IncludedFiles:
             self._replace(numpy_source, "open")  # This is how `numpy.loadtxt` opens its file.
 
     def warn_of_changes(self) -> None:
-        """Compiled code reads the file itself, so the user must know when that differs."""
+        """Warn of each included file that has changed, since compiled code reads the original."""
         for name, place in self._recording.included.items():
             if self._differs(place, name):
                 self._relay.warn(
@@ -61,7 +61,10 @@ class IncludedFiles:
             return True
 
     def _path_to_run(self, path: Any, mode: object) -> Any:
-        """Unless a script is included, the trial itself may have just written it."""
+        """The path from which `runpy` reads a script. Warns if it differs from the recorded one.
+
+        Only an included script is redirected, since the trial may have just written any other.
+        """
         name = self._recording.name_of(path) if isinstance(path, str) else None
         if name and name not in self._recording.included and self._differs(path, name):
             self._relay.warn(
@@ -97,7 +100,10 @@ class IncludedFiles:
 
 
 class _Redirected:
-    """A function whose first argument is a path. Like a builtin, it never binds as a method."""
+    """Wraps a function whose first argument is a path, and lets `choose` replace that path.
+
+    It is a class so that, like the builtin that it replaces, it never binds as a method.
+    """
 
     def __init__(self, original: Callable[..., Any], choose: Callable[[Any, object], Any]) -> None:
         functools.update_wrapper(self, original)

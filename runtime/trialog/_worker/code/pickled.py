@@ -1,6 +1,6 @@
 """Loads a trial class that was pickled from a main script, by this release or an earlier one.
 
-A pickle names the private modules in which trialog's classes lay when it was made.
+A pickle names trialog's classes by their private modules, which may have moved since.
 """
 
 import contextlib
@@ -23,12 +23,16 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load_class(pickled: bytes) -> object:
-    """Unpickle the class. What has moved within trialog is found by its public name."""
+    """Unpickle the class. A class that has moved within trialog is found by its public name."""
     return _Unpickler(io.BytesIO(pickled)).load()
 
 
 def _import_unless_moved(name: str) -> object:
-    """cloudpickle lists `pytorch._data` for any method that uses `pytorch` and a `self._data`."""
+    """Import a submodule that the pickle lists, unless it is one of trialog's that has moved.
+
+    cloudpickle lists submodules that the class does not need: for example `pytorch._data`, for any
+    method that uses both `pytorch` and a `self._data`.
+    """
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError:

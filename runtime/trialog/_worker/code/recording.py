@@ -1,4 +1,4 @@
-"""A recording, laid over the places that its files came from."""
+"""Maps the paths that a trial's files came from to the recorded copies of those files."""
 
 import functools
 import os
@@ -51,7 +51,7 @@ class Recording:
         return folder in self._source_folders or _real(folder) in self._source_folders
 
     def entrypoint_file(self) -> Path:
-        """The recorded file that the entrypoint names."""
+        """The original path of the recorded file that the entrypoint names."""
         location = Path(self.location)
         places = [folder / location for folder in self.folders]
         if location.is_absolute():  # The project may have moved since the path was written.
@@ -64,7 +64,11 @@ class Recording:
         )
 
     def _folders_to_root(self) -> list[Path]:
-        """If the config has moved within its project, the root is where most files still lie."""
+        """The config's folder and each one above it, up to the root of the code.
+
+        If the config has moved within its project, the root is the folder under which the most
+        recorded files still exist.
+        """
         usual = self.layout.folders(self.config_folder)
         if usual[-1] / self.layout.config == self.config_folder:
             return usual
@@ -82,7 +86,7 @@ class Recording:
         return any(re.fullmatch(r"[\w/]+", str(way)) for way in ways)
 
     def hiding(self) -> Iterator[tuple[str, str]]:
-        """The place and name of each file that moved with the config onto another recorded one."""
+        """The path and name of each file that moved with the config onto another recorded one."""
         for name in self._beside_config():
             place = self._place(name)
             other = os.path.relpath(place, self.root)
@@ -93,14 +97,17 @@ class Recording:
         return [name for name in self.files if name.startswith(f"{self.layout.config}/")]
 
     def _place(self, path: str) -> str:
-        """Reckoned from the config's folder, which may have another name by now."""
+        """The absolute path that a recorded path has today.
+
+        A path under the config's folder follows that folder, which may have been renamed or moved.
+        """
         if not Path(path).is_absolute() and Path(path).is_relative_to(self.layout.config):
             return absolute(self.config_folder / Path(path).relative_to(self.layout.config))
         return absolute(self.root / path)
 
     def _names_by_path(self) -> dict[str, str]:
         plain = [name for name in self.files if name not in SPECIAL_FILES]
-        # The stored copy is the working folder when the config's is gone.
+        # Paths in the stored copy count too: the trial works there if the config's folder is gone.
         names = {f"{top}/{name}": name for top in (self.stored, self.root) for name in plain}
         if self.root / self.layout.config != self.config_folder:
             names |= {self._place(name): name for name in plain}
@@ -116,7 +123,7 @@ class Recording:
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
-    """The path from the top, without `..`. Its links stay, since they may be gone by now."""
+    """The absolute path, without `..`. Links are not resolved, since they may no longer exist."""
     try:
         return os.path.abspath(path)  # noqa: PTH100
     except FileNotFoundError:  # The working folder has been removed.

@@ -12,7 +12,10 @@ _log = logging.getLogger("trialog")
 
 
 class WarningRelay:
-    """Gives one warning for each subject. Only the thread that made it can reach the user."""
+    """Gives one warning for each subject, from any thread or process.
+
+    Only the thread that created the relay can reach the user, so the others write to a pipe.
+    """
 
     def __init__(self) -> None:
         self._owner = os.getpid(), threading.get_ident()
@@ -24,7 +27,7 @@ class WarningRelay:
         self._address = f"/proc/{os.getpid()}/fd/{self._writer}"
 
     def warn(self, subject: str, text: str) -> None:
-        """Tell the user now, or from elsewhere at the next `deliver`."""
+        """Warn at once on the relay's own thread. From any other, warn at the next `deliver`."""
         if self._is_owner():
             self._give(subject, text)
         elif subject not in self._sent:
@@ -42,13 +45,13 @@ class WarningRelay:
             self._give(*json.loads(line))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A spawned process has none of our descriptors, so it opens the pipe by its path."""
+        """Open the pipe by its path, since a spawned process inherits none of our descriptors."""
         vars(self).update(state, _reader=-1, _writer=-1)
         with contextlib.suppress(OSError):
             self._writer = os.open(self._address, os.O_WRONLY | os.O_NONBLOCK)
 
     def _send(self, line: bytes) -> bool:
-        try:  # A longer line could be mixed with that of another process.
+        try:  # A write over PIPE_BUF bytes could be interleaved with that of another process.
             return len(line) <= select.PIPE_BUF and os.write(self._writer, line) > 0
         except OSError:
             return False

@@ -20,7 +20,7 @@ _CACHE_FOLDERS = ("torchinductor_", "torch_extensions", ".triton")
 
 
 class ImportWatch:
-    """Hears of each module that is loaded from a file outside the recording."""
+    """Checks each module that is loaded from a file outside the recording."""
 
     def __init__(self, recording: Recording, relay: WarningRelay) -> None:
         self._recording = recording
@@ -28,7 +28,7 @@ class ImportWatch:
         self._began = time.time()
         self._project = marked_top(recording.root) or recording.root
         self._settled = set(OWN_PACKAGES)
-        """The top-level packages of which there is nothing more to say."""
+        """The top-level packages that need no warning, or have had theirs."""
         self._installed: set[tuple[str, Path]] = set()
 
     def loaded(self, module: str, path: str) -> None:
@@ -53,14 +53,14 @@ class ImportWatch:
         )
 
     def _belongs_to_project(self, file: Path, search_folder: Path) -> bool:
-        """Whether it lies in the trial's project, or is a recorded file in another checkout."""
+        """Whether a file is in the trial's project, or is a recorded file in another checkout."""
         tails = ("/".join(file.parts[start:]) for start in range(1, len(search_folder.parts) + 1))
         return file.is_relative_to(self._project) or any(
             tail in self._recording.files for tail in tails
         )
 
     def _is_temporary(self, file: Path) -> bool:
-        """Whether it is new, and lies where `tempfile` would put it, apart from the project."""
+        """Whether a file is new, and lies where `tempfile` would put it, outside the project."""
         folder, temporary = file.parent, Path(tempfile.gettempdir())
         is_own_folder = (
             folder.parent == temporary
@@ -83,7 +83,7 @@ class ImportWatch:
 
 
 def _is_in_cache(file: Path) -> bool:
-    """Whether torch has compiled it, from code that is recorded or installed."""
+    """Whether a file is in a cache of what torch compiles from recorded or installed code."""
     caches = filter(None, map(os.environ.get, _CACHE_VARIABLES))
     return any(part.startswith(_CACHE_FOLDERS) for part in file.parent.parts) or any(
         file.is_relative_to(absolute(cache)) for cache in caches
@@ -97,12 +97,12 @@ def _search_folder(module: str, file: Path) -> Path:
 
 
 def _is_installed(file: Path, search_folder: Path) -> bool:
-    """For what lies outside `site-packages`: editable installs, and those of `pip --target`."""
+    """Whether a file outside `site-packages` is installed, as editable or by `pip --target`."""
     name = file.relative_to(search_folder).as_posix()
     if any(line.startswith(f"{name},") for line in _lines(search_folder, "*.dist-info/RECORD")):
         return True
     path = [Path(absolute(entry)) for entry in sys.path]
-    # Elsewhere, a file named `*.pth` holds a model's weights.
+    # Only site folders are searched, since elsewhere a `*.pth` file holds a model's weights.
     sites = [each for each in path if is_library(each) or any(each.glob("*.dist-info"))]
     if search_folder in path:
         return any(
@@ -111,7 +111,7 @@ def _is_installed(file: Path, search_folder: Path) -> bool:
             for line in _lines(site, "*.pth")
             if line
         )
-    # An import hook has found it, such as the one that setuptools installs.
+    # The folder is not on the path, so an import hook, such as that of setuptools, found the file.
     return any(file.is_relative_to(each) for site in sites for each in _editable_projects(site))
 
 

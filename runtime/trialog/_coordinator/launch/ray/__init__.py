@@ -1,1 +1,1 @@
-"""Workers on a Ray cluster. Only this package imports Ray."""
+"""Launches workers on a Ray cluster. In the coordinator, only this package imports Ray."""

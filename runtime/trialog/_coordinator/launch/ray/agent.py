@@ -1,4 +1,4 @@
-"""What runs on a node, as Ray actors. Ray ends them when the coordinator's job ends."""
+"""The Ray actors that run on the nodes. Ray ends them when the coordinator's job ends."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ _CONNECT_SECONDS = 10
 
 
 class Agent:
-    """Keeps the node's fork server, and carries the bytes to it and from it."""
+    """Runs a node's fork server, and relays the bytes between it and the coordinator."""
 
     def __init__(self) -> None:
         # Ray hides every GPU from an actor that holds none. Each worker is told its own.
@@ -23,7 +23,7 @@ class Agent:
         self._server = ForkServerProcess(environment=visible | node)
 
     def problem(self, scratch: str, address: str) -> str | None:
-        """Why a worker could not work here, if it could not."""
+        """The reason why a worker cannot run on this node, or None if it can."""
         if not os.access(scratch, os.W_OK):
             return (
                 f"cannot write in {scratch}. Keep the trial folder on storage that every node "
@@ -41,14 +41,14 @@ class Agent:
             self._server.control.sendall(data)
 
     def read(self) -> bytes:
-        """Empty once the server has ended."""
+        """Wait for bytes from the fork server. The result is empty once the server has ended."""
         with contextlib.suppress(OSError):
             return self._server.control.recv(1 << 16)
         return b""
 
 
 class GpuHolder:
-    """A reservation names no GPU until an actor takes it up."""
+    """Finds out which GPU a bundle reserves. Ray assigns one only when an actor claims it."""
 
     def device(self) -> str:
         return f"cuda:{ray.get_gpu_ids()[0]}"

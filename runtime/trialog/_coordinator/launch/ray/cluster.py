@@ -1,4 +1,4 @@
-"""Asking things of a cluster, without blocking the event loop."""
+"""Queries a Ray cluster, and waits for its results and placements without blocking trio."""
 
 import contextlib
 import logging
@@ -18,7 +18,7 @@ _POLL_SECONDS = 0.5
 _log = logging.getLogger("trialog")
 
 WhileFull = Callable[[int], contextlib.AbstractContextManager[None]]
-"""Entered for as long as the cluster has no room for so many slots."""
+"""Given a number of slots, returns a context to be in while the cluster has no room for them."""
 
 
 def count(resource: str) -> int:
@@ -26,7 +26,7 @@ def count(resource: str) -> int:
 
 
 async def result(reference: Any) -> Any:
-    """`ray.get`, with no thread held up."""
+    """Wait for a Ray object as `ray.get` does, but without blocking a thread."""
     done, token = trio.Event(), trio.lowlevel.current_trio_token()
 
     def wake(_: object) -> None:

@@ -1,4 +1,4 @@
-"""Joining a cluster. A process has one connection, which all its runtimes share."""
+"""Connects to a Ray cluster. A process has one connection, which all its runtimes share."""
 
 import contextlib
 import logging
@@ -20,12 +20,12 @@ _ADVICE = "Set RAY_ADDRESS to HOST:PORT of a running cluster's head, or call ray
 
 _guard = threading.Lock()
 _sharers: set[object] = set()
-"""Those who use a connection that we made. One that the host made is the host's to end."""
+"""A token for each user of a connection that trialog made. The host's own is never shut down."""
 
 
 @contextlib.asynccontextmanager
 async def joined() -> AsyncIterator[None]:
-    """This never starts a cluster."""
+    """Stay connected to a running Ray cluster during the block. This never starts a cluster."""
     sharer, gone = object(), threading.Event()
 
     def join() -> None:
@@ -65,7 +65,8 @@ def _connect(address: str) -> None:
     if address in ("", "local") or "://" in address:
         raise ConfigError(f"There is no Ray cluster to join: RAY_ADDRESS is {address!r}. {_ADVICE}")
     # Ray has two handlers for SIGTERM, and either would end a host that is saving its trials. One
-    # is installed only from the main thread. The other is in C++, and aborts after three seconds.
+    # is installed only from the main thread, which this is not. The other, which is disabled here,
+    # is in C++ and aborts after three seconds.
     ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
     logging.getLogger("ray._private.worker").addFilter(_is_not_about_sigterm)
     try:

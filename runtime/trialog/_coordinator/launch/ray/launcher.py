@@ -1,4 +1,7 @@
-"""Ray reserves a trial's slots and keeps a fork server on each node. All else is as at home."""
+"""Launches workers on Ray, which reserves a trial's slots and runs a fork server on each node.
+
+The fork server, the workers and their messages are the same as with the local launcher.
+"""
 
 import contextlib
 import functools
@@ -35,6 +38,8 @@ class _NodeLost(Exception):
 
 @define(eq=False)
 class _Node:
+    """A node in use, with its `Agent` actor. `lost` says why the node was lost, once it is."""
+
     host: str
     agent: Any
     forks: ForkServerClient
@@ -45,12 +50,16 @@ class _Node:
 
 @define(eq=False)
 class _Reservation:
+    """The placement group of one launch. `in_use` counts the ranks that have not yet exited."""
+
     group: PlacementGroup
     holders: list[Any] = Factory(list)
     in_use: int = 0
 
 
 class RayLauncher:
+    """The `Launcher` for a Ray cluster. Create it with `open_launcher`."""
+
     def __init__(self, nursery: trio.Nursery, cores: int, gpus: int) -> None:
         self.cores = cores
         self.while_full: cluster.WhileFull = lambda _: contextlib.nullcontext()
@@ -90,11 +99,11 @@ class RayLauncher:
         )
 
     def close(self) -> None:
-        """Call this once the nursery has ended."""
+        """Close the socket. Call this once the nursery has ended."""
         self.transport.close()
 
     def give_back_all(self) -> None:
-        """This blocks."""
+        """Kill every agent and remove every placement group. This blocks, so use a thread."""
         for node in list(self._nodes.values()):
             _dismiss(node.agent)
         for reservation in list(self._reservations):
@@ -110,6 +119,7 @@ class RayLauncher:
     async def _prepare(
         self, reservation: _Reservation, specs: Sequence[RankSpec], scratch: Path
     ) -> list[tuple[_Node, str]]:
+        """Wait until the reserved nodes are ready, and return each rank's node and device."""
         ids = await cluster.until_placed(reservation.group, _resource(specs[0]), self.while_full)
         nodes, devices = [await self._node(each) for each in ids], []
         for index, (spec, node) in enumerate(zip(specs, nodes, strict=True)):
@@ -149,7 +159,10 @@ class RayLauncher:
             self._nursery.start_soon(release)
 
     def _address_for(self, node: _Node) -> str:
-        """Nothing listens beyond this machine until a worker is placed there."""
+        """The address at which a node's workers reach the coordinator.
+
+        Nothing listens beyond the loopback interface until a worker is placed on another machine.
+        """
         own = ray.util.get_node_ip_address()
         host = _LOOPBACK if node.host == own else own
         if host not in self._addresses:
@@ -201,7 +214,7 @@ class RayLauncher:
 
     @trio.lowlevel.enable_ki_protection
     async def _speak_to(self, node: _Node) -> None:
-        """One call at a time, since Ray keeps no order among an actor's threads."""
+        """Send requests to a node one call at a time, since an actor's threads keep no order."""
         with contextlib.suppress(RayError):
             while node.lost is None:
                 if data := b"".join(node.unsent):
@@ -209,12 +222,13 @@ class RayLauncher:
                     await cluster.result(node.agent.write.remote(data))
                 else:
                     await node.changed.wait()
-        if node.lost is None:  # What it has missed is unknown, so start over.
+        if node.lost is None:  # A write failed and requests may be lost, so drop this agent.
             await trio.to_thread.run_sync(_dismiss, node.agent)
 
 
 @contextlib.asynccontextmanager
 async def open_launcher(nursery: trio.Nursery) -> AsyncIterator[RayLauncher]:
+    """Join the cluster and yield a launcher. On exit, release all that it holds there."""
     stop, stopped = trio.CancelScope(), trio.Event()
 
     async def hold(task_status: trio.TaskStatus[trio.Nursery]) -> None:
@@ -230,15 +244,16 @@ async def open_launcher(nursery: trio.Nursery) -> AsyncIterator[RayLauncher]:
         try:
             yield launcher
         finally:
-            stop.cancel()  # First, since a call to Ray that outlasts the connection makes another.
+            # Stop the tasks first: a call to Ray after the connection ends would open a new one.
+            stop.cancel()
             with trio.CancelScope(shield=True):
                 await stopped.wait()
                 await trio.to_thread.run_sync(launcher.give_back_all)
 
 
 async def _with_pid(node: _Node, fork: ForkedWorker) -> Process:
-    """The pid comes through Ray, so the worker's own first answer could overtake it."""
-    with trio.CancelScope(shield=True):  # Or the caller would have no way to kill the worker.
+    """Wait for a worker's pid, which comes through Ray and may lag behind its first answer."""
+    with trio.CancelScope(shield=True):  # A cancelled caller would have no way to kill the worker.
         while not fork.pid and node.lost is None:
             await node.changed.wait()
     return fork
