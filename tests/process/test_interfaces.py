@@ -18,9 +18,10 @@ RANK = """
 import json, sys
 from contextlib import nullcontext
 import psutil, torch
-from trialog._engine.ranks.group import Group
+from trialog._engine.ranks.group import ProcessGroupRanks
 
-group = Group(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], torch.device("cpu"), nullcontext)
+rank, size = map(int, sys.argv[1:3])
+group = ProcessGroupRanks(rank, size, sys.argv[3], torch.device("cpu"), nullcontext)
 sockets = psutil.Process().net_connections()
 listening = sorted({each.laddr.ip for each in sockets if each.status == "LISTEN"})
 print(json.dumps(group.allgather(listening)))

@@ -16,8 +16,8 @@ from trialog._core.lifecycle import (
     WorkerStatus,
     advance,
     halt_status,
-    next_step,
     recovery,
+    transition,
 )
 from trialog_wire import events
 
@@ -30,27 +30,27 @@ def after(inputs):
 INPUTS = [
     ("", ""),
     ("CALL_BEGAN WORKLOAD_ISSUED WORKLOAD_ENDED CALL_ENDED", ""),
-    ("PREEMPTION_REQUESTED", "preempting is_interrupted is_hurried"),
-    ("PREEMPTION_REQUESTED CALL_BEGAN CALL_ENDED", "preempting is_interrupted is_hurried"),
-    ("WORKLOAD_ISSUED PREEMPTION_REQUESTED", "preempting issued is_interrupted is_hurried"),
-    ("PREEMPTION_REQUESTED PREEMPTED", "preempting preempted is_interrupted is_hurried"),
+    ("PREEMPTION_REQUESTED", "preempting is_interrupted is_urgent"),
+    ("PREEMPTION_REQUESTED CALL_BEGAN CALL_ENDED", "preempting is_interrupted is_urgent"),
+    ("WORKLOAD_ISSUED PREEMPTION_REQUESTED", "preempting issued is_interrupted is_urgent"),
+    ("PREEMPTION_REQUESTED PREEMPTED", "preempting preempted is_interrupted is_urgent"),
     ("PREEMPTION_REQUESTED PREEMPTED CALL_ENDED", ""),
     (
         "PREEMPTION_REQUESTED PREEMPTED CALL_CANCELLED CALL_ENDED",
-        "preempting is_interrupted is_hurried",
+        "preempting is_interrupted is_urgent",
     ),
     ("CALL_BEGAN CALL_CANCELLED", "cancelled is_interrupted"),
     ("CALL_BEGAN WORKLOAD_ISSUED CALL_CANCELLED", "cancelled issued"),
     ("CALL_BEGAN WORKLOAD_ISSUED CALL_CANCELLED WORKLOAD_ENDED", "cancelled is_interrupted"),
     ("CALL_BEGAN CALL_CANCELLED CALL_ENDED", ""),
-    ("SLOTS_WANTED", "evicted is_hurried"),
+    ("SLOTS_WANTED", "evicted is_urgent"),
     ("SLOTS_WANTED SLOTS_FREED", ""),
 ]
 
 
 @pytest.mark.parametrize(("inputs", "true"), INPUTS)
 def test_inputs(inputs, true):
-    names = (*Lifecycle._fields, "is_interrupted", "is_hurried")
+    names = (*Lifecycle._fields, "is_interrupted", "is_urgent")
     assert [name for name in names if getattr(after(inputs), name)] == true.split()
 
 
@@ -119,12 +119,12 @@ STEPS = [
     ("PAUSE", "", "trained refused", "none", "", "HALT"),
     ("STOP", "", "trained", "ready", "", "SAVE HALT"),
     ("STOP", "", "trained failed", "none", "", ""),
-    ("PREEMPT", "PREEMPTION_REQUESTED", "trained", "restored", "SAVE_IN_HASTE", "HALT"),
+    ("PREEMPT", "PREEMPTION_REQUESTED", "trained", "restored", "TRY_TO_SAVE", "HALT"),
     ("PREEMPT", "PREEMPTION_REQUESTED", "trained", "none", "", "HALT"),
     ("CLOSE", "", "trained", "ready", "", "COMMIT PAUSE"),
     ("CLOSE", "", "trained", "none", "", "HALT"),
     ("CLOSE", "", "trained paused", "none", "", ""),
-    ("CLOSE_NOW", "", "trained", "ready", "SAVE_IN_HASTE", "HALT"),
+    ("CLOSE_NOW", "", "trained", "ready", "TRY_TO_SAVE", "HALT"),
     ("HALT", "", "trained", "ready", "HALT", ""),
 ]
 
@@ -132,7 +132,7 @@ STEPS = [
 @pytest.mark.parametrize(("goal", "inputs", "log", "workers", "action", "then"), STEPS)
 def test_steps(goal, inputs, log, workers, action, then):
     state = state_of(log)
-    step = next_step(Goal[goal], after(inputs), state, workers_of(workers, state))
+    step = transition(Goal[goal], after(inputs), state, workers_of(workers, state))
     assert step == (Action[action] if action else None, tuple(Goal[each] for each in then.split()))
 
 

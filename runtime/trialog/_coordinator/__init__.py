@@ -1,1 +1,1 @@
-"""The one async layer. It runs under trio and never imports torch."""
+"""Runs trials: their calls, workers, logs and slots. It uses trio, and never imports torch."""

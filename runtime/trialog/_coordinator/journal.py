@@ -16,13 +16,16 @@ from trialog_wire.values import UnstorableError, plain
 
 
 class Journal:
+    """The file behind `Runtime.record`. Opening it blocks on the disk."""
+
     def __init__(self, platform: Platform, path: Path) -> None:
-        """This blocks on the disk."""
         self._values: dict[str, Any] = {}
         self._platform = platform
         self._path = path
         self._lock_file = path.with_name(f"{path.name}.lock")
-        if platform.disk.exists(path):  # Before a lock file is left beside somebody else's file.
+        if platform.disk.exists(
+            path
+        ):  # Refuse a foreign file before leaving a lock file beside it.
             with contextlib.closing(LogReader(platform.disk, path).read()) as events:
                 for event in itertools.islice(events, 1):
                     self._remember(event)
@@ -40,7 +43,7 @@ class Journal:
         self.log = AsyncLog(platform, self._writer)
 
     def durable(self) -> dict[str, Any]:
-        """Each key has one event, so those on disk are the first ones."""
+        """The records that are on disk. Each is one event, so they are the first ones."""
         return copy.deepcopy(dict(list(self._values.items())[: self._writer.synced]))
 
     async def record(self, key: str, value: object) -> Any:
@@ -56,7 +59,7 @@ class Journal:
         return copy.deepcopy(self._values[key])
 
     async def close(self) -> None:
-        """A journal that was deleted by itself is put back, or its decisions would be made anew."""
+        """Close the journal. If only its file was deleted, put that back, to keep the decisions."""
 
         def put_back() -> None:
             if self._platform.disk.exists(self._lock_file):

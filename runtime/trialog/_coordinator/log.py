@@ -23,6 +23,8 @@ _READ_AT_ONCE = 256
 
 
 class AsyncLog:
+    """A log's writer, for tasks. Those that sync at the same time share one call to the disk."""
+
     def __init__(self, platform: Platform, writer: LogWriter) -> None:
         self.platform = platform
         self._writer = writer
@@ -68,11 +70,13 @@ class AsyncLog:
             raise copy.copy(self._writer.error)
 
     def sync_soon(self) -> None:
+        """Begin a sync in the background, unless one is under way or none is needed."""
         if not self._sync_started and self._writer.synced < self._writer.count:
             self._sync_started = True
             self.platform.nursery.start_soon(self._sync_behind)
 
     async def seal(self) -> None:
+        """Sync, and record that in the log, so that later damage is not taken for a torn tail."""
         await self.sync()
         self._writer.seal(self.platform.now())
 
@@ -89,7 +93,10 @@ class AsyncLog:
     def read(
         self, since: int = 0, end: int | None = None, *, durable: bool = False
     ) -> Iterator[Event]:
-        """The events from `since`, and before `end` or else this call. No file stays open."""
+        """The events from `since` until `end`, which is by default the present end of the log.
+
+        With `durable`, that is the end of what is on disk. No file stays open between events.
+        """
         reader = self._writer.reader(since)
         if end is None:
             end = self._writer.synced if durable else self.count
@@ -115,7 +122,7 @@ class AsyncLog:
         return list(itertools.islice(self.read(since, durable=True), _READ_AT_ONCE))
 
     async def _until_no_sync(self) -> None:
-        """In place of a lock, which would cost each sync a turn of the event loop."""
+        """Wait for a running sync. A trio lock would cost each sync a turn of the event loop."""
         while self._is_syncing:
             await self._advanced.wait()
 
@@ -132,7 +139,7 @@ class AsyncLog:
 
 
 class EventFollower:
-    """Not a generator, so that a caller may leave its loop with nothing to close."""
+    """Iterates over past and live events. Unlike an async generator, it needs no closing."""
 
     def __init__(self, log: AsyncLog, since: int) -> None:
         if type(since) is not int:
@@ -153,7 +160,7 @@ class EventFollower:
         return self._ready.popleft()
 
     async def aclose(self) -> None:
-        """For callers who use `contextlib.aclosing` all the same."""
+        """Do nothing. This lets callers use `contextlib.aclosing`."""
 
 
 class TrialLog(AsyncLog):
@@ -164,6 +171,7 @@ class TrialLog(AsyncLog):
         self.folder = folder
         self.state = state
         self.durable_state = state
+        """The state as far as the log is on disk. Callers see only this."""
         self._warned: set[str] = set()
 
     def warn_once(self, text: str) -> None:
@@ -197,7 +205,7 @@ class TrialLog(AsyncLog):
             await super().close()
 
     def _leave_usable(self) -> None:
-        """Let the same command work again in a folder that has lost its log, or all it held."""
+        """Mend a folder whose log or contents were deleted, so that it can be opened again."""
         if self.folder.disk.exists(self.folder.code(self.state.revision.code)):
             self._writer.put_back()
         self.folder.mark_leftovers()
@@ -211,5 +219,5 @@ class TrialLog(AsyncLog):
     async def _sync(self) -> None:
         state, count = self.state, self.count
         await super()._sync()
-        if self._writer.synced == count:  # Or else `sync_now` has overtaken this.
+        if self._writer.synced == count:  # Otherwise `sync_now` has set a later state meanwhile.
             self.durable_state = state

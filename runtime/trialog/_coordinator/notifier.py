@@ -1,4 +1,4 @@
-"""Waiting for something to change."""
+"""A condition variable with no lock, for tasks that wait for something to change."""
 
 import contextlib
 import math
@@ -9,7 +9,7 @@ _FOREVER = contextlib.nullcontext()
 
 
 class Notifier:
-    """Wakes whoever waits now. Check the condition first, with no await before `wait`."""
+    """Wakes the tasks that are waiting. Never await between checking a condition and `wait`."""
 
     def __init__(self) -> None:
         self._waiters = trio.lowlevel.ParkingLot()

@@ -1,4 +1,4 @@
-"""The seams by which the coordinator reaches what is outside it, besides trio's clock."""
+"""How the coordinator reaches processes, the disk and the time. The simulator replaces these."""
 
 import random
 import time
@@ -16,15 +16,17 @@ from trialog_wire.messages import Exited, FromWorker, ToWorker
 T = TypeVar("T")
 
 Deliver = Callable[[FromWorker | Exited], None]
-"""Takes each message of one launch. The last one is `Exited`."""
+"""Takes each message from one worker. The last one is `Exited`."""
 
 
 class Process(Protocol):
+    """A worker that a launcher has started."""
+
     @property
     def pid(self) -> int: ...
 
     def send(self, message: ToWorker) -> None:
-        """Never blocks. The message may be lost."""
+        """Send a message without blocking. It may be lost."""
 
     def kill(self, *, want_stack: bool = False) -> None: ...
 
@@ -33,32 +35,37 @@ class RankSpec(NamedTuple):
     """One rank that is to be launched."""
 
     launch: str
+    """A name for this process that no other has, by which its messages are routed."""
     device: str
     deliver: Deliver
 
 
 class Launcher(Protocol):
+    """Starts workers and carries their messages: on this machine, on Ray, or in the simulator."""
+
     @property
     def cores(self) -> int: ...
 
     def threads_for(self, slots: int) -> int:
-        """How many a worker gets by default, in a runtime with so many slots."""
+        """How many threads a worker gets by default, in a runtime with so many slots."""
 
     async def count_gpus(self) -> int: ...
 
     async def launch(self, specs: Sequence[RankSpec], scratch: Path, output: Path) -> list[Process]:
-        """All of them or none. They write checkpoints in `scratch`, and print to `output`."""
+        """Start all ranks or none. They write checkpoints in `scratch`, and print to `output`."""
 
 
 @frozen
 class Platform:
+    """All that a coordinator uses of the world outside it."""
+
     launcher: Launcher
     nursery: trio.Nursery
-    """Outlives every caller, so that a cancelled call does not cancel its workload."""
+    """It outlives every caller, so that a cancelled call does not cancel its workload."""
     disk: Disk = Factory(Disk)
     scanner: CodeScanner = Factory(CodeScanner)
     crash: Callable[[bool], None] = lambda power_lost: None
-    """Ends the whole coordinator for an injected fault. A host program is spared."""
+    """Ends the coordinator's process for an injected fault. In a host program it does nothing."""
     in_thread: Callable[[Callable[[], Any]], Awaitable[Any]] = trio.to_thread.run_sync
     rng: random.Random = Factory(random.SystemRandom)
     epoch: float = Factory(lambda: time.time() - trio.current_time())

@@ -18,7 +18,7 @@ Manager = contextlib.AbstractAsyncContextManager[T]
 
 
 class Job(Generic[T]):
-    """Work in the loop. Once cancelled, its future holds None."""
+    """One call in the trio loop, as another thread sees it. If cancelled, its result is None."""
 
     def __init__(self, portal: "Portal") -> None:
         self.future: Future[T] = Future()
@@ -55,7 +55,7 @@ class OpenBlock(Generic[T]):
         self._job.future.add_done_callback(self._explain_no_entry)
 
     def leave(self, error: BaseException | None) -> Future[None]:
-        """The future ends when the block has been left."""
+        """Leave the block, and return a future for that. After an interrupt, cancel it."""
         if error is None or isinstance(error, Exception):
             self._portal.soon(self._leaving.set)
         else:
@@ -73,6 +73,8 @@ class OpenBlock(Generic[T]):
 
 
 class Portal:
+    """Runs a trio loop on a new thread, and takes work for it from any other."""
+
     def __init__(self) -> None:
         self._started: Future[tuple[trio.lowlevel.TrioToken, trio.Nursery]] = Future()
         self._guard = threading.Lock()
@@ -123,7 +125,7 @@ class Portal:
         self._thread.join()
 
     async def _run_oldest(self) -> None:
-        """trio starts tasks in a random order, and calls must begin in the order made."""
+        """Run the oldest job. trio starts tasks in random order, and calls must begin in theirs."""
         await self._unstarted.popleft()()
 
     async def _serve(self) -> None:

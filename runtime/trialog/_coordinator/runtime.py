@@ -48,7 +48,7 @@ class Coordinator:
             platform.scanner, platform.now, platform.new_id, self.slots.check_fits
         )
         self._opening = trio.Semaphore(_OPENED_AT_ONCE)
-        self._trials: dict[TrialController, None] = {}
+        self._trials: dict[TrialController, None] = {}  # A set would close them in random order.
         self._journal: Journal | None = None
         self._closed = False
 
@@ -136,6 +136,7 @@ class Coordinator:
     async def _hold(
         self, folder: Folder, open_log: Callable[[], tuple[LogWriter, State]], mode: RunMode
     ) -> AsyncIterator[TrialController]:
+        """Open a trial's log, start its task, and close it when the block is left."""
         async with self._opening:
             self.require_open()
             with trio.CancelScope(shield=True):
@@ -191,7 +192,7 @@ class Coordinator:
             await self._journal.close()
 
     def _may_keep_lock(self) -> bool:
-        """A lock takes a descriptor, so among very many trials the idle ones give theirs up."""
+        """Whether idle trials may keep their locks, each of which takes a file descriptor."""
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         return limit == resource.RLIM_INFINITY or len(self._trials) < limit // 2
 
@@ -206,7 +207,10 @@ async def open_coordinator(
     early: ForkServerProcess | None = None,
     **platform: Any,
 ) -> AsyncIterator[Coordinator]:
-    """`inherited` and `early` go to the local launcher, and other keywords to the `Platform`."""
+    """Open a coordinator with its launcher, for the length of a block.
+
+    `inherited` and `early` go to the local launcher, and other keywords to the `Platform`.
+    """
     if launcher not in ("local", "ray"):
         raise ConfigError(f"launcher is {launcher!r:.60}. Use local or ray.")
     if launcher == "ray" and importlib.util.find_spec("ray") is None:

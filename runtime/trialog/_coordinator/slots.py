@@ -1,4 +1,4 @@
-"""Sharing the devices among trials, first come first served."""
+"""Shares the devices among trials, first come first served."""
 
 import contextlib
 import itertools
@@ -17,14 +17,18 @@ from trialog._errors import ConfigError
 
 @define(eq=False)
 class Claim:
+    """One trial's request for slots. It holds them once `indices` is filled."""
+
     notifier: Notifier
-    """Rung when the slots are granted, and when another trial begins to wait."""
+    """Notified when the slots are granted, and when another trial begins to wait."""
     count: int
     indices: list[int] = Factory(list)
     is_leaving: bool = False
 
 
 class Slots:
+    """A runtime's slots: who holds them, who waits, and which device each one stands for."""
+
     def __init__(self, spec: SlotSpec, launcher: Launcher) -> None:
         self._single = spec if isinstance(spec, SingleTrialSlots) else None
         self._devices = None if self._single else _checked_devices(spec)
@@ -35,13 +39,13 @@ class Slots:
         self._lacking = 0
 
     def check_fits(self, settings: Settings) -> None:
+        """Raise `ConfigError` for a trial that needs more slots than there are."""
         if not self._single:
-            self._require_room(
-                settings.resources.slots_per_trial, self._count or self._launcher.cores
-            )
+            wanted = settings.resources.slots_per_trial
+            self._require_room(wanted, self._count or self._launcher.cores)
 
     async def acquire(self, notifier: Notifier, count: int) -> Claim:
-        """All of a trial's slots at once, so that two trials never hold half of what they need."""
+        """Wait for all of a trial's slots at once, so that two trials never each hold half."""
         claim = Claim(notifier, count)
         self._waiting.append(claim)
         try:
@@ -67,7 +71,7 @@ class Slots:
 
     @contextlib.contextmanager
     def cluster_is_full(self, count: int) -> Iterator[None]:
-        """While a cluster has no room for slots that were granted, idle trials give way."""
+        """Have idle trials give way, while a cluster has no room for `count` granted slots."""
         self._lacking += count
         for holder in self._holders:
             holder.notifier.notify()
@@ -81,18 +85,19 @@ class Slots:
         claim.is_leaving = True
 
     def is_wanted(self) -> bool:
-        """Whether those who wait need more than is free or about to be."""
+        """Whether the waiting trials need more slots than are free or about to be."""
         kept = sum(claim.count for claim in self._holders if not claim.is_leaving)
         wanted = sum(claim.count for claim in itertools.islice(self._waiting, self._count))
         leaving = sum(claim.count for claim in self._holders if claim.is_leaving)
         return wanted > (self._count or 0) - kept or self._lacking > leaving
 
     async def devices(self, claim: Claim, *, began_on_cpu: bool) -> list[str]:
-        """Unless devices were named, a trial that began on the CPU stays there, with its bits."""
-        gpus, kind = (
-            await self._launcher.count_gpus(),
-            self._single.device if self._single else "auto",
-        )
+        """The device of each claimed slot.
+
+        Unless devices were named, a trial that began on the CPU stays there, to keep its bits.
+        """
+        gpus = await self._launcher.count_gpus()
+        kind = self._single.device if self._single else "auto"
         if self._devices:
             devices = [self._devices[index] for index in claim.indices]
         elif kind == "cpu" or (kind == "auto" and (began_on_cpu or not gpus)):
@@ -107,7 +112,7 @@ class Slots:
                 )
         return devices
 
-    def share_of_cores(self) -> int:
+    def threads_per_slot(self) -> int:
         return self._launcher.threads_for(self._count or 1)
 
     def _require_room(self, wanted: int, count: int) -> None:

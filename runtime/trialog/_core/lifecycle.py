@@ -2,11 +2,11 @@
 
 The machine looks at three things:
 
-- what is wanted: the `Goal` of the current call, and the `Lifecycle` of requests that cut across it
+- what is wanted: the `Goal` of the current call, and the `Lifecycle` that the inputs add up to
 - what the log holds: the `State`
 - what the workers are doing: a `WorkerStatus`, or None while there are no workers
 
-`advance` takes in a request, `next_step` gives the one next thing to do, and `recovery` says what
+`advance` takes in an `Input`, `transition` gives the one next `Action`, and `recovery` says what
 follows a failure. The coordinator's `Supervisor` only carries out what they say.
 """
 
@@ -35,7 +35,7 @@ class Input(Enum):
 
 
 class Lifecycle(NamedTuple):
-    """What the inputs so far add up to."""
+    """What has been asked of a trial besides its current call, and how far that has got."""
 
     preempting: bool = False
     """A preemption was requested, and no caller has been told of it yet."""
@@ -54,7 +54,7 @@ class Lifecycle(NamedTuple):
         return self.preempting or (self.cancelled and not self.issued)
 
     @property
-    def is_hurried(self) -> bool:
+    def is_urgent(self) -> bool:
         """Whether somebody waits for the slots, so that there is no time to wait for the disk."""
         return self.preempting or self.evicted
 
@@ -100,7 +100,7 @@ class WorkerStatus(NamedTuple):
 
 
 class Goal(Enum):
-    """What a call wants of a trial, or a part of that."""
+    """What a call wants of a trial. A goal may break down into smaller ones."""
 
     WORK = auto()
     """Run one workload, until it is answered or suspended."""
@@ -109,11 +109,13 @@ class Goal(Enum):
     CATCH_UP = auto()
     """Have workers at the end of the log, of whichever revision ran the last workload."""
     COMMIT = auto()
-    """Have every checkpoint committed that the log calls answered."""
+    """Commit any checkpoint whose workload is answered, but whose files are not yet in place."""
     SAVE = auto()
-    """Have a committed checkpoint that nothing in the log follows."""
+    """Have a committed checkpoint of the end of the log."""
     SAVE_IF_NEEDED = auto()
+    """The rest of `SAVE`, once no write is under way."""
     SNAPSHOT = auto()
+    """Take one checkpoint at the end of the log, and commit it."""
     PAUSE = auto()
     """Save the trial and free its slots."""
     STOP = auto()
@@ -132,58 +134,67 @@ class Action(Enum):
     """One thing for the coordinator to do."""
 
     START_WORKERS = auto()
+    """Wait for slots, launch workers, and have them build the trial and restore a checkpoint."""
     REPEAT_LOG = auto()
+    """Have the workers run the logged workloads that follow their checkpoint."""
     HAND_OVER = auto()
     """Save and end the workers, so that those of the next revision can restore their state."""
     ISSUE = auto()
+    """Log the workload, send it to the workers, and log their answer."""
     FOLLOW_BURST = auto()
+    """As `ISSUE`, for a step that the workers have begun by themselves."""
     INTERRUPT = auto()
+    """Give up the goal, since the trial is being preempted or its caller was cancelled."""
     FINISH_CHECKPOINT = auto()
+    """Wait until the checkpoint that is being written is committed."""
     TAKE_CHECKPOINT = auto()
-    SAVE_IN_HASTE = auto()
+    TRY_TO_SAVE = auto()
+    """Take a checkpoint, but start no new workers if that fails."""
     HALT = auto()
     """End the workers, free the slots, and log `halt_status`."""
 
 
-class Step(NamedTuple):
+class Transition(NamedTuple):
     """An action, and the goals that remain once it is done. If it fails, the same goal remains."""
 
     action: Action | None = None
     then: tuple[Goal, ...] = ()
 
 
-def next_step(goal: Goal, lifecycle: Lifecycle, state: State, workers: WorkerStatus | None) -> Step:
+def transition(
+    goal: Goal, lifecycle: Lifecycle, state: State, workers: WorkerStatus | None
+) -> Transition:
     """The one next thing to do toward a goal."""
     if action := _to_reach_end_of_log(goal, state, workers):
-        return Step(action, (goal,))
+        return Transition(action, (goal,))
     match goal:
         case Goal.WORK if workers and workers.in_burst:
-            return Step(Action.FOLLOW_BURST)
+            return Transition(Action.FOLLOW_BURST)
         case Goal.WORK:
-            return Step(Action.INTERRUPT if lifecycle.is_interrupted else Action.ISSUE)
+            return Transition(Action.INTERRUPT if lifecycle.is_interrupted else Action.ISSUE)
         case Goal.PREPARE | Goal.CATCH_UP:
-            return Step()
+            return Transition()
         case Goal.COMMIT:
-            return Step(Action.FINISH_CHECKPOINT if workers else None)
+            return Transition(Action.FINISH_CHECKPOINT if workers else None)
         case Goal.SAVE:
-            return Step(then=(Goal.COMMIT, Goal.SAVE_IF_NEEDED))
+            return Transition(then=(Goal.COMMIT, Goal.SAVE_IF_NEEDED))
         case Goal.SAVE_IF_NEEDED:
-            return Step(then=() if state.saved else (Goal.SNAPSHOT, goal))
+            return Transition(then=() if state.saved else (Goal.SNAPSHOT, goal))
         case Goal.SNAPSHOT:
-            return Step(Action.TAKE_CHECKPOINT)
+            return Transition(Action.TAKE_CHECKPOINT)
         case Goal.STOP if state.has_ended:
-            return Step()
+            return Transition()
         case Goal.PAUSE | Goal.STOP:
             has_work = state.position != state.fresh and not (state.has_ended or state.invalid_hp)
-            return Step(then=(Goal.SAVE, Goal.HALT) if has_work else (Goal.HALT,))
+            return Transition(then=(Goal.SAVE, Goal.HALT) if has_work else (Goal.HALT,))
         case Goal.PREEMPT | Goal.CLOSE_NOW:
-            return Step(Action.SAVE_IN_HASTE if workers else None, (Goal.HALT,))
+            return Transition(Action.TRY_TO_SAVE if workers else None, (Goal.HALT,))
         case Goal.CLOSE if workers:
-            return Step(then=(Goal.COMMIT, Goal.PAUSE))
+            return Transition(then=(Goal.COMMIT, Goal.PAUSE))
         case Goal.CLOSE:
-            return Step(then=(Goal.HALT,) if state.status == "running" else ())
+            return Transition(then=(Goal.HALT,) if state.status == "running" else ())
         case Goal.HALT:
-            return Step(Action.HALT)
+            return Transition(Action.HALT)
         case _:
             assert_never(goal)
 
@@ -236,7 +247,10 @@ def recovery(
     workers: WorkerStatus,
     single_attempt: bool = False,
 ) -> Recovery:
-    """What follows a failure that is in the log. With none, only their checkpoint was damaged."""
+    """What follows a failure of the workers, once it is in the log.
+
+    `failure` is None if the workers did nothing wrong, and found their checkpoint damaged.
+    """
     if failure is None:
         return Recovery("kill", "retry")
     if failure.kind == "invalid_hp":

@@ -83,7 +83,7 @@ class CallQueue:
 
     async def close(self) -> None:
         """Pause the trial after the calls that are queued, and end its task."""
-        self._closing = self._closing or self._enqueue(self._vacate)
+        self._closing = self._closing or self._enqueue(self._pause)
         await self._closing.done.wait()
         error, self._closing.error = self._closing.error, None
         is_known = isinstance(error, StorageError | TrialLocked) and self._reported_storage_error
@@ -106,7 +106,7 @@ class CallQueue:
 
     def _refuse_the_rest(self) -> None:
         """Wake every caller that still waits, even if the runtime has crashed around this task."""
-        self._closing = self._closing or _Call(self._vacate)
+        self._closing = self._closing or _Call(self._pause)
         for call in (self._active, *self._queue):
             if call and call is not self._closing:
                 call.error = TrialogError("The runtime ended before this call did.")
@@ -129,9 +129,7 @@ class CallQueue:
             call.result = await self._durably(work)
         except trio.Cancelled:
             raise
-        except (
-            BaseException
-        ) as error:  # A user's stream may raise anything, and its caller gets it.
+        except BaseException as error:  # A user's stream may raise anything.
             call.error = error
         self._active, call.was_preempted = None, self._supervisor.lifecycle.preempted
         self._supervisor.note(Input.CALL_ENDED)
@@ -139,7 +137,10 @@ class CallQueue:
             call.done.set()
 
     async def _checking_log(self, work: Work[T]) -> T:
-        """A call that appends nothing has no sync to show that the log is still this writer's."""
+        """Do the work, and check that no other writer has taken over the log.
+
+        A sync makes that check anyway, so it is needed here only if the work appended nothing.
+        """
         count, result = self._log.count, await work()
         if self._log.count == count:
             await self._log.confirm()
@@ -167,6 +168,7 @@ class CallQueue:
                 await self._log.close_descriptors(keep_lock=self._may_keep_lock())
 
     async def _sync(self) -> None:
+        """Sync the log. If that fails, no work of the workers can be logged, so end them."""
         try:
             await self._log.sync()
         except TrialogError:
@@ -174,6 +176,7 @@ class CallQueue:
             raise
 
     async def _with_public_errors(self, work: Work[T]) -> T:
+        """Do the work, and turn the supervisor's exceptions into those that callers know."""
         try:
             try:
                 return await work()
@@ -187,7 +190,8 @@ class CallQueue:
                 await self._supervisor.halt("invalid_hp")
             raise ending_error(state) from None
 
-    async def _vacate(self) -> None:
+    async def _pause(self) -> None:
+        """Save the trial and free its slots, since it is being closed or evicted."""
         try:
             await self._supervisor.pursue(Goal.CLOSE)
         except Interrupted:
@@ -207,7 +211,7 @@ class CallQueue:
             await self._in_background(self._log.seal)
         while not self._queue:
             if supervisor.evict_if_wanted():
-                await self._in_background(self._vacate)
+                await self._in_background(self._pause)
             else:
                 await supervisor.notifier.wait()
 

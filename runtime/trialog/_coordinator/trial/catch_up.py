@@ -37,6 +37,7 @@ async def catch_up(session: WorkerSession) -> None:
 
 
 async def _repeat(session: WorkerSession, answer: events.Answer, more: int) -> None:
+    """Run one logged workload again and compare its result, unless it is suspended on the way."""
     goal = position_after(answer)
     suspend_at = goal.batches if isinstance(answer.response, Suspended) else None
     result = await session.execute(messages.Execute(answer.workload, True, suspend_at, more))

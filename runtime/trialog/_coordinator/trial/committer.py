@@ -1,4 +1,4 @@
-"""Takes one worker's checkpoints from a snapshot to a commit, and prunes those that expire."""
+"""Takes a session's checkpoints from a snapshot to a commit, and prunes those that expire."""
 
 import contextlib
 import logging
@@ -26,7 +26,7 @@ _STALLED = Failure("transient", checkpoints.REFUSED, "The write of a checkpoint 
 
 
 class Committer:
-    """Follows each write of a snapshot. One that fails costs no worker, which writes it again."""
+    """Follows the write of each snapshot. If the disk refuses it, the same workers try again."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Committer:
         self._reports[report.attempt] = report
 
     async def act_on_report(self) -> bool:
-        """Commit or fail the write that is under way, and return whether it had a report."""
+        """Commit or fail the current write if the workers have reported on it, and say if so."""
         write, report = self._timer.write, self._reports.get(self._attempt)
         if write is None or write.failure or report is None:
             return False
@@ -71,13 +71,13 @@ class Committer:
         uuid, self._new_commit = self._new_commit, None
         return uuid
 
-    async def require_commit(self, is_hurried: Callable[[], bool]) -> None:
+    async def require_commit(self, is_urgent: Callable[[], bool]) -> None:
         """Return once the write is committed, or raise `CheckpointUnwritable`."""
         await self.wait_for_write()
         while write := self._timer.write:
             await self.write_again()
             await self.wait_for_write()
-            if write.failure and not await self._wait_to_try_again(is_hurried):
+            if write.failure and not await self._wait_to_try_again(is_urgent):
                 raise CheckpointUnwritable(
                     f"{write.failure.message} What was logged is safe, and whatever no checkpoint "
                     "holds is done again when the trial goes on.",
@@ -111,26 +111,28 @@ class Committer:
         self._timer.write_began(write)
 
     async def drop_damaged(self, checkpoint: Checkpoint, damage: str) -> None:
+        """Log that a checkpoint cannot be restored, and remove it unless its files may turn up."""
         path, disk = self._log.folder.checkpoint(checkpoint.uuid), self._platform.disk
         lack = await self._platform.offload(lambda: checkpoints.missing(disk, path, checkpoint))
         drop = events.CheckpointDropped(checkpoint.uuid, lack or damage)
         checkpoints.warn_of_damage(path, drop)
         await self._drop([drop])
 
-    async def _wait_to_try_again(self, is_hurried: Callable[[], bool]) -> bool:
-        """Return False if it is time to give up."""
+    async def _wait_to_try_again(self, is_urgent: Callable[[], bool]) -> bool:
+        """Back off after a failed write. Return False if it is time to give up."""
         if (failures := self._timer.failures) > self._log.state.settings.max_restarts:
             return False
         deadline = trio.current_time() + restarts.backoff(failures)
-        while not is_hurried() and await self._workers.notifier.wait(deadline):
+        while not is_urgent() and await self._workers.notifier.wait(deadline):
             pass
-        return not is_hurried()
+        return not is_urgent()
 
     def _next_try(self, write: PendingWrite, replaying: bool) -> messages.Save:
         self._attempt += 1
         return messages.Save(write.uuid, str(self._draft()), replaying, self._attempt)
 
     def _draft(self) -> Path:
+        """The folder that the current try is written into, until it is committed."""
         return self._workers.scratch / str(self._attempt)
 
     async def _commit(

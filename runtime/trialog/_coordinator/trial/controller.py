@@ -69,9 +69,9 @@ class TrialController:
         return await self.calls.call(checkpoint)
 
     async def save(self) -> views.SavedCheckpoint:
-        """Inside a call, return a committed checkpoint of the end of the log."""
+        """Return a committed checkpoint of the end of the log. Only the trial's task may ask."""
         await self.supervisor.pursue(Goal.SAVE)
-        assert self.log.state.saved, "that is the goal"
+        assert self.log.state.saved, "the goal SAVE ends with one"
         return views.checkpoint_view(self.log.state.saved, self.log.folder)
 
     async def drive(self, stream: Iterable[object], name: str = "main") -> Any:
@@ -88,7 +88,7 @@ class TrialController:
         self.supervisor.interrupt(Input.PREEMPTION_REQUESTED)
 
     def progress(self) -> tuple[int, int | None, str]:
-        """The batches done, their total if it is known, and what holds them up if anything does."""
+        """For a progress bar: the batches done, their total if known, and any other activity."""
         state, session = self.log.state, self.supervisor.session
         total = schedule.resolve(state, state.settings.searcher.max_length)
         seen, activity = session.batches_seen if session else 0, "starting"

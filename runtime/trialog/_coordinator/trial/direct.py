@@ -19,7 +19,7 @@ from trialog_wire import events
 from trialog_wire.workloads import CALL, Response, Saved, Workload
 
 _Logged = tuple[Workload | None, Response | InvalidHP | None]
-"""There is no workload where the trial refused its hyperparameters as it was built."""
+"""A workload and its response. The workload is None if building the trial raised `InvalidHP`."""
 
 
 class DirectCalls:
@@ -32,7 +32,7 @@ class DirectCalls:
     async def perform(
         self, kind: Workload.Kind, num_batches: int = 0, origin: str = CALL
     ) -> Response:
-        """Run one workload. A suspended step is finished first, or is that workload itself."""
+        """Run one workload. If a step is suspended, finish it: first, or as that very workload."""
         self._require_alive()
         if kind is Workload.Kind.COMPUTE_VALIDATION_METRICS:
             await self._require_validation()
@@ -46,6 +46,7 @@ class DirectCalls:
         return await self._supervisor.complete(workload)
 
     async def drive(self, stream: Iterable[object], name: str) -> Any:
+        """Answer a stream from the log as far as that goes, and then from the workers."""
         workload_streams.require_fresh(stream)
         items = iter(stream)
         async with contextlib.aclosing(self._logged(name)) as log:
@@ -81,11 +82,9 @@ class DirectCalls:
             await self._supervisor.halt("invalid_hp")
             response = InvalidHP(*ending_error(self._log.state).args)
         await self._log.sync()
-        return (
-            response
-            if isinstance(response, InvalidHP)
-            else workload_streams.as_dict(asked, response)
-        )
+        if isinstance(response, InvalidHP):
+            return response
+        return workload_streams.as_dict(asked, response)
 
     async def _logged(self, name: str) -> AsyncGenerator[_Logged, None]:
         """What the stream asked for so far, with the responses. The last may have none yet."""

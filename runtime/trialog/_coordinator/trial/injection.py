@@ -1,4 +1,4 @@
-"""Faults on purpose. They enter between a trial and its launcher and log, so nothing else knows."""
+"""Injects faults between a trial and its launcher and log, so that no other code knows of them."""
 
 import contextlib
 import errno
@@ -24,8 +24,8 @@ from trialog._store.log import LogWriter
 from trialog_wire import events, messages
 from trialog_wire.workloads import Workload
 
-_DELAY_SECONDS = 1.5  # Longer than the first wait for an answer, so the message comes twice.
-_LEAVE_IT_WORKING = ("preempt", "corrupt-checkpoint")
+_DELAY_SECONDS = 1.5  # This outlasts the first wait for an answer, so the request is sent again.
+_WORKER_SURVIVES = ("preempt", "corrupt-checkpoint")
 _NO_SPACE = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 _log = logging.getLogger("trialog")
@@ -41,7 +41,7 @@ class _InterceptedWorker:
     rank: int = 0
     number: int = 0
     point: tuple[str, int] = ("batch", 0)
-    """Where the request in hand is, if it is trapped as it begins."""
+    """The fault point of the current request, for a trap that is not before a batch."""
     saving: dict[int, Path] = Factory(dict)
     reports: dict[int, messages.Written | messages.WriteFailed | None] = Factory(dict)
 
@@ -62,7 +62,7 @@ class _InterceptedWorker:
 
 
 class FaultInjector(TrialLog):
-    """A trial's ledger and its launcher in one. Each fault is on disk before it acts."""
+    """Stands in for both a trial's log and its launcher. It logs each fault before that acts."""
 
     def __init__(
         self,
@@ -128,7 +128,7 @@ class FaultInjector(TrialLog):
             worker.send_unchanged(message)
             return
         request = _with_traps(message, self._traps(worker, message))
-        self._carry(worker, lambda: worker.send_unchanged(request))
+        self._transmit(worker, lambda: worker.send_unchanged(request))
 
     def _incoming(
         self, worker: _InterceptedWorker, message: messages.FromWorker | messages.Exited
@@ -142,16 +142,18 @@ class FaultInjector(TrialLog):
                 if attempt not in worker.reports:
                     worker.reports[attempt] = self._on_written(worker, message)
                 if report := worker.reports[attempt]:
-                    self._carry(worker, lambda: worker.deliver(report))
+                    self._transmit(worker, lambda: worker.deliver(report))
             case messages.Reply():
-                # In a burst it stands for its request too, so that no later number shifts.
-                self._carry(worker, lambda: worker.deliver(message), 2 if message.index else 1)
+                # A reply in a burst also counts for the request that its step did not need, so
+                # that `message=N` means the same with and without bursts.
+                self._transmit(worker, lambda: worker.deliver(message), 2 if message.index else 1)
             case _:
                 if isinstance(message, messages.Exited) and worker in self._workers:
                     self._workers.remove(worker)
                 worker.deliver(message)
 
     def _traps(self, worker: _InterceptedWorker, request: messages.Request) -> list[int | None]:
+        """Where the worker must stop for a fault: before some batches, or with None at once."""
         state, worker.number = self.state, request.number
         match request.command:
             case messages.Start():
@@ -160,7 +162,9 @@ class FaultInjector(TrialLog):
             case messages.Execute(Workload(Workload.Kind.RUN_STEP)):
                 numbers = (fault.number for fault in self._armed("batch", worker))
                 return [number for number in numbers if number >= state.steps_completed]
-            case messages.Execute(workload) if workload == self._issued or self._waits(worker):
+            case messages.Execute(workload) if workload == self._issued or self._is_validating(
+                worker
+            ):
                 worker.point = "validation", state.validations + 1
             case messages.Save(path=path, attempt=attempt):
                 worker.saving[attempt] = Path(path)
@@ -169,14 +173,14 @@ class FaultInjector(TrialLog):
                 return []
         return [None] if any(self._due(*worker.point, worker)) else []
 
-    def _waits(self, worker: _InterceptedWorker) -> bool:
+    def _is_validating(self, worker: _InterceptedWorker) -> bool:
         """Whether a request is sent again for a validation that has not been answered."""
         return worker.point == ("validation", self.state.validations + 1)
 
     def _on_trapped(self, worker: _InterceptedWorker, point: str, number: int) -> None:
         for fault in self._due(point, number, worker):
             self._fire(fault, worker)
-            if fault.action not in _LEAVE_IT_WORKING:
+            if fault.action not in _WORKER_SURVIVES:
                 return
             worker.send_unchanged(messages.Suspend(worker.number))
         worker.send_unchanged(messages.Act("go-on"))
@@ -197,9 +201,10 @@ class FaultInjector(TrialLog):
                 return None
         return written
 
-    def _carry(
+    def _transmit(
         self, worker: _InterceptedWorker, arrive: Callable[[], None], counts_as: int = 1
     ) -> None:
+        """Deliver a message by calling `arrive`, unless a fault drops, delays or doubles it."""
         self._messages += counts_as
         fault = next(self._due("message", self._messages, worker), None)
         if fault:
@@ -217,7 +222,7 @@ class FaultInjector(TrialLog):
         worker: _InterceptedWorker | None,
         tear: Callable[[], None] = lambda: None,
     ) -> None:
-        """`tear` leaves the write in hand half done."""
+        """Log a fault and carry it out. `tear` leaves the current write half done."""
         try:
             if fault.action == "power-loss":
                 self._lose_unsynced(events.FaultInjected(fault.name))
@@ -227,7 +232,7 @@ class FaultInjector(TrialLog):
             if fault.action in ("disk-full", "torn-write"):
                 tear()
         except (StorageError, TrialLocked):
-            self._kill_workers()  # One may wait in a trap. Whoever next appends gets the error.
+            self._kill_workers()  # A worker may wait in a trap. The next append raises the error.
             return
         in_log = fault.point == "event"
         if fault.action == "preempt":
@@ -256,6 +261,7 @@ class FaultInjector(TrialLog):
             worker.kill()
 
     def _lose_unsynced(self, record: events.FaultInjected) -> None:
+        """Cut the log back to what was synced, and then log the fault, so that it fires once."""
         self.check()
         self._writer.error = StorageError("The power is off.")
         self._truncate(self.folder.log, self._writer.durable.offset)
@@ -309,7 +315,7 @@ class FaultInjector(TrialLog):
 
 
 def _with_traps(request: messages.Request, traps: list[int | None]) -> messages.Request:
-    """A burst ends before a step with a trap, so that the log is complete when the fault acts."""
+    """Add traps to a request. A burst ends before one, so the log is complete when it is met."""
     command = request.command
     if isinstance(command, messages.Execute) and command.more:
         first, size = command.workload.total_batches_processed, command.workload.num_batches

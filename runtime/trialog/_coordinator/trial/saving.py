@@ -23,7 +23,7 @@ async def checkpoint(session: WorkerSession, workload: Workload, automatic: bool
 
 
 async def begin(session: WorkerSession, *, automatic: bool) -> None:
-    """Take a snapshot that no caller asked for."""
+    """Take a snapshot that no caller asked for, and begin to write it."""
     if session.status.is_current(state := session.log.state):
         workload = next_workload(state, Workload.Kind.CHECKPOINT_MODEL, origin=RUNTIME)
         await checkpoint(session, workload, automatic)
@@ -53,7 +53,7 @@ async def between_workloads(session: WorkerSession) -> None:
 
 
 async def rewrite_if_pending(session: WorkerSession) -> None:
-    """Write a checkpoint again that was answered at this position, and never committed."""
+    """If the log has a checkpoint here that was never committed, write it under the same uuid."""
     pending = session.log.state.pending
     if pending and pending.position == session.position:
         write = PendingWrite(pending.uuid, session.position, pending.automatic)
@@ -63,7 +63,7 @@ async def rewrite_if_pending(session: WorkerSession) -> None:
 
 async def require_commit(session: WorkerSession) -> None:
     """Return once the latest snapshot is committed, or raise `CheckpointUnwritable`."""
-    await session.committer.require_commit(lambda: session.lifecycle().is_hurried)
+    await session.committer.require_commit(lambda: session.lifecycle().is_urgent)
     await _run_commit_hooks(session)
 
 

@@ -1,4 +1,4 @@
-"""Following the built-in schedule to a target, or finding in the log that this was done."""
+"""Follows the built-in schedule to a target, or finds in the log that this was done."""
 
 from trialog._coordinator.log import TrialLog
 from trialog._coordinator.trial.calls import ending_error
@@ -61,10 +61,10 @@ class ScheduleRunner:
             await self._supervisor.pursue(Goal.PREPARE)
         while workload := schedule.decide(self._state, target):
             await self._supervisor.complete(workload, target)
-        return await self._arrive(target)
+        return await self._finish(target)
 
     async def _target(self, length: Length) -> int | None:
-        """None only for a trial that ended before its loader was measured."""
+        """The length in batches, or None for a trial that ended before its loader was measured."""
         limit = self._state.settings.searcher.max_length
         unknown = any(schedule.resolve(self._state, each) is None for each in (length, limit))
         if unknown and not self._state.has_ended:
@@ -78,12 +78,12 @@ class ScheduleRunner:
         return target
 
     async def _known_outcome(self, target: int) -> Outcome | None:
+        """The outcome at the target, if the log has it already."""
         state = self._state
         status = schedule.status_at(state, target)
         if state.batches_begun > target:
-            if (
-                metrics := await self._log.platform.offload(lambda: self._metrics_at(target))
-            ) is not None:
+            metrics = await self._log.platform.offload(lambda: self._metrics_at(target))
+            if metrics is not None:
                 return self._outcome(status, target, metrics)
             raise ConfigError(
                 f"The trial is past batch {target}, and was not validated there. Give a target of "
@@ -110,10 +110,10 @@ class ScheduleRunner:
                         found = metrics
         return found
 
-    async def _arrive(self, target: int) -> Outcome:
-        status = (
-            "stopped" if self._state.stop_requested else schedule.status_at(self._state, target)
-        )
+    async def _finish(self, target: int) -> Outcome:
+        """Log the outcome, once the schedule has nothing more to do."""
+        state = self._state
+        status = "stopped" if state.stop_requested else schedule.status_at(state, target)
         if status == "paused":
             await self._supervisor.pursue(Goal.COMMIT)
         else:
@@ -126,6 +126,7 @@ class ScheduleRunner:
         return self._latest_outcome()
 
     async def _end_as_invalid(self) -> None:
+        """Halt a trial that raised `InvalidHP`, after any checkpoint that the schedule wants."""
         try:
             if workload := schedule.decide(self._state, 0):
                 await self._supervisor.complete(workload)

@@ -1,6 +1,6 @@
 """One launch of a trial's workers: where they are in the log, and the requests sent to them.
 
-`startup`, `catch_up`, `performing` and `saving` are the things that a session is used for.
+The modules `startup`, `catch_up`, `performing` and `saving` each do one job with a session.
 """
 
 import logging
@@ -117,6 +117,7 @@ class WorkerSession:
             _log.warning("A shutdown hook failed:\n%s", news.result.traceback)
 
     async def _result(self, workload: Workload | None, *, is_work: bool) -> messages.Result:
+        """Wait for a result. Only a step or a validation (`is_work`) can be suspended or timed."""
         result = None
         while result is None:
             left = self.timer.seconds_until_due(self.log.state) if is_work else math.inf

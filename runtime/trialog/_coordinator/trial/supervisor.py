@@ -66,7 +66,10 @@ class Supervisor:
         return True
 
     async def complete(self, workload: Workload, target: int = 0) -> Response:
-        """Run a workload to its end. A `target` of the schedule allows a burst toward it."""
+        """Run a workload to its end, however often it is suspended, and return its response.
+
+        `target` is the batch count that `run` is heading for. The workers may burst toward it.
+        """
         try:
             while (response := await self.pursue(Goal.WORK, workload, target)) is None:
                 pass
@@ -77,15 +80,18 @@ class Supervisor:
     async def pursue(
         self, goal: Goal, workload: Workload | None = None, target: int = 0
     ) -> Response | None:
-        """Take steps until the goal is reached. It may raise `Interrupted` or `TrialEnded`."""
+        """Carry out actions until the goal is reached, or raise `Interrupted` or `TrialEnded`.
+
+        Only `Goal.WORK` takes a workload. It returns the response, or None for a suspended step.
+        """
         goals, response = [goal], None
         while goals:
             workers = self.session.status if self.session else None
-            step = lifecycle.next_step(goals[0], self.lifecycle, self._log.state, workers)
+            action, then = lifecycle.transition(goals[0], self.lifecycle, self._log.state, workers)
             try:
-                if step.action:
-                    response = await self._carry_out(step.action, goal, workload, target)
-                goals[:1] = step.then
+                if action:
+                    response = await self._carry_out(action, goal, workload, target)
+                goals[:1] = then
             except WorkerUnusable as unusable:
                 await self._recover(unusable.failure)
         if goal is Goal.PREEMPT:
@@ -138,14 +144,14 @@ class Supervisor:
             await saving.require_commit(session)
         elif action is Action.TAKE_CHECKPOINT:
             await saving.save(session, even_if_fresh=not (state.saved or state.pending))
-        elif action is Action.SAVE_IN_HASTE:
-            await self._save_in_haste(session)
+        elif action is Action.TRY_TO_SAVE:
+            await self._try_to_save(session)
         else:
             assert_never(action)
         return None
 
-    async def _save_in_haste(self, session: WorkerSession) -> None:
-        """Try once. If that fails, the log can still rebuild the work."""
+    async def _try_to_save(self, session: WorkerSession) -> None:
+        """Take one checkpoint if that works at once. If not, the log can still rebuild the work."""
         try:
             with contextlib.suppress(CheckpointUnwritable):
                 await saving.save(session)
@@ -193,7 +199,7 @@ class Supervisor:
         try:
             with self._interruptible():
                 await workers.launch(platform, devices, log.folder.worker_log)
-                await start(session, self._slots.share_of_cores())
+                await start(session, self._slots.threads_per_slot())
         except (Interrupted, TrialogError):
             await self._kill_workers()
             raise
@@ -212,7 +218,7 @@ class Supervisor:
 
     @contextlib.contextmanager
     def _interruptible(self) -> Iterator[None]:
-        """Around a wait that no work is lost by leaving. Raises `Interrupted` to leave it."""
+        """Let a preemption or a cancelled caller end the wait in this block, with `Interrupted`."""
         if self.lifecycle.is_interrupted:
             raise Interrupted
         try:

@@ -26,23 +26,30 @@ News = (
 
 
 class WorkerLost(Exception):
+    """A worker has exited, hung or sent what cannot be decoded. The log does not say so yet."""
+
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
 
 
 class WorkerUnusable(Exception):
-    """The worker cannot go on, and the log says why. With no failure, it is not to blame."""
+    """The workers cannot go on, and the log says why.
+
+    `failure` is None if they did nothing wrong, and found their checkpoint damaged.
+    """
 
     def __init__(self, failure: Failure | None = None) -> None:
         self.failure = failure
 
 
 class Interrupted(Exception):
-    """The work was left, since the trial is being preempted or its caller has been cancelled."""
+    """A goal was given up, since the trial is being preempted or its caller has been cancelled."""
 
 
 @define(eq=False)
 class _Rank:
+    """One worker process, with its current request and what it has reported."""
+
     index: int
     process: Process | None = None
     request: messages.Request | None = None
@@ -50,7 +57,7 @@ class _Rank:
     written: messages.Written | None = None
     exited: messages.Exited | None = None
     is_stranded: bool = False
-    """It waits for a rank that has failed."""
+    """This rank waits for one that has failed, so it will answer nothing more."""
 
     @property
     def is_busy(self) -> bool:
@@ -75,13 +82,13 @@ class _Rank:
 
 
 class WorkerGroup:
-    """Numbers requests, sends them again, drops doubles, and notices an exit or a hang."""
+    """Numbers requests, sends them again, drops duplicates, and notices an exit or a hang."""
 
     def __init__(self, notifier: Notifier, scratch: Path, hang_timeout: float) -> None:
         self.scratch = scratch
         self.is_debugging = False
         self.in_burst = False
-        """It is at the next step of a burst, whose answer will come unasked."""
+        """The worker has gone on to the next step of a burst, and will answer it unasked."""
         self.notifier = notifier
         self._hang_timeout = hang_timeout or math.inf
         self._ranks: list[_Rank] = []
@@ -114,6 +121,7 @@ class WorkerGroup:
         return not any(rank.is_stranded for rank in self._ranks)
 
     def ask(self, command: messages.Command) -> None:
+        """Send a command to all ranks. `listen` gives their merged reply."""
         if len(self._ranks) > 1 and isinstance(command, messages.Execute):
             command = evolve(command, more=0)  # Each rank's clock would end the burst elsewhere.
         self._number, self._index, self.in_burst = self._number + 1, 0, False
@@ -125,10 +133,14 @@ class WorkerGroup:
             rank.send(rank.request)
 
     def suspend(self) -> None:
+        """Ask for the running step to stop at a batch boundary. Rank 0 tells the others."""
         self._ranks[0].send(messages.Suspend(self._number))
 
     async def listen(self, seconds: float) -> News | None:
-        """Return the next news, or None if the bell rings for another reason or time is up."""
+        """Return the next news of the workers, or raise `WorkerLost`.
+
+        This returns None after `seconds`, or if the notifier wakes it for another reason.
+        """
         if not self._inbox and not self._first_exit and not self._undecodable:
             await self._wait(seconds)
         while self._inbox:
@@ -153,14 +165,15 @@ class WorkerGroup:
             await self.notifier.wait()
 
     async def _wait(self, seconds: float) -> None:
+        """Wait for a notification, count the silence, and send the request again if none came."""
         if not self._silence:
             self._resend_at = _FIRST_RESEND
         patience = max(min(min(self._resend_at, self._hang_timeout) - self._silence, seconds), 0)
         began = trio.current_time()
-        rang = await self.notifier.wait(min(began + patience, self._grace_ends))
-        # Other trials ring too. At most what we meant to wait: the whole job may have been stopped.
-        self._silence += min(trio.current_time() - began, patience) if rang else patience
-        if not rang:
+        was_woken = await self.notifier.wait(min(began + patience, self._grace_ends))
+        # No more than the planned wait counts, since the whole job may have been stopped meanwhile.
+        self._silence += min(trio.current_time() - began, patience) if was_woken else patience
+        if not was_woken:
             gap = min(7 * self._silence, self._hang_timeout / 4, _LONGEST_RESEND)
             self._resend_at = self._silence + max(gap, _FIRST_RESEND)
             for rank in self._ranks:
@@ -208,10 +221,10 @@ class WorkerGroup:
         return None
 
     def _merge_results(self) -> messages.Reply:
-        """The ranks have merged their results, so the first one's stands for all, bar a failure."""
+        """One reply for all ranks: a failure if there is one, or else rank 0's merged result."""
 
         def precedence(rank: _Rank) -> int:
-            if isinstance(rank.result, Failure):  # A transient one may be the echo of another.
+            if isinstance(rank.result, Failure):  # Another rank's may have caused a transient one.
                 return int(rank.result.kind == "transient")
             return 0 if isinstance(rank.result, messages.Damaged) else 2 + rank.is_busy
 
@@ -248,13 +261,14 @@ class WorkerGroup:
         return Failure("exit", "WorkerExit", message, exited.batch_idx, None, rank, stack, number)
 
     def _describe_hang(self) -> Failure:
+        """Blame the rank that the others wait for, once all have been killed."""
         fewest = min(each.activity.collectives for each in self._ranks)
 
         def waits(rank: _Rank) -> bool:
-            """NCCL returns at once, and leaves a rank to wait wherever it needs the result."""
+            """Whether a rank waits for others. NCCL's calls do not block, so they are counted."""
             return rank.activity.waiting or rank.activity.collectives > fewest
 
-        # A stopped process gives no stack.
+        # A rank that gave no stack is suspect, since a stopped process cannot write one.
         suspects = [
             each for each in self._ranks if not each.stack or (each.was_working and not waits(each))
         ]
