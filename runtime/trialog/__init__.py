@@ -1,4 +1,8 @@
-"""Run a PyTorch trial that survives any kill with the same bits."""
+"""Run a PyTorch trial that survives any kill, and ends with the same bits as an undisturbed run.
+
+`run` trains one trial, `open_runtime` lets a scheduler drive many, and `read` inspects a trial's
+folder. `trialog.pytorch` has the classes for writing a trial.
+"""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -16,11 +16,11 @@ class TrialLocked(TrialogError):
 
 
 class LogCorrupted(TrialogError):
-    """A part of a log that had reached the disk no longer reads back."""
+    """A part of a log that had reached the disk is damaged, and cannot be read."""
 
 
 class StorageError(TrialogError):
-    """The disk refused a read or a write, or the log was taken away from its writer."""
+    """The disk refused a read or a write, or the log was replaced or removed while it was open."""
 
 
 class CoordinatorKilled(StorageError):
@@ -32,7 +32,7 @@ class ProtocolError(TrialogError):
 
 
 class Preempted(TrialogError):
-    """The call gave way to `trial.preempt()`. The message says whether its work is saved."""
+    """The call was interrupted by `trial.preempt()`. The message says whether its work is saved."""
 
 
 class InvalidHP(TrialogError):
@@ -40,7 +40,7 @@ class InvalidHP(TrialogError):
 
 
 class StreamDiverged(TrialogError):
-    """A workload stream now asks for something other than what the log holds for it."""
+    """A workload stream asked for something other than what the log holds under its name."""
 
 
 class InvalidTrial(TrialogError):

@@ -1,4 +1,4 @@
-"""An exception as a fact for the log, with the user's frames and none of ours."""
+"""Describes an exception as a `Failure` for the log, with trialog's own frames left out."""
 
 import contextlib
 import re
@@ -25,7 +25,7 @@ _LONGEST_TRACEBACK = 60_000
 
 
 class DescribedError(Exception):
-    """Carries a failure that was described where it happened."""
+    """Carries a `Failure` up from where it happened, where its batch and samples were known."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure)
@@ -35,6 +35,7 @@ class DescribedError(Exception):
 def describe(
     error: BaseException, batch_idx: int | None = None, sample_indices: Any = None
 ) -> Failure:
+    """The `Failure` for an exception, with its message and traceback cut to a bounded size."""
     if isinstance(error, DescribedError):
         failure = error.failure
         return failure if failure.batch_idx is not None else evolve(failure, batch_idx=batch_idx)
@@ -51,17 +52,18 @@ def describe(
 
 
 def injected(action: str, batch_idx: int | None) -> Failure:
-    """What the fault `raise` or `out-of-memory` raises."""
+    """The `Failure` that the fault `raise` or `out-of-memory` causes."""
     error = MemoryError if action == "out-of-memory" else RuntimeError
     return describe(error(f"The fault {action} was injected here."), batch_idx)
 
 
 def is_ours(filename: str) -> bool:
+    """Whether a frame in this file is trialog's or importlib's, and so is hidden from users."""
     return filename.startswith(_OURS)
 
 
 def without_our_frames(dump: str) -> str:
-    """For the stack of a crash or a hang, as faulthandler writes it."""
+    """Remove trialog's frames from the stack of a crash or a hang, as faulthandler writes it."""
 
     def is_noise(line: str) -> bool:
         if frame := _DUMPED_FRAME.match(line):
@@ -77,7 +79,7 @@ def _kind(error: BaseException) -> FailureKind:
     if isinstance(error, InvalidTrial | ConfigError | UnstorableError):
         return "misuse"
     message = str(error) if isinstance(error, RuntimeError) else ""
-    names = {kind.__name__ for kind in type(error).__mro__}  # So as not to import torch.
+    names = {kind.__name__ for kind in type(error).__mro__}  # Names avoid importing torch.
     # Only torch's own allocator raises OutOfMemoryError. CUDA and its libraries say it in words.
     on_device = "AcceleratorError" in names or re.search(r"(?i)\b(cuda|hip)\b", message)
     if (
@@ -99,10 +101,12 @@ def _hide_our_frames(report: traceback.TracebackException | None) -> None:
 
 
 def _has_source(report: traceback.TracebackException) -> bool:
+    """Whether a traceback would show more than the message: a frame, a cause or a syntax error."""
     return bool(report.stack or report.__cause__ or getattr(report, "filename", None))
 
 
 def listed(indices: Any) -> list[object] | None:
+    """A batch's sample indices as a list of plain values, or None if they cannot be stored."""
     with contextlib.suppress(UnstorableError):
         values = plain(indices, "indices")
         return values if values is None or isinstance(values, list) else [values]

@@ -1,4 +1,4 @@
-"""A trial in the shape that Ray Tune wants: iterations that report, and checkpoints that travel."""
+"""Runs a trial as Ray Tune expects: in iterations, each with a report and a portable checkpoint."""
 
 import contextlib
 import math
@@ -42,12 +42,13 @@ class SweepPlan:
     """What all the trials of a sweep share."""
 
     config: Config
-    """Checked, with a stand-in for its hyperparameters."""
+    """The checked config, with a stand-in for its hyperparameters."""
     hyperparameters: Mapping[str, Any]
-    """Not yet checked, since Tune's parameters may complete them or replace a search space."""
+    """The config's own, unchecked: Tune's parameters may add to them or replace a search space."""
     names: Mapping[str, str] | None
     """The trial's name for each metric to report. None reports them all."""
     every: Length | None
+    """The length of an iteration. None means `min_validation_period`."""
 
     @classmethod
     def of(cls, config: ConfigLike, metrics: Names = None, every: Until = None) -> Self:
@@ -56,13 +57,13 @@ class SweepPlan:
         shared = as_config(config, {"hyperparameters": _STAND_IN})
         given = unchecked_values(config).get("hyperparameters")
         if not isinstance(given, Mapping | None):
-            as_config(config)  # No parameter can mend that, so it is refused at once.
+            as_config(config)  # This raises, since no parameter can mend a wrong type here.
         hyperparameters = simplify({"hyperparameters": given or {}})["hyperparameters"]
         return cls(shared, hyperparameters, names, length)
 
 
 class Iterations:
-    """One of Tune's trials. It works in a folder of its own under `parent`."""
+    """Runs one of Tune's trials, whose id is `owner`, in a folder of its own under `parent`."""
 
     def __init__(
         self,
@@ -114,11 +115,11 @@ class Iterations:
         (target / _OWNER).write_text(self._owner)
 
     def load(self, saved: Path) -> None:
-        """Go on from what `save` wrote: as a fork, if the owner or a parameter is another."""
+        """Go on from what `save` wrote. If the owner or a hyperparameter differs, fork from it."""
         settings = Folder(Disk(), saved).read_state().settings
         self._close_trial()
         Disk().remove(self._folder.path)
-        if not self._plan.config.resources.threads:  # The bits may depend on them.
+        if not self._plan.config.resources.threads:  # Results may depend on the thread count.
             self._overrides["resources.threads"] = settings.resources.threads
         wanted = as_config(self._plan.config, self._overrides)
         differs = any(key.startswith("hyperparameters") for key in changes(settings, wanted))
@@ -134,7 +135,10 @@ class Iterations:
             shutil.rmtree(parent)
 
     def close(self) -> None:
-        """The folder stays only if the trial failed, since no checkpoint then tells how."""
+        """Close the trial and remove its folder.
+
+        A failed trial keeps its folder, since none of Tune's checkpoints records the failure.
+        """
         self._close_trial()
         if not self._failed:
             shutil.rmtree(self._home, ignore_errors=True)
@@ -154,6 +158,7 @@ class Iterations:
         return Disk().exists(saved / _OWNER) and (saved / _OWNER).read_text() == self._owner
 
     def _metrics(self, outcome: Outcome) -> dict[str, Any]:
+        """The metrics to report after an iteration, under the names that Tune is to see."""
         found = {
             f"training/{name}": value
             for row in deque(read(self._folder.path).metrics("training"), maxlen=1)
@@ -173,14 +178,14 @@ class Iterations:
             elif failure := self._trial().state.failure:
                 raise TrialFailed(f"The trial is {outcome.status}: {failure.message}", failure)
         if outcome.status in ("out_of_memory", "invalid_hp"):
-            found = {}  # Its earlier results must not win the sweep.
+            found = {}  # Report NaN, so that the trial's earlier results cannot win the sweep.
         return {reported: found.get(name, math.nan) for reported, name in names.items()}
 
 
 async def _next_stop(trial: TrialController, plan: SweepPlan) -> int | None:
     """The batch count at which this iteration ends. None is `max_length`."""
     if trial.log.state.shape is None and not trial.log.state.has_ended:
-        with contextlib.suppress(TrialFailed, InvalidHP):  # `run` then says how it ended.
+        with contextlib.suppress(TrialFailed, InvalidHP):  # `run` reports the error afterwards.
             await trial.pursue(Goal.PREPARE)
     state = trial.log.state
     if state.has_ended:
@@ -192,6 +197,7 @@ async def _next_stop(trial: TrialController, plan: SweepPlan) -> int | None:
 
 
 def _dotted(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    """Flatten nested dicts into overrides with dotted keys."""
     for name, value in values.items():
         if isinstance(value, Mapping) and value:
             yield from _dotted(value, f"{prefix}.{name}")

@@ -39,9 +39,11 @@ _NUMBERS = {float, int}
 
 @contextlib.contextmanager
 def aggregate(name: str | None = None, new_root: bool = False) -> Iterator[Meters]:
-    """Collect what is logged inside. One with a name lasts, and goes on at each entry.
+    """Collect what is logged inside a block or a decorated function, and give its `Meters`.
 
-    With `new_root`, no aggregate that was open before is fed. This is also a decorator.
+    An aggregate with a name outlasts the block, and goes on collecting at each entry. With
+    `new_root`, the aggregates that were already open get nothing until this one closes. Raises
+    `ConfigError` if `name` is `"default"` or is not text.
     """
     if name == DEFAULT or not isinstance(name, str | None):
         raise ConfigError(f"An aggregate is named {name!r:.60}. Use text other than {DEFAULT!r}.")
@@ -53,21 +55,34 @@ def aggregate(name: str | None = None, new_root: bool = False) -> Iterator[Meter
 def log_scalar(
     key: str, value: Any, weight: Any = 1, priority: float = 10, round: int | None = None
 ) -> None:
-    """Add to a weighted mean. A weight of 0 or less only sets the latest value."""
+    """Add a value to a weighted mean, in every open aggregate.
+
+    The value and the weight are real numbers, or arrays or tensors of one element. A value of None
+    is ignored, and a weight of 0 or less only sets the latest value.
+
+    `priority` orders the keys, lowest first, and `round` is the number of digits that a read gives.
+    A key's first log fixes both. Raises `ConfigError` for a value that is not one number, or for a
+    key that is already logged as a speed, a timer or a derived value.
+    """
     _add(Mean, key, value, weight, priority, round)
 
 
 def log_scalar_sum(key: str, value: Any, priority: float = 10, round: int | None = None) -> None:
+    """Add a value to a sum. The arguments are as for `log_scalar`."""
     _add(Sum, key, value, 1, priority, round)
 
 
 def log_speed(key: str, value: Any, priority: float = 30, round: int | None = None) -> None:
-    """Add to an amount per second. The first call only starts the clock."""
+    """Add to an amount that reads as a rate per second. The first call only starts the clock."""
     _add(Speed, key, value, 1, priority, round)
 
 
 def log_derived(key: str, fn: Formula, priority: float = 20, round: int | None = None) -> None:
-    """Have `fn(meters)` worked out at each read. The first function for a key stays."""
+    """Define a value that is computed as `fn(meters)` at each read. A key's first function stays.
+
+    A checkpoint cannot hold a function, so make `fn` depend on the meters alone, and call this
+    wherever its inputs are logged. Raises `ConfigError` if `fn` is not callable.
+    """
     if not callable(fn):
         raise ConfigError(f"The metric {key} is derived by {fn!r:.60}. Give a function of meters.")
     for meters in REGISTRY.active:
@@ -77,13 +92,18 @@ def log_derived(key: str, fn: Formula, priority: float = 20, round: int | None =
 
 
 def log_start_time(key: str, priority: float = 40, round: int | None = None) -> None:
+    """Start an interval of the timer `key`, which `log_stop_time` ends."""
     now = time.perf_counter()
     for meters in REGISTRY.active:
         meters.meter(key, Timer, priority, round).start(now)
 
 
 def log_stop_time(key: str, weight: Any = 0, prehook: Callable[[], object] | None = None) -> None:
-    """End an interval, if one began. `prehook` runs first, and may wait for a device."""
+    """End the timer's interval, if one began.
+
+    The timer reads as the seconds of all its intervals, or per unit of `weight` if there is any.
+    `prehook` runs before the clock is read, and may wait for a device.
+    """
     timers = [meters.meter(key, Timer, 0, None) for meters in REGISTRY.active if key in meters]
     if prehook and any(timer.elapsed_time is not None for timer in timers):
         prehook()
@@ -93,21 +113,27 @@ def log_stop_time(key: str, weight: Any = 0, prehook: Callable[[], object] | Non
 
 
 def get_smoothed_values(name: str, *, all_ranks: bool = False) -> dict[str, Any]:
-    """A named aggregate's values on this rank. With `all_ranks`, every rank must call this."""
+    """A named aggregate's values by key. Raises `KeyError` for an unknown name.
+
+    They are this rank's own. With `all_ranks` they are merged, and every rank must make this call.
+    """
     if all_ranks and any(REGISTRY.allgather(name in REGISTRY.named)):
         return REGISTRY.read_all_ranks(REGISTRY.named.get(name, Aggregate())).values
     return _named(name).get_smoothed_values()
 
 
 def get_smoothed_value(name: str, key: str) -> Any:
+    """One value of a named aggregate. Raises `KeyError` for an unknown name or key."""
     return _named(name).get_smoothed_value(key)
 
 
 def get_meters(name: str) -> Meters | None:
+    """The meters of a named aggregate, or None if there is no such aggregate."""
     return REGISTRY.named.get(name)
 
 
 def get_meter(name: str, key: str) -> Any:
+    """One meter of a named aggregate, or None if there is no such aggregate or key."""
     return REGISTRY.named.get(name, Aggregate()).get(key)
 
 
@@ -117,6 +143,7 @@ def reset_meters(name: str) -> None:
 
 
 def reset_meter(name: str, key: str) -> None:
+    """Clear one meter of a named aggregate, if it exists, and keep its key."""
     if meter := get_meter(name, key):
         meter.reset()
 
@@ -132,6 +159,7 @@ def state_dict() -> dict[str, Any]:
 
 
 def load_state_dict(state: Mapping[str, Any]) -> None:
+    """Replace the named aggregates by those of a `state_dict`. Open ones stay open."""
     REGISTRY.load_state_dict(state)
 
 

@@ -1,4 +1,4 @@
-"""Ray Tune as the scheduler of trialog trials. It needs the extra `ray`."""
+"""Lets Ray Tune schedule trialog trials. It needs the extra `ray`."""
 
 import contextlib
 from pathlib import Path
@@ -42,6 +42,8 @@ def trainable(
 
 
 class _Trainable(tune.Trainable):
+    """Adapts `Iterations` to Tune's interface. `trainable` makes a subclass that has a plan."""
+
     _plan: ClassVar[SweepPlan]
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Schedules written as generators, which `trial.drive` makes durable."""
+"""Workload streams: schedules written as generators, which `trial.drive` makes durable."""
 
 from collections.abc import Callable, Generator
 from typing import Any
@@ -20,30 +20,40 @@ __all__ = [
 ]
 
 Response = dict[str, Any] | InvalidHP
+"""A workload's results, or the `InvalidHP` that the trial raised in it."""
 Stream = Generator[tuple[Workload, Callable[[Response], object]], None, Any]
-"""Yields each workload with a function that is given its response."""
+"""A generator that yields each workload with a function, which is called with the response."""
 
 
 def train_workload(step_id: int = 0, num_batches: int = 1) -> Workload:
-    """The runtime numbers the steps, so `step_id` is only for the stream's own reading."""
+    """A step that trains `num_batches` batches.
+
+    Its response has `metrics` (`avg_metrics`, `batch_metrics` and `num_inputs`) and
+    `stop_requested`. The runtime numbers the steps itself, and ignores `step_id`.
+    """
     return Workload(Workload.Kind.RUN_STEP, step_id, num_batches)
 
 
 def validation_workload() -> Workload:
+    """A validation.
+
+    Its response has `metrics` (`validation_metrics` and `num_inputs`) and `stop_requested`.
+    """
     return Workload(Workload.Kind.COMPUTE_VALIDATION_METRICS)
 
 
 def checkpoint_workload() -> Workload:
+    """A checkpoint. Its response has `uuid` and `stop_requested`."""
     return Workload(Workload.Kind.CHECKPOINT_MODEL)
 
 
 def terminate_workload() -> Workload:
-    """Save the trial and shut its worker down, as `trial.pause` does."""
+    """Saves the trial and shuts its worker down, as `trial.pause` does. Its response is `{}`."""
     return Workload(Workload.Kind.TERMINATE)
 
 
 def ignore_workload_response(response: Response) -> None:
-    pass
+    """Do nothing. Yield this with a workload whose response the stream does not need."""
 
 
 class WorkloadResponseInterceptor:
@@ -53,10 +63,12 @@ class WorkloadResponseInterceptor:
         self._response: Response | None = None
 
     def send(self, workload: Workload) -> Stream:
+        """Yield a workload and keep its response. Write `yield from interceptor.send(...)`."""
         self._response = None
         yield workload, self._receive
 
     def result(self) -> Response:
+        """The response to the workload last sent. Raises `TrialogError` if there is none yet."""
         if self._response is None:
             raise TrialogError(
                 "There is no response yet. Write `yield from interceptor.send(...)`."

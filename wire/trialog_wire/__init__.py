@@ -1,4 +1,4 @@
-"""What crosses a socket or lies on disk. No I/O.
+"""The messages that cross a socket and the events that lie on disk, with their encodings.
 
-This package is internal to trialog; docs/log-format.md describes the bytes.
+This package does no I/O, and is internal to trialog. docs/log-format.md describes the bytes.
 """

@@ -1,4 +1,4 @@
-"""Messages and events to msgpack and back."""
+"""Encodes messages and events as msgpack, and decodes them."""
 
 from typing import Any, Generic, TypeVar
 
@@ -15,11 +15,13 @@ T = TypeVar("T")
 
 
 def pack(value: object) -> bytes:
+    """Encode a plain value as msgpack."""
     data: bytes = msgpack.Packer(unicode_errors="surrogatepass").pack(value)
     return data
 
 
 def unpack(data: bytes) -> Any:
+    """Decode msgpack as a plain value, or raise `WireError`."""
     try:
         if len(data) > _TOO_SHORT_TO_HARM:
             _require_whole(data)
@@ -29,14 +31,18 @@ def unpack(data: bytes) -> Any:
 
 
 def _require_whole(data: bytes) -> None:
-    """Unpacking makes room for each list that is announced, before seeing that it is there."""
+    """Raise if the data is cut short, without building any value.
+
+    Unpacking allocates each list at its announced length before it reads the items, so bytes that
+    announce huge lists could exhaust memory.
+    """
     walker = msgpack.Unpacker(max_buffer_size=len(data))
     walker.feed(data)
     walker.skip()
 
 
 def same_bits(a: object, b: object) -> bool:
-    """Equality of plain values under which NaN is itself and 1 is not 1.0."""
+    """Whether two plain values encode alike, so that NaN equals itself and 1 differs from 1.0."""
     return pack(a) == pack(b)
 
 
@@ -47,7 +53,7 @@ def batch_rows(columns: bytes, count: int) -> list[dict[str, Any]]:
 
 
 def opening(member: type) -> bytes:
-    """How the bytes of a union's member begin."""
+    """The bytes with which the encoding of this member of a union always begins."""
     fields = [each for each in attrs.fields(member) if not each.metadata.get("framed")]
     size: bytes = msgpack.Packer().pack_map_header(1 + len(fields))
     return size + pack(schema.TAG) + pack(member.__name__)
@@ -61,19 +67,23 @@ class Codec(Generic[T]):
         self._read = schema.reader(union)
 
     def encode(self, value: T) -> bytes:
+        """The bytes of a value. Raises `WireError` if they are over `MAX_MESSAGE`."""
         data = pack(self._write(value))
         if len(data) > MAX_MESSAGE:
             raise WireError(f"{len(data):,} bytes are over the limit of {MAX_MESSAGE:,}")
         return data
 
     def decode(self, data: bytes) -> T:
+        """The value that these bytes hold. Raises `WireError` if they hold none."""
         value: T = self._read(unpack(data))
         return value
 
 
 class EventCodec(Codec[events.Event]):
+    """The codec of events, whose number and time are stored in the frame and not in the body."""
+
     def decode(self, data: bytes, seq: int = 0, time: float = 0.0) -> events.Event:
-        """An event's number and time travel outside its bytes, in its frame."""
+        """The event in a frame's body, with the `seq` and `time` of that frame."""
         fields = unpack(data)
         if type(fields) is dict:
             fields["seq"], fields["time"] = seq, time

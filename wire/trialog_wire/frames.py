@@ -1,7 +1,8 @@
 """The bytes of a log: a header, then checksummed frames.
 
-Each frame says how much of the log was known to be on disk when it was written. Damage below
-any such mark is corruption. Other damage is a torn tail, which nobody was ever told about.
+Each frame has a `durable` mark: how many bytes of the log were known to be on disk when it was
+written. Damage below any such mark is corruption. Other damage is a torn tail, which is safe to
+cut, since no caller was told of the events in it.
 """
 
 import struct
@@ -25,18 +26,20 @@ HEADER_SIZE = _HEADER.size + _SUM.size
 SEAL_SIZE = _CHECKED_HEAD.size
 
 ReadAt = Callable[[int, int], bytes]
-"""Takes an offset and a size, and gives fewer bytes only at the end of the file."""
+"""Reads a file, given an offset and a size. It returns fewer bytes only at the file's end."""
 
 
 class NotALogError(ValueError):
-    pass
+    """The file does not begin with a log's magic."""
 
 
 class NewerFormatError(ValueError):
-    pass
+    """The log is of a later format than this release reads. The argument is that format."""
 
 
 class DamageError(ValueError):
+    """The header, or a frame that had reached the disk, is damaged. It begins at `offset`."""
+
     def __init__(self, offset: int) -> None:
         super().__init__(offset)
         self.offset = offset
@@ -50,16 +53,17 @@ class Cursor(NamedTuple):
 
 
 Frame = tuple[int, float, bytes, int]
-"""seq, time, body and the offset of its end. A seal has no body and uses up no number."""
+"""A frame's seq, time, body and end offset. A seal is a frame with no body, and uses up no seq."""
 
 
 def header(log_id: bytes) -> bytes:
+    """The bytes with which a new log begins."""
     fields = _HEADER.pack(MAGIC, FORMAT, log_id)
     return fields + _SUM.pack(crc32(fields))
 
 
 def read_header(data: bytes) -> bytes:
-    """Return the log's id."""
+    """Return the log's id, or raise `NotALogError`, `DamageError` or `NewerFormatError`."""
     # One wrong byte in the magic is damage to a log of ours; more is some other file.
     if sum(a == b for a, b in zip(data, MAGIC, strict=False)) < len(MAGIC) - 1:
         raise NotALogError
@@ -73,6 +77,7 @@ def read_header(data: bytes) -> bytes:
 
 
 def frame(log_id: bytes, at: Cursor, durable: int, time: float, body: bytes) -> bytes:
+    """The bytes of one frame. Its checksums make it valid only in this log and at this offset."""
     head = _HEAD.pack(MARKER, len(body), at.seq, durable, time)
     head_sum = crc32(head, crc32(log_id))
     body_sum = crc32(body, (head_sum + at.offset) & 0xFFFFFFFF)
@@ -80,7 +85,10 @@ def frame(log_id: bytes, at: Cursor, durable: int, time: float, body: bytes) -> 
 
 
 def scan(log_id: bytes, read_at: ReadAt, start: Cursor, size: int) -> Iterator[Frame]:
-    """Yield the intact frames from `start` up to `size`, or up to a torn tail."""
+    """Yield the intact frames from `start` up to `size`, or up to a torn tail.
+
+    Raises `DamageError` at a damaged frame that is known to have reached the disk.
+    """
     salt = crc32(log_id)
     offset, expected = start
     buffer, base, buffered = b"", offset, offset
@@ -109,7 +117,10 @@ def scan(log_id: bytes, read_at: ReadAt, start: Cursor, size: int) -> Iterator[F
 
 
 def _called_durable(salt: int, read_at: ReadAt, damage: int, size: int) -> bool:
-    # A head's checksum leaves the offset out, so it still speaks after bytes before it were lost.
+    """Whether a later frame's head says that the byte at offset `damage` had reached the disk.
+
+    A head's checksum leaves out its offset, so it is valid even if bytes before it were lost.
+    """
     for base in range(damage, size, _CHUNK):
         buffer = read_at(base, min(_CHUNK + SEAL_SIZE, size - base))
         at = buffer.find(MARKER)

@@ -1,4 +1,4 @@
-"""What the coordinator says to workers and to the fork server, and what they say back."""
+"""The messages between the coordinator and its workers, and between it and a fork server."""
 
 from typing import Any, Literal
 
@@ -17,25 +17,30 @@ from trialog_wire.workloads import (
 
 @frozen
 class StoredCheckpoint:
+    """A committed checkpoint to restore, taken after `batches` batches."""
+
     uuid: str
     path: str
     files: dict[str, str]
+    """The hash of each file, by name, which the worker checks before it restores."""
     batches: int
 
 
 @frozen
 class Probe:
-    """What a replay wants to see."""
+    """What a replay asks a worker to observe, and where to open the debugger."""
 
     console: list[int]
     """Inherited descriptors of the user's input and output."""
     debug: bool
     rank: int
+    """The rank that is debugged."""
     notes: str
-    """A folder for the sample indices of `batch_idx`, which thus outlast a crash."""
+    """A folder where workers write the sample indices from `batch_idx` on, to outlast a crash."""
     batch_idx: int | None = None
+    """The batch under investigation, if there is one."""
     stack: str = ""
-    """Of the logged crash or hang."""
+    """The stack of the logged crash or hang, which tells the debugger where to stop."""
     hunt_from: int | None = None
     """The first batch in which to look for values that are not finite."""
 
@@ -47,8 +52,11 @@ class Start:
     trial_id: str
     config: dict[str, Any]
     first_config: dict[str, Any]
+    """The config that the trial was created with."""
     root: str
+    """The config's folder."""
     code: str
+    """The folder of the recorded code."""
     output_dir: str
     threads: int
     checkpoint: StoredCheckpoint | None
@@ -62,22 +70,23 @@ class Start:
 
 @frozen
 class Execute:
-    """Run a step or a validation. A step that is open goes on from where it is."""
+    """Run a step or a validation. A suspended step goes on from where it stopped."""
 
     workload: Workload
     replaying: bool = False
     suspend_at: int | None = None
+    """Suspend the step exactly before this batch, as in repeating a logged suspension."""
     more: int = 0
-    """Steps of the same size that come next, to which the worker may go on unasked."""
+    """How many steps of the same size follow, to which the worker may go on unasked."""
     pause_from: int | None = None
-    """Suspend the step as soon as it can be, once the trial has trained so many batches."""
+    """Suspend the step at the first chance once the trial has trained this many batches."""
 
 
 @frozen
 class Save:
     """Take a snapshot and answer. Then write it to `path` in the background, and report.
 
-    A write that is still under way is given up.
+    The report is `Written` or `WriteFailed`. An earlier write that is still under way is given up.
     """
 
     uuid: str
@@ -86,7 +95,7 @@ class Save:
     attempt: int = 0
     """Numbers the writes of one launch, so that a late report is not taken for a later one's."""
     again: bool = False
-    """Write the last snapshot, and take no new one."""
+    """Write the previous snapshot again, and take no new one."""
 
 
 @frozen
@@ -107,12 +116,12 @@ Command = Start | Execute | Save | RunCommitHooks | Terminate
 
 @frozen
 class Request:
-    """Numbered from 1 in each launch, so that it may safely arrive twice."""
+    """A command for a worker. It is numbered from 1 in each launch, so it may arrive twice."""
 
     number: int
     command: Command
     traps: list[int | None] = Factory(list)
-    """Batches before which to report `Trapped`. None is for a command that has no batches."""
+    """The batches before which to report `Trapped`. None stands for a command with no batches."""
 
 
 @frozen
@@ -124,18 +133,22 @@ class Suspend:
 
 @frozen
 class Trapped:
-    """The worker is where a fault is due, and waits for an `Act`."""
+    """The worker has reached a point where a fault is to be injected, and waits for an `Act`."""
 
     batch_idx: int | None
 
 
 @frozen
 class Act:
+    """Tells a `Trapped` worker which fault to act out, or to go on."""
+
     action: Literal["go-on", "hang", "raise", "out-of-memory"]
 
 
 @frozen
 class Ready:
+    """The answer to `Start`: the trial is built and restored."""
+
     shape: Shape
     environment: dict[str, str]
     has_callbacks: bool
@@ -143,14 +156,14 @@ class Ready:
 
 @frozen
 class Damaged:
-    """The checkpoint to restore is not what was committed."""
+    """The answer to `Start` if the checkpoint's files are not those that were committed."""
 
     reason: str
 
 
 @frozen
 class Done:
-    pass
+    """The answer to a command that has no result."""
 
 
 Result = Ready | Damaged | Trained | Suspended | Validated | Saved | Done | Failure
@@ -158,12 +171,14 @@ Result = Ready | Damaged | Trained | Suspended | Validated | Saved | Done | Fail
 
 @frozen
 class Reply:
+    """A worker's answer to request `number`. In a burst of steps, each step gets one."""
+
     number: int
     result: Result
     index: int = 0
     """How many steps of this request were answered before."""
     goes_on: bool = False
-    """The worker has begun the next step."""
+    """Whether the worker has begun the next step of the burst."""
 
 
 @frozen
@@ -185,22 +200,28 @@ class Notice:
 
 @frozen
 class Progress:
-    """A batch of training or validation ended. `batches` counts those of training."""
+    """A batch of training or validation ended. `batches` is how many the trial has trained."""
 
     batches: int
 
 
 @frozen
 class Written:
+    """The background write of a `Save` has finished."""
+
     uuid: str
     digest: str
+    """The hash of the models' weights."""
     files: dict[str, str]
+    """The hash of each file, by name."""
     attempt: int = 0
     seconds: float = 0.0
 
 
 @frozen
 class WriteFailed:
+    """The background write of a `Save` has failed."""
+
     uuid: str
     failure: Failure
     attempt: int = 0
@@ -221,7 +242,7 @@ FromWorker = (
 
 @frozen
 class Keys:
-    """For CURVE: the coordinator's public key, and the pair of one launch."""
+    """The keys for ZeroMQ's CURVE: the coordinator's public key, and the key pair of one launch."""
 
     server: bytes
     public: bytes
@@ -230,7 +251,10 @@ class Keys:
 
 @frozen
 class Fork:
+    """Asks the fork server for a worker on `device`, to connect to the coordinator's `address`."""
+
     launch: str
+    """The id of this launch, by which later messages name the worker."""
     address: str
     device: str
     output: str
@@ -240,26 +264,32 @@ class Fork:
 
 @frozen
 class Kill:
+    """Asks the fork server to kill a worker, and with `want_stack` to get its stack first."""
+
     launch: str
     want_stack: bool
 
 
 @frozen
 class RemoveOnExit:
-    """Remove this folder if the coordinator dies."""
+    """Asks the fork server to remove this folder if the coordinator dies."""
 
     folder: str
 
 
 @frozen
 class Serving:
+    """The fork server is ready, and sees this many GPUs."""
+
     gpus: int
     version: str = "0.1.0"
-    """That of `version.py`. The first release sent none."""
+    """The server's `version.VERSION`. The first release sent none, and reads as the default."""
 
 
 @frozen
 class Forked:
+    """The answer to `Fork`: the worker's process exists."""
+
     launch: str
     pid: int
 
@@ -269,18 +299,24 @@ class Activity:
     """What a worker was doing when it ended, from the memory that it shares with its server."""
 
     writing: bool = False
+    """Whether it was writing a checkpoint."""
     waiting: bool = False
-    """It was in one of trialog's own exchanges with the other ranks."""
+    """Whether it was in one of trialog's own exchanges with the other ranks."""
     collectives: int = 0
     """How many collective calls it had begun."""
 
 
 @frozen
 class Exited:
+    """The fork server reports that a worker has ended."""
+
     launch: str
     returncode: int
+    """The exit code, or minus the number of the signal that ended it."""
     batch_idx: int | None = None
+    """The batch that it was training, if any."""
     stack: str = ""
+    """What faulthandler wrote at a crash, or for a `Kill` with `want_stack`."""
     activity: Activity = Activity()
 
 

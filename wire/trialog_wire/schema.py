@@ -1,7 +1,8 @@
-"""attrs classes to plain values and back, with every field checked against its annotation.
+"""Converts attrs classes to plain values and back, checking each field that is read.
 
-A class is a map of its fields. A member of a union also carries its name, under "is".
-Replay spends most of its time here, so each class gets functions of its own, with no loop in them.
+An instance is a map of its fields. A member of a union also carries its class's name, under "is".
+Replaying a log spends most of its time here, so each class gets a generated reader and writer with
+no loop in them.
 """
 
 import functools
@@ -20,7 +21,7 @@ _ABSENT = object()
 
 
 class WireError(ValueError):
-    """Bytes are not what they should be, or a value is too large to become bytes."""
+    """Bytes cannot be decoded, or a value is too large to be encoded."""
 
 
 class UnknownTypeError(WireError):
@@ -28,7 +29,7 @@ class UnknownTypeError(WireError):
 
 
 def writer(annotation: Any) -> Convert:
-    """For a class or a union of classes."""
+    """A function that makes plain values of instances of an attrs class, or of a union of them."""
     members = _members(annotation)
     if len(members) == 1:
         return _class_writer(members[0], tagged=False)
@@ -36,6 +37,7 @@ def writer(annotation: Any) -> Convert:
 
 
 def reader(annotation: Any) -> Convert:
+    """A function that builds the annotated type from a plain value, or raises `WireError`."""
     members = _members(annotation)
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if annotation in (Any, object):
@@ -59,6 +61,7 @@ def reader(annotation: Any) -> Convert:
 
 
 def _members(annotation: object) -> list[Any]:
+    """The members of a union other than None, or else the annotation alone."""
     if typing.get_origin(annotation) in (types.UnionType, typing.Union):
         return [member for member in typing.get_args(annotation) if member is not type(None)]
     return [annotation]
@@ -87,7 +90,7 @@ def _union_reader(members: list[Any]) -> Convert:
     def read(fields: Any) -> Any:
         try:
             read_member = readers[fields[TAG]]
-        except (KeyError, TypeError):  # Made when first met, so that start-up pays for none.
+        except (KeyError, TypeError):  # A reader is compiled on first use, for a quick start.
             member = choose(_expect(fields, dict).get(TAG))
             read_member = readers[member.__name__] = _class_reader(member)
         return read_member(fields)
@@ -110,7 +113,8 @@ def _class_writer(cls: Any, tagged: bool) -> Convert:
 
 @functools.cache
 def _class_reader(cls: Any) -> Convert:
-    # A frozen class takes five times as long to fill as this twin, which it then turns into.
+    # Filling a frozen instance takes five times as long as filling one of a mutable subclass,
+    # so the reader fills the latter and then changes its `__class__`.
     thawed = {"__slots__": (), "__setattr__": object.__setattr__, "__delattr__": object.__delattr__}
     names = {"cls": cls, "twin": type(cls.__name__, (cls,), thawed), "new": object.__new__}
     names |= {"expect": _expect, "absent": _ABSENT}
@@ -125,7 +129,7 @@ def _class_reader(cls: Any) -> Convert:
 
 
 def _as_it_is(annotation: Any) -> object:
-    """The type of the values that are right for an annotation with no further look."""
+    """The type whose values a field with this annotation accepts with no further check."""
     if type(None) in typing.get_args(annotation):
         return type(None)
     if annotation == dict[str, Any] or typing.get_origin(annotation) is list:
@@ -148,7 +152,10 @@ def _field_reader(cls: Any, field: "attrs.Attribute[Any]") -> Convert:
 
 
 def _compiled(cls: type, lines: list[str], names: dict[str, Any]) -> Convert:
-    """The source holds only names from our own classes, and nothing that was read."""
+    """Compile `lines` as the body of a function of `value`, with `names` as its globals.
+
+    The `exec` is safe, since the lines hold only names from our own classes and no decoded data.
+    """
     source = "\n    ".join(["def convert(value):", *lines])
     exec(compile(source, f"<schema of {cls.__name__}>", "exec"), names)
     convert: Convert = names["convert"]

@@ -1,4 +1,4 @@
-"""Plain values: the data of users that may enter a log and will read back unchanged."""
+"""Converts users' data to plain values, which can enter a log and will read back unchanged."""
 
 import math
 import os
@@ -19,12 +19,15 @@ class UnstorableError(ValueError):
 def plain(value: object, name: str) -> Any:
     """Copy `value` as None, booleans, numbers, text, lists and dicts.
 
-    Arrays and scalars of NumPy and torch become lists and numbers, and paths become text.
+    Arrays and scalars of NumPy and torch become lists and numbers, and paths become text. Raises
+    `UnstorableError`, which calls the value `name`, for any other type or beyond the size limits.
     """
     return _Simplifier(name).visit(value, name, 0)
 
 
 class _Simplifier:
+    """One conversion by `plain`, with the counts that it checks against the size limits."""
+
     def __init__(self, name: str) -> None:
         self._name = name
         self._items = 0
@@ -62,7 +65,7 @@ class _Simplifier:
                 listed = value.tolist()
             except RuntimeError as error:
                 raise UnstorableError(f"{path} cannot be read: {error}. Make it dense.") from None
-            if type(listed) is type(value):  # NumPy's long doubles have no Python twin.
+            if type(listed) is type(value):  # NumPy's long doubles have no Python equivalent.
                 listed = complex(value) if value.dtype.kind == "c" else float(value)
             return self.visit(listed, path, depth)
         raise UnstorableError(

@@ -1,4 +1,4 @@
-"""What a coordinator and its workers must have in common."""
+"""The version of the messages, which must be the same for a coordinator and its workers."""
 
 import zlib
 
@@ -10,7 +10,7 @@ RELEASE = "0.1.0"
 
 
 def _outline() -> bytes:
-    """Every class and field of the messages, so that no change to them goes unnoticed."""
+    """The names of all message classes and their fields, so that changing one changes `VERSION`."""
     classes = [*vars(messages).values(), *vars(workloads).values()]
     return repr(
         [

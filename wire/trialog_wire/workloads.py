@@ -1,4 +1,4 @@
-"""What a worker is asked to do, and how it can turn out."""
+"""Workloads, which are what a worker is asked to do, and their responses and failures."""
 
 from enum import StrEnum
 from typing import Literal
@@ -17,6 +17,8 @@ class Workload:
     """One step of training, one validation or one checkpoint."""
 
     class Kind(StrEnum):
+        """What a workload does. Only a stream yields `TERMINATE`, which is never logged."""
+
         RUN_STEP = "RUN_STEP"
         COMPUTE_VALIDATION_METRICS = "COMPUTE_VALIDATION_METRICS"
         CHECKPOINT_MODEL = "CHECKPOINT_MODEL"
@@ -24,27 +26,39 @@ class Workload:
 
     kind: Kind
     step_id: int = 0
+    """A step's number, from 1. For another kind, the number of the latest step."""
     num_batches: int = 0
+    """How many batches a step trains. It is 0 for the other kinds."""
     total_batches_processed: int = 0
+    """How many batches the trial had trained before this workload."""
     origin: str = CALL
+    """Who asked for it: `schedule` (of `run`), a `call`, the `runtime`, or a stream by name."""
 
 
 @frozen
 class Trained:
+    """The response to a step."""
+
     avg_metrics: Metrics
+    """The mean of each batch metric, with what reducers and `trialog.metrics` added."""
     batch_metrics: bytes
-    """Packed columns, so that replaying a log need not decode them."""
+    """Each metric's list of values by name, packed as msgpack so that replay need not decode it."""
     num_inputs: int
+    """How many samples the step trained on, over all ranks."""
     stop_requested: bool = False
+    """Whether the trial has asked to stop."""
     first_nan: int | None = None
     """The first `batch_idx` of this step whose loss was not finite."""
     skipped_updates: int = 0
+    """How many updates a loss scaler skipped, because their gradients were not finite."""
     timed: list[str] = Factory(list)
-    """The metrics that follow the clock, and so differ from run to run."""
+    """The names of the metrics that depend on the clock, and so differ from run to run."""
 
 
 @frozen
 class Validated:
+    """The response to a validation. The fields after the first are like those of `Trained`."""
+
     validation_metrics: Metrics
     num_inputs: int
     stop_requested: bool = False
@@ -53,6 +67,8 @@ class Validated:
 
 @frozen
 class Saved:
+    """The response to a checkpoint: the state has been copied, but is not yet on disk."""
+
     uuid: str
     stop_requested: bool = False
 
@@ -62,17 +78,19 @@ Response = Trained | Validated | Saved
 
 @frozen
 class Suspended:
-    """A step that stopped between two batches."""
+    """The results so far of a step that stopped between two batches."""
 
     batches_done: int
+    """How many of the step's batches have been trained."""
     batch_metrics: bytes
+    """Packed as in `Trained`, for the step's batches from `first_row` on."""
     first_row: int = 0
-    """The columns leave out so many of the step's batches, which an earlier suspension logged."""
+    """How many of the step's batches are left out, since an earlier suspension logged them."""
 
 
 FailureKind = Literal[
-    "exception",  # Raised by the trial. Twice at one batch means that it always will be.
-    "transient",  # Raised by the world around it, such as an OSError.
+    "exception",  # The trial raised it. The same one twice at one batch ends the trial.
+    "transient",  # The cause lies outside the trial and may pass, as with an OSError.
     "misuse",  # The trial broke a rule of trialog's, which no retry will mend.
     "invalid_hp",
     "out_of_memory",
@@ -86,22 +104,28 @@ class Failure:
     """Why a worker could not go on."""
 
     kind: FailureKind
+    """The cause's category, which decides whether the trial is tried again."""
     type: str
+    """The name of the exception's class, or another name such as `WorkerExit` or `WorkerHang`."""
     message: str
     batch_idx: int | None = None
+    """The training batch in which it happened, if any."""
     sample_indices: list[object] | None = None
+    """The indices in the data set of the failing batch's samples, where they are known."""
     rank: int = 0
     traceback: str = ""
+    """The traceback, or the stack of a crash or a hang, without trialog's own frames."""
     signal: int | None = None
     """The number of the signal that ended the worker, if one did."""
 
 
 @frozen(order=True)
 class Position:
-    """A point in a trial's life.
+    """A point in a trial's life. A later point compares as greater.
 
-    `seq` is the event that answered the last step or validation before it. `batches` is beyond
-    that event's count when the point lies inside the next step.
+    `seq` is the number of the event that answered the last step or validation before the point.
+    `batches` is how many batches were trained by then, which is more than that event's count if the
+    point lies inside the next step.
     """
 
     seq: int
@@ -110,8 +134,9 @@ class Position:
 
 @frozen
 class Shape:
-    """What only the built trial can tell the schedule."""
+    """The facts that the schedule needs, and that are known only once the trial is built."""
 
     loader_length: int
-    """0 for a stream with no length."""
+    """The batches in one pass over the training loader, or 0 for a stream with no length."""
     validates: bool
+    """Whether the trial has validation data."""

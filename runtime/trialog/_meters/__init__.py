@@ -1,1 +1,1 @@
-"""What stands behind `trialog.metrics`."""
+"""The implementation of `trialog.metrics`."""

@@ -1,4 +1,4 @@
-"""One aggregate: meters by key, and the values derived from them."""
+"""An aggregate, which holds a meter for each key, and the meters that derive from others."""
 
 import contextlib
 import warnings
@@ -14,7 +14,11 @@ Kind = TypeVar("Kind", bound=Meter)
 
 
 class Meters(Mapping[str, Any]):
-    """The meters of one aggregate, by key."""
+    """The meters of one aggregate, as a mapping from key to meter.
+
+    Each meter has `avg`, its value, and `smoothed_value`, the same after rounding. Means, sums and
+    speeds also have `sum`, `count` (the sum of the weights) and `val` (the latest value).
+    """
 
     def __init__(self) -> None:
         self._meters: dict[str, Any] = {}
@@ -31,10 +35,14 @@ class Meters(Mapping[str, Any]):
         return len(self._meters)
 
     def get_smoothed_value(self, key: str) -> Any:
+        """One key's value, rounded as its first log asked. Raises `KeyError` if it is unknown."""
         return self[key].smoothed_value
 
     def get_smoothed_values(self) -> dict[str, Any]:
-        """By priority, then first use. Keys that begin with `_` are left out."""
+        """The values by key, in order of priority and then of first use.
+
+        Keys that begin with `_` are left out.
+        """
         return {key: self[key].smoothed_value for key in self if not key.startswith("_")}
 
     def reset(self) -> None:
@@ -43,6 +51,7 @@ class Meters(Mapping[str, Any]):
             meter.reset()
 
     def state_dict(self) -> dict[str, State]:
+        """The meters as plain values. A derived value is saved as its result, not its function."""
         return {
             key: {"kind": each.kind, "priority": each.priority, "digits": each.digits}
             | each.state()
@@ -50,11 +59,14 @@ class Meters(Mapping[str, Any]):
         }
 
     def load_state_dict(self, state: Mapping[str, State]) -> None:
-        """A derived value takes the function that it has here already, if any."""
+        """Replace the meters by those of a `state_dict`.
+
+        A derived value keeps the function that its key already has in this aggregate, if any.
+        """
         self._load([state], formulas(self))
 
     def _load(self, states: list[Mapping[str, State]], known: Mapping[str, Formula]) -> None:
-        """Take one state, or the merger of each rank's."""
+        """Replace the meters by one saved state, or by the merger of each rank's."""
         self._meters = {}
         for key in dict.fromkeys(key for state in states for key in state):
             first, *_ = parts = [state[key] for state in states if key in state]
@@ -66,7 +78,7 @@ class Meters(Mapping[str, Any]):
                 meter.fallback = known.get(key)
 
     def _meter(self, key: str, kind: type[Kind], priority: float, digits: int | None) -> Kind:
-        """The first log of a key fixes its kind, priority and rounding."""
+        """Find or make a key's meter. The first log fixes its kind, priority and rounding."""
         if key not in self._meters:
             if not isinstance(key, str):
                 raise ConfigError(f"A metric is named {key!r:.60}. Name metrics with text.")
@@ -85,7 +97,7 @@ class Meters(Mapping[str, Any]):
 
 
 class Aggregate(Meters):
-    """`Meters` as trialog makes them, with the calls that are not for its users."""
+    """`Meters` with the further methods that only trialog calls."""
 
     def meter(self, key: str, kind: type[Kind], priority: float, digits: int | None) -> Kind:
         """The meter of a key, which is made if this is the key's first log."""
@@ -93,7 +105,7 @@ class Aggregate(Meters):
         return meter if type(meter) is kind else self._meter(key, kind, priority, digits)
 
     def merge(self, states: list[Mapping[str, State]], known: Mapping[str, Formula]) -> None:
-        """Replace the meters by the merger of these states, with the functions that are known."""
+        """Replace the meters by the merger of these states. `known` has derived keys' functions."""
         self._load(states, known)
 
     def settle(self) -> None:
@@ -104,9 +116,13 @@ class Aggregate(Meters):
 
 
 class Derived(Meter):
-    """A function cannot be saved, so a state holds its result and what that came from.
+    """A meter whose value is a function of the other meters in its aggregate.
 
-    The result stands in until the function is logged again, or those meters change.
+    A function cannot be saved, so the state holds its result and the state of its inputs. After a
+    restore, that result stands in until the function is logged again or the inputs change.
+
+    `formula` is the function that was logged. `fallback` is one that a restore or a merge found for
+    the same key.
     """
 
     kind = "derived"
@@ -136,6 +152,7 @@ class Derived(Meter):
 
     @property
     def is_known(self) -> bool:
+        """Whether there is a value: from a function, or saved with inputs that are unchanged."""
         return bool(self.formula or self.fallback) or self._saved["sources"] == self.sources()
 
     def reset(self) -> None:
@@ -143,7 +160,7 @@ class Derived(Meter):
 
     def state(self) -> State:
         saved: State = {"value": None, "sources": None}
-        with contextlib.suppress(Exception):  # Only a reader should meet the function's errors.
+        with contextlib.suppress(Exception):  # A function that raises must not fail a save.
             if self.is_known:
                 saved = {"value": self.avg, "sources": self.sources()}
         return saved | {"inputs": list(self.inputs), "times_logged": self.times_logged}
@@ -167,12 +184,17 @@ class Derived(Meter):
         return None if value is None else to_numbers([capture(value, self.key)])[0]
 
     def sources(self) -> str:
-        """The inputs as text, in which NaN is itself. Those that follow the clock always move."""
+        """The state of the inputs, as text so that NaN compares equal to itself.
+
+        Inputs that depend on the clock are left out, since they always change.
+        """
         meters = (self.among.get(key) for key in self.inputs if not is_timed(self.among, key))
         return repr([m.sources() if isinstance(m, Derived) else m and m.state() for m in meters])
 
 
 class _Watched(Mapping[str, Any]):
+    """A view of the meters that records which keys a function reads."""
+
     def __init__(self, meters: Meters) -> None:
         self._meters = meters
         self.read: dict[str, None] = {}
@@ -192,7 +214,7 @@ _KINDS: dict[str, type[Meter]] = {each.kind: each for each in (Mean, Sum, Speed,
 
 
 def is_timed(meters: Meters, key: str) -> bool:
-    """Whether a value follows the clock. A derived one is judged by what it last read."""
+    """Whether a key's value depends on the clock. For a derived one, its latest inputs decide."""
     meter = meters.get(key)
     if isinstance(meter, Derived):
         return any(is_timed(meters, each) for each in meter.inputs)
@@ -204,6 +226,7 @@ def derived(meters: Meters) -> dict[str, Derived]:
 
 
 def formulas(meters: Meters) -> dict[str, Formula]:
+    """The function of each derived key that has one."""
     found = {key: each.formula or each.fallback for key, each in derived(meters).items()}
     return {key: formula for key, formula in found.items() if formula}
 

@@ -7,10 +7,12 @@ from trialog._meters.numbers import to_numbers
 
 State = dict[str, Any]
 
-_MOST_UNREAD = 20_000  # Values and weights. Each tensor holds a block of the device's memory.
+_MOST_UNREAD = 20_000  # Counts values and weights, each of which may hold device memory.
 
 
 class Meter:
+    """The base of meters. A meter holds what was logged under one key of one aggregate."""
+
     kind: ClassVar[str]
     is_timed: ClassVar[bool] = False
 
@@ -26,6 +28,7 @@ class Meter:
 
     @property
     def smoothed_value(self) -> Any:
+        """The value, rounded to `digits` if that is set."""
         value = self.avg
         return value if value is None or self.digits is None else round(value, self.digits)
 
@@ -36,12 +39,16 @@ class Meter:
         raise NotImplementedError
 
     def load(self, states: list[State]) -> None:
-        """Take one state, or the merger of each rank's."""
+        """Load one saved state, or the merger of each rank's."""
         raise NotImplementedError
 
 
 class Accumulator(Meter):
-    """Adds in Python's numbers and in the order of logging, so when it is read changes no bit."""
+    """The base of meters that keep a weighted sum.
+
+    Values that are on a device wait in a queue until the meter is read. All are added as Python
+    numbers, in the order of logging, so the time of a read changes no bit of the result.
+    """
 
     def reset(self) -> None:
         self._sum: float = 0
@@ -51,6 +58,7 @@ class Accumulator(Meter):
 
     @property
     def sum(self) -> float:
+        """The sum of each value times its weight."""
         self.settle()
         return self._sum
 
@@ -67,6 +75,7 @@ class Accumulator(Meter):
         return self._latest
 
     def add(self, value: Any, weight: Any, on_host: bool) -> None:
+        """Add a value. `on_host` says that both it and its weight are Python numbers."""
         if self._unread or not on_host:
             self._unread += value, weight
             if len(self._unread) >= _MOST_UNREAD:
@@ -78,6 +87,7 @@ class Accumulator(Meter):
             self._count += weight
 
     def settle(self) -> None:
+        """Fetch the queued values from their devices, and add them."""
         if self._unread:
             numbers, self._unread = to_numbers(self._unread), []
             for value, weight in zip(numbers[::2], numbers[1::2], strict=True):
@@ -92,6 +102,8 @@ class Accumulator(Meter):
 
 
 class Mean(Accumulator):
+    """A weighted mean. Until there is some weight, it reads as the latest value."""
+
     kind = "mean"
 
     @property
@@ -100,6 +112,8 @@ class Mean(Accumulator):
 
 
 class Sum(Accumulator):
+    """A total. One that outgrows 64 bits reads as a float, so that a log can store it."""
+
     kind = "sum"
 
     @property
@@ -108,6 +122,8 @@ class Sum(Accumulator):
 
 
 class Speed(Accumulator):
+    """An amount per second, counted from the first log to the time of the read."""
+
     kind = "speed"
     is_timed = True
 
@@ -125,7 +141,7 @@ class Speed(Accumulator):
         return amount / seconds if seconds else None
 
     def add(self, value: Any, weight: Any, on_host: bool) -> None:
-        if self._since is None:  # This amount took an unknown time.
+        if self._since is None:  # The first amount took an unknown time, so it is left out.
             self._since = time.perf_counter()
         else:
             super().add(value, weight, on_host)
@@ -139,6 +155,12 @@ class Speed(Accumulator):
 
 
 class Timer(Meter):
+    """The total seconds of the intervals between starts and stops.
+
+    If the stops gave any weight, it reads as seconds per unit of weight. Before the first stop, it
+    reads as the running time.
+    """
+
     kind = "timer"
     is_timed = True
 

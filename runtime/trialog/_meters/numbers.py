@@ -1,4 +1,4 @@
-"""Logged values: numbers, or tensors that are still on a device."""
+"""Turns logged values into Python numbers, without waiting for a device while logging."""
 
 import sys
 from typing import Any
@@ -7,7 +7,10 @@ from trialog._errors import ConfigError
 
 
 def capture(value: Any, key: str) -> Any:
-    """A Python number, or where reading would make the host wait, a copy with no graph."""
+    """A logged value as a Python number, or as a detached copy if it is on an accelerator.
+
+    Reading such a tensor would make the host wait. Raises `ConfigError` unless it is one number.
+    """
     try:
         if not getattr(value, "is_cpu", True):
             return value.detach().reshape(()).clone()
@@ -24,7 +27,7 @@ def capture(value: Any, key: str) -> Any:
 
 
 def to_numbers(values: list[Any]) -> list[float]:
-    """What `capture` gave, as numbers, with one transfer for each device and dtype."""
+    """Turn results of `capture` into Python numbers, with one transfer per device and dtype."""
     numbers = list(values)
     places: dict[object, list[int]] = {}
     for index, value in enumerate(values):

@@ -1,4 +1,4 @@
-"""The aggregates of this process: those with a name, those that are open, and their merger."""
+"""Tracks this process's aggregates, and merges an aggregate over the ranks."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -11,12 +11,21 @@ DEFAULT = "default"
 
 
 class Reading(NamedTuple):
+    """The values of an aggregate, merged over all ranks."""
+
     values: dict[str, Any]
     timed: list[str]
-    """The keys whose values follow the clock."""
+    """The keys whose values depend on the clock."""
 
 
 class Registry:
+    """The aggregates of one process.
+
+    `named` has those with a name. `entries` has each open one with its `new_root` flag, in the
+    order of entry. `active` has those that get what is logged: the open ones from the last new root
+    on.
+    """
+
     def __init__(self) -> None:
         self.named = {DEFAULT: Aggregate()}
         self.entries: dict[object, tuple[Aggregate, bool]] = {DEFAULT: (self.named[DEFAULT], True)}
@@ -35,14 +44,18 @@ class Registry:
             self._find_active()
 
     def read_all_ranks(self, own: Aggregate) -> Reading:
-        """Sums and weights are merged, and then values derived. All ranks must call this."""
+        """Merge an aggregate over the ranks, and read it. All ranks must call this.
+
+        Sums and weights are merged first, and derived values are computed from the result.
+        """
         states = self.allgather(own.state_dict())
         if not any(states):
             return Reading({}, [])
         merged = Aggregate()
         merged.merge(states, formulas(own))
         shown = [key for key in merged if not key.startswith("_")]
-        # A function may be on one rank alone, and each has its own clock, so the first one tells.
+        # A derived value's function may be on one rank alone, and each rank has its own clock.
+        # So that all ranks agree, each value comes from the lowest rank that can compute it.
         found: dict[str, tuple[Any, bool]] = {}
         known = [k for k in shown if not isinstance(merged[k], Derived) or merged[k].is_known]
         for theirs in self.allgather({key: _read(merged, key) for key in known}):
@@ -55,7 +68,7 @@ class Registry:
         return {name: meters.state_dict() for name, meters in self.named.items()}
 
     def load_state_dict(self, state: Mapping[str, Mapping[str, State]]) -> None:
-        """In place, so that what is open goes on being fed and read."""
+        """Load the named aggregates in place, so that the open ones go on being fed and read."""
         everywhere = formulas(self.named[DEFAULT])
         is_open = {id(meters) for meters, _ in self.entries.values()}
         for name in self.named | dict(state):

@@ -1,4 +1,4 @@
-"""What a trial's author imports."""
+"""The API for writing a trial: `PyTorchTrial`, its context, callbacks and reducers."""
 
 from torch.utils.data import DataLoader
 

@@ -1,4 +1,4 @@
-"""Measuring and moving a batch of any shape."""
+"""Measures a batch and moves it to a device, whatever containers it is made of."""
 
 import copy
 import dataclasses
@@ -9,12 +9,17 @@ import numpy as np
 import torch
 
 TorchData = dict[str, torch.Tensor] | Sequence[torch.Tensor] | torch.Tensor
+"""The usual types of a batch, for annotations."""
 
 
 def data_length(data: Any) -> int:
-    """The length of a tensor or array, or of the first member of a container."""
+    """The number of samples in a batch: the length of a tensor, an array or a first member.
+
+    The first member is that of a list, tuple, mapping or dataclass. Raises `ValueError` for an
+    empty container, and `TypeError` if there is no length to take.
+    """
     if type(data) in (list, tuple) and data and type(data[0]) is torch.Tensor and data[0].ndim:
-        return data[0].shape[0]  # As most loaders give it. This is asked of every batch.
+        return data[0].shape[0]  # This runs for every batch, so the usual case comes first.
     first = data
     if dataclasses.is_dataclass(data):
         data = [getattr(data, field.name) for field in dataclasses.fields(data)]
@@ -34,7 +39,11 @@ def data_length(data: Any) -> int:
 
 
 def to_device(data: Any, device: torch.device | str) -> Any:
-    """Move the tensors in `data`, keeping its containers' types. Numeric arrays become tensors."""
+    """Move the tensors in `data` to `device`, keeping the types of its containers.
+
+    Numeric NumPy arrays become tensors, and an object with a `to` method is moved by that. Lists,
+    tuples, mappings and dataclasses are copied. Anything else is returned as it is.
+    """
     if type(data) is list:
         return [to_device(item, device) for item in data]
     if isinstance(data, np.ndarray) and data.dtype.kind in "biufc":

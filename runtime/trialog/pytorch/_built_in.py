@@ -1,4 +1,4 @@
-"""What trialog's own callbacks share. Unlike a user's, they are given the parts of the trial."""
+"""The base and the helpers of trialog's own callbacks, which have access to the engine."""
 
 import math
 import numbers
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @define
 class Attachment:
-    """What the ranks must know about one another's copies of a callback."""
+    """Describes a built-in callback, so that the ranks can compare their copies of it."""
 
     kind: str
     metric: str | None = None
@@ -24,16 +24,17 @@ class Attachment:
     rate_options: dict[str, object] | None = None
     """Its options, if it changes learning rates. Every rank must have the same."""
     follows_rank_0: bool = True
-    """Every rank has this callback, so all of them can take rank 0's value of the metric."""
+    """Whether it takes rank 0's value of the metric, which needs every rank to have it."""
 
 
 class BuiltInCallback(PyTorchCallback):
     """A callback that needs the trial's optimizers or settings."""
 
     def __trialog_attach__(self, parts: "TrialParts", prefixes: Sequence[str]) -> Attachment:
-        """Join a trial that is built and not yet restored. Each validation set has a prefix.
+        """Connect the callback to a trial that is built but not yet restored.
 
-        The name keeps this out of the public API, and out of the way of users' subclasses.
+        `prefixes` has the prefix of each validation set's metric names. The method's name keeps it
+        out of the public API, and from clashing with the methods of users' subclasses.
         """
         raise NotImplementedError
 
@@ -58,7 +59,7 @@ def require_number(
 
 
 def chosen_optimizers(callback: object, parts: "TrialParts", optimizer: Any) -> dict[int, Any]:
-    """The optimizer that a callback was given, or else all, by their places among the wrapped."""
+    """The optimizer that a callback was given, or else all, by index in the order of wrapping."""
     wrapped = enumerate(parts.optimization.optimizers)
     chosen = {index: each for index, each in wrapped if optimizer is None or each is optimizer}
     if not chosen:

@@ -1,54 +1,80 @@
-"""Hooks into a trial's life."""
+"""The base class of callbacks, whose hooks trialog calls as a trial runs."""
 
 from typing import Any
 
 
 class PyTorchCallback:
-    """Override the hooks that you need. What they change must go in a `state_dict`."""
+    """The base of callbacks. Override the hooks that you need, and see `build_callbacks`.
+
+    Whatever a hook changes that bears on results must go in a `state_dict`. Hooks run again when
+    lost batches are repeated, so skip effects outside the trial if `context.is_replaying()`. They
+    run on every rank, unless their docstring names rank 0.
+    """
 
     def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None:
-        """A worker has built the trial. This runs again after each restart."""
+        """Runs in every new worker, before the loaders are built and a checkpoint is restored.
+
+        The arguments are the batch from which the worker starts, and the checkpoint that it will
+        restore, or None.
+        """
 
     def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None:
-        """A checkpoint is about to be restored, and may be edited."""
+        """Runs before a checkpoint is restored. It may edit the dict."""
 
     def on_training_start(self) -> None:
-        """The worker is ready. This runs again after each restart."""
+        """Runs in every new worker, once the trial is built and any checkpoint is restored."""
 
     def on_training_epoch_start(self, epoch_idx: int) -> None:
-        """Runs before the epoch's order is drawn."""
+        """Runs at the start of each epoch, before the order of its samples is drawn."""
 
-    def on_training_epoch_end(self, epoch_idx: int) -> None: ...
+    def on_training_epoch_end(self, epoch_idx: int) -> None:
+        """Runs after the last batch of each epoch."""
 
     def on_training_workload_end(
         self, avg_metrics: dict[str, Any], batch_metrics: list[dict[str, Any]]
-    ) -> None: ...
+    ) -> None:
+        """Runs after each step, with the step's metrics and a dict of metrics for each batch."""
 
-    def on_validation_start(self) -> None: ...
+    def on_validation_start(self) -> None:
+        """Runs before each validation, with the models in eval mode and gradients off."""
 
     def on_validation_epoch_start(self) -> None:
-        """Runs only for a trial with `evaluate_batch`."""
+        """Runs before the batches of each validation set, in a trial with `evaluate_batch`."""
 
     def on_validation_epoch_end(self, outputs: list[dict[str, Any]]) -> None:
-        """Runs only for a trial with `evaluate_batch`, with what that returned."""
+        """Runs after the batches of each validation set, in a trial with `evaluate_batch`.
 
-    def on_validation_end(self, metrics: dict[str, Any]) -> None: ...
+        `outputs` has what that method returned for each batch on this rank.
+        """
+
+    def on_validation_end(self, metrics: dict[str, Any]) -> None:
+        """Runs after each validation, with the metrics of all its sets."""
 
     def on_checkpoint_save_start(self, checkpoint: dict[str, Any]) -> None:
-        """May add to what is saved. It must change nothing in the trial."""
+        """Runs on rank 0 before the state is copied for a checkpoint.
+
+        It may add to the dict. It must change nothing in the trial, since checkpoints fall at times
+        that differ from run to run.
+        """
 
     def on_checkpoint_end(self, checkpoint_dir: str) -> None:
-        """An older name for `on_checkpoint_write_end`."""
+        """An older name for `on_checkpoint_write_end`. It runs on rank 0, just before that."""
 
     def on_checkpoint_write_end(self, checkpoint_dir: str) -> None:
-        """A checkpoint is on disk. Later batches may have run since it was taken."""
+        """Runs on rank 0 once a checkpoint is committed, with its folder.
 
-    def on_checkpoint_upload_end(self, uuid: str) -> None: ...
+        Later batches may have run since the checkpoint was taken, and a kill may skip this hook.
+        """
+
+    def on_checkpoint_upload_end(self, uuid: str) -> None:
+        """Runs after `on_checkpoint_write_end`, but on every rank. trialog uploads nothing."""
 
     def on_trial_shutdown(self) -> None:
-        """The worker is about to end, unless it was killed."""
+        """Runs before a worker ends, unless it is killed. Callbacks run in reverse order."""
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state that checkpoints keep under this callback's name."""
         return {}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""

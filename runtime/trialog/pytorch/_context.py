@@ -1,4 +1,4 @@
-"""A trial's view of trialog."""
+"""The context, through which a trial's code calls trialog."""
 
 import copy
 import warnings
@@ -31,25 +31,33 @@ _ONE_UPDATE = Length(1, "updates")
 
 @frozen
 class Experimental:
-    """`context.experimental`. Call these in the trial's `__init__`."""
+    """The options under `context.experimental`. Call these in the trial's `__init__`."""
 
     _parts: "TrialParts"
 
     def use_amp(self) -> None:
-        """Run each wrapped model's forward in fp16, and scale the loss."""
+        """Run each wrapped model's forward in fp16, and scale the loss.
+
+        This does nothing if the config sets a half precision. Otherwise it raises `InvalidTrial` if
+        a model or a scaler is already wrapped.
+        """
         optimization = self._parts.optimization
         optimization.precision.use_amp(bool(optimization.models))
 
     def disable_auto_to_device(self) -> None:
+        """Pass batches to the trial as the loader gave them, without moving them to the device."""
         self._parts.data_options.to_device = False
 
     def disable_dataset_reproducibility_checks(self) -> None:
-        """Leave the sharding of data to the trial."""
+        """Leave the sharding of data over the ranks to the trial."""
         self._parts.data_options.shard = False
 
 
 class PyTorchTrialContext:
-    """Registers what trialog must save, and tells a trial its settings and where it is."""
+    """Registers what trialog must save, and tells a trial its settings and its progress.
+
+    trialog makes one in each worker, and passes it to the trial's `__init__`.
+    """
 
     def __init__(self, parts: "TrialParts", measure_loader: Callable[[], int]) -> None:
         self._parts = parts
@@ -62,30 +70,40 @@ class PyTorchTrialContext:
 
     @property
     def distributed(self) -> DistributedContext:
+        """This worker's rank, and the calls that exchange values among the ranks."""
         return self._distributed
 
     @property
     def experimental(self) -> Experimental:
+        """Options for mixed precision and for how batches are moved and sharded."""
         return Experimental(self._parts)
 
     @property
     def device(self) -> torch.device:
+        """The device on which this worker trains."""
         return self._setup.device
 
     @property
     def models(self) -> list[torch.nn.Module]:
+        """The wrapped models, in the order of wrapping."""
         return self._optimization.models
 
     @property
     def optimizers(self) -> list[torch.optim.Optimizer]:
+        """The wrapped optimizers, in the order of wrapping."""
         return self._optimization.optimizers
 
     @property
     def lr_schedulers(self) -> list[LRScheduler]:
+        """The wrapped schedulers with their step modes, in the order of wrapping."""
         return self._optimization.schedulers
 
     def wrap_model(self, model: Model, name: str | None = None) -> Model:
-        """Move a model to the device and have it saved. A name picks it for export."""
+        """Move a model to the device, have checkpoints save it, and return the same model.
+
+        `name` lets `export` and `load_weights` pick this model. Raises `InvalidTrial` if it is no
+        `torch.nn.Module`, or if the name is taken.
+        """
         if not isinstance(model, torch.nn.Module):
             raise InvalidTrial(f"wrap_model takes a torch.nn.Module, not {type(model).__name__}.")
         model.to(self.device)
@@ -99,19 +117,31 @@ class PyTorchTrialContext:
         fp16_compression: bool | None = None,
         average_aggregated_gradients: bool | None = None,
     ) -> Optimizer:
-        """Have an optimizer saved. The middle two arguments are for Horovod, and do nothing."""
+        """Have checkpoints save an optimizer, and return the same optimizer.
+
+        `average_aggregated_gradients` overrides the config's setting for this optimizer.
+        `backward_passes_per_step` and `fp16_compression` are for Horovod, and do nothing. Raises
+        `InvalidTrial` if it is no optimizer, or is already wrapped.
+        """
         self._optimization.add_optimizer(optimizer, average_aggregated_gradients)
         return optimizer
 
     def wrap_lr_scheduler(
         self, lr_scheduler: T, step_mode: LRScheduler.StepMode, frequency: int = 1
     ) -> T:
-        """Have a scheduler saved, and stepped once every `frequency` epochs, batches or updates."""
+        """Have a scheduler saved and stepped, and return the same scheduler.
+
+        It is stepped once every `frequency` epochs, batches or updates, as `step_mode` says. Raises
+        `InvalidTrial` if its optimizer is not wrapped, or if `LRScheduler` refuses the arguments.
+        """
         self._optimization.add_scheduler(LRScheduler(lr_scheduler, step_mode, frequency))
         return lr_scheduler
 
     def wrap_scaler(self, scaler: T) -> T:
-        """Have a `GradScaler` saved that the trial drives itself. Call it before `wrap_model`."""
+        """Have checkpoints save a `GradScaler` that the trial drives itself, and return it.
+
+        Raises `InvalidTrial` if a model is already wrapped, or if the trial already has a scaler.
+        """
         self._optimization.precision.add_scaler(scaler, bool(self.models))
         return scaler
 
@@ -140,7 +170,15 @@ class PyTorchTrialContext:
         for_training: bool = True,
         for_validation: bool = True,
     ) -> Any:
-        """Add a metric of the trial's own. For a function, the result has `update(value)`."""
+        """Add a metric that is computed at the end of each step or validation set.
+
+        `reducer` is a `MetricReducer`, which is returned, or a function of a list of values. For a
+        function, feed the values to `update` on the object that is returned.
+
+        With a `name` the reducer must give one metric, and with none a dict of metrics. Raises
+        `InvalidTrial` for anything but a function or a `MetricReducer`, or for one of the latter
+        that is already wrapped.
+        """
         return self._parts.reducers.add(reducer, name, for_training, for_validation)
 
     def backward(
@@ -150,6 +188,10 @@ class PyTorchTrialContext:
         retain_graph: bool = False,
         create_graph: bool = False,
     ) -> None:
+        """Compute gradients. Call this in place of `loss.backward`, whose arguments it takes.
+
+        In fp16 and with `use_amp`, it scales the loss first.
+        """
         self._optimization.backward(loss, gradient, retain_graph, create_graph)
 
     def step_optimizer(
@@ -159,14 +201,27 @@ class PyTorchTrialContext:
         auto_zero_grads: bool = True,
         scaler: Any = None,
     ) -> bool:
-        """Update, if this batch ends an accumulation window. Return whether it did."""
+        """Step a wrapped optimizer, if this batch ends an accumulation window.
+
+        Call it in every batch. It returns whether the optimizer stepped, which is also False if a
+        scaler skipped the update.
+
+        `clip_grads` is called with the optimizer's parameters just before the step, and
+        `auto_zero_grads` clears the gradients after it. `scaler` is the one given to `wrap_scaler`,
+        if any.
+
+        Raises `InvalidTrial` before the first batch, if the optimizer is not wrapped, or if
+        `auto_zero_grads` is off while gradients are accumulated.
+        """
         self.current_train_batch()
         return self._optimization.step(optimizer, clip_grads, auto_zero_grads, scaler)
 
     def to_device(self, data: Any) -> Any:
+        """Move the tensors in `data` to this worker's device, as `pytorch.to_device` does."""
         return to_device(data, self.device)
 
     def get_hparam(self, name: str) -> Any:
+        """One of the config's `hyperparameters`. Raises `ValueError` for an unknown name."""
         hparams = self.get_hparams()
         if name not in hparams:
             known = ", ".join(map(str, hparams)) or "none"
@@ -177,17 +232,24 @@ class PyTorchTrialContext:
         return hparams[name]
 
     def get_hparams(self) -> dict[str, Any]:
+        """The config's `hyperparameters`."""
         hparams: dict[str, Any] = self._config["hyperparameters"]
         return hparams
 
     def get_data_config(self) -> dict[str, Any]:
+        """The config's `data`."""
         data: dict[str, Any] = self._config["data"]
         return data
 
     def get_experiment_config(self) -> dict[str, Any]:
+        """The whole config, with its defaults filled in."""
         return self._config
 
     def get_global_batch_size(self) -> int:
+        """The samples in one batch over all ranks: `hyperparameters.global_batch_size`.
+
+        If the ranks cannot share it equally, it is rounded down, with a warning.
+        """
         settings = self._setup.settings
         size = lengths.global_batch_size(settings)
         if size != (asked := settings.hyperparameters["global_batch_size"]):
@@ -198,10 +260,16 @@ class PyTorchTrialContext:
         return size
 
     def get_per_slot_batch_size(self) -> int:
+        """One rank's share of the global batch size. Give this to the data loaders."""
         return self.get_global_batch_size() // self._setup.settings.resources.slots_per_trial
 
     def get_total_updates(self) -> int:
-        """The updates in the `max_length` that the trial was created with."""
+        """The number of optimizer updates in the `max_length` that the trial was created with.
+
+        Extending the trial leaves it unchanged, and so does not bend a schedule that is built on
+        it. Where the count depends on the length of an epoch, this may call
+        `build_training_data_loader`, so set what that needs first.
+        """
         first = self._setup.first_settings
         length = first.searcher.max_length
         if length.unit == "updates":
@@ -211,57 +279,80 @@ class PyTorchTrialContext:
         return lengths.updates(first, measured).within(lengths.in_batches(length, first, measured))
 
     def get_trial_id(self) -> str:
-        """Unique, the same after a resume, and new after a fork."""
+        """The trial's unique id. It is the same after a resume, and new after a fork."""
         return self._setup.trial_id
 
     def get_experiment_id(self) -> str:
-        """There are no experiments, so this is the trial's id."""
+        """The same as `get_trial_id`, since trialog has no experiments."""
         return self.get_trial_id()
 
     def get_trial_seed(self) -> int:
+        """The config's `reproducibility.experiment_seed`."""
         return self._setup.settings.reproducibility.experiment_seed
 
     def get_initial_batch(self) -> int:
-        """The batch from which this worker started."""
+        """The batch from which this worker started: that of its checkpoint, or else 0."""
         return self._setup.initial_batch
 
     def get_output_dir(self) -> Path:
-        """A folder of this trial's own."""
+        """The folder for the trial's own files, `output/` in the trial folder. This creates it."""
         self._setup.output_dir.mkdir(exist_ok=True)
         return self._setup.output_dir
 
     def get_tensorboard_writer(self) -> Any:
-        """A `SummaryWriter` into the output folder. It drops what is written while replaying."""
+        """A `SummaryWriter` into `output/tensorboard`, which is flushed after each workload.
+
+        It drops what is written while `is_replaying()`. Each rank after the first has a subfolder.
+        Raises `InvalidTrial` if TensorBoard is not installed.
+        """
         rank = self.distributed.rank
         folder = self.get_output_dir() / "tensorboard" / (f"rank-{rank}" if rank else "")
         return self._parts.tensorboard_writer(folder)
 
     def configure_apex_amp(self, *_: object, **__: object) -> NoReturn:
+        """Not supported: raises `InvalidTrial`. Set `optimizations.precision` instead."""
         raise InvalidTrial("trialog has no Apex. Set optimizations.precision to fp16 or bf16.")
 
     def set_profiler(self, *_: object, **__: object) -> NoReturn:
+        """Not supported: raises `InvalidTrial`. Step a `torch.profiler` in `train_batch`."""
         raise InvalidTrial("trialog runs no profiler. Step a torch.profiler in train_batch.")
 
     def is_replaying(self) -> bool:
-        """Whether this work was done before, or is a rehearsal, so should not be reported."""
+        """Whether the work in hand is a repeat or a test, so should have no outside effects.
+
+        It is true while a restored worker catches up with the log, and in the workers of `replay`,
+        `export`, `fork`, `chaos` and `run --test`. It is false for repeated batches that a kill
+        kept out of the log.
+        """
         return self._progress.replaying
 
     def current_train_batch(self) -> int:
+        """The index of the batch in training, or else of the latest, from 0 over the whole trial.
+
+        Raises `InvalidTrial` before the first batch, as do the three methods that ask about epochs.
+        """
         if self._progress.batch_idx is None:
             raise InvalidTrial("No batch has begun yet. Ask this in train_batch or after it.")
         return self._progress.batch_idx
 
     def current_train_epoch(self) -> int:
+        """The epoch of `current_train_batch()`, from 0."""
         return self._epoch_of(self.current_train_batch())
 
     def is_epoch_start(self) -> bool:
+        """Whether `current_train_batch()` is the first batch of its epoch."""
         return self._epoch_of(self.current_train_batch() - 1) != self.current_train_epoch()
 
     def is_epoch_end(self) -> bool:
+        """Whether `current_train_batch()` is the last batch of its epoch."""
         return self._epoch_of(self.current_train_batch() + 1) != self.current_train_epoch()
 
     def set_stop_requested(self, stop_requested: bool) -> None:
-        """Ask for the trial to end after the current workload."""
+        """Ask for the trial to save and end for good, after the current step or validation.
+
+        A request from one rank is enough. It binds only `run`: other calls and streams just report
+        it. Raises `InvalidTrial` for anything but a bool.
+        """
         if not isinstance(stop_requested, bool):
             raise InvalidTrial(
                 f"set_stop_requested takes a bool, not {type(stop_requested).__name__}. "
@@ -270,6 +361,7 @@ class PyTorchTrialContext:
         self._progress.stop_requested = stop_requested
 
     def get_stop_requested(self) -> bool:
+        """Whether a stop is requested. Another rank's request shows once its workload has ended."""
         return self._progress.stop_requested
 
     def _epoch_of(self, batch_idx: int) -> int:

@@ -1,4 +1,4 @@
-"""`context.distributed`."""
+"""The class of `context.distributed`."""
 
 from typing import TYPE_CHECKING, TypeVar
 

@@ -1,10 +1,13 @@
-"""The ready ways to combine a validation's batches."""
+"""The built-in ways to combine the metrics of a validation's batches."""
 
 import enum
 
 
 class Reducer(enum.Enum):
-    """How the batches of a validation become one number. AVG weights each by its length."""
+    """How a metric's values over a validation's batches are combined into one.
+
+    `AVG` weights each batch by its length. Return these from `PyTorchTrial.evaluation_reducer`.
+    """
 
     AVG = 1
     SUM = 2

@@ -1,4 +1,4 @@
-"""Ready callbacks that act when a validation metric has stopped improving."""
+"""Built-in callbacks that act when a validation metric has stopped improving."""
 
 import math
 from collections.abc import Sequence
@@ -17,15 +17,21 @@ if TYPE_CHECKING:
 
 @define
 class _Record:
+    """The state of a callback that watches a metric. The field names are keys in checkpoints."""
+
     metric: str
     smaller_is_better: bool
     best: float | None = None
     validations: int = 0
     waited: int = 0
+    """The validations with no improvement that count against the patience."""
     cooldown: int = 0
+    """The validations left until the patience runs again after a cut."""
 
 
 class _Watcher(BuiltInCallback):
+    """The base of callbacks that track whether a validation metric improves."""
+
     _record: _Record
 
     def __init__(
@@ -39,10 +45,11 @@ class _Watcher(BuiltInCallback):
         self._smaller_is_better = smaller_is_better
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the watched metric, its best value and the counts of validations."""
         return asdict(self._record)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """A record of another metric, from before a fork or an edit, says nothing of this one."""
+        """Restore the state, unless a fork or an edit has changed the metric or its direction."""
         watched = state_dict.get("metric"), state_dict.get("smaller_is_better")
         if watched == (self._record.metric, self._record.smaller_is_better):
             self._record = _Record(**state_dict)
@@ -71,6 +78,7 @@ class _Watcher(BuiltInCallback):
         return self._attachment
 
     def _improves(self, metrics: dict[str, Any]) -> bool:
+        """Count a validation, and return whether it beats the best value, which it then becomes."""
         record, who = self._record, type(self).__name__
         if record.metric not in metrics:
             raise InvalidTrial(
@@ -98,7 +106,12 @@ class _Watcher(BuiltInCallback):
 class EarlyStopping(_Watcher):
     """Ends the trial once `patience` validations in a row have not beaten the best by `min_delta`.
 
-    It follows the searcher's metric, unless `metric` names another.
+    It never stops at the first validation, and NaN and None are no improvement. It follows
+    `searcher.metric`, unless `metric` names another. The searcher's metric has the searcher's
+    direction in every validation set, and for any other smaller is better, unless
+    `smaller_is_better` says otherwise.
+
+    Raises `InvalidTrial` for an argument out of range, or a metric that validation does not give.
     """
 
     def __init__(
@@ -112,18 +125,21 @@ class EarlyStopping(_Watcher):
         super().__init__(patience, min_delta, metric, smaller_is_better)
 
     def on_validation_end(self, metrics: dict[str, Any]) -> None:
+        """Judge the validation, and request a stop if the patience has run out."""
         record = self._record
         if not self._improves(metrics):
             record.waited += 1
             if record.waited >= self._patience and record.validations > 1:
                 self._parts.progress.stop_requested = True
-                record.waited = 0  # A fork from here gets its patience anew.
+                record.waited = 0  # A fork from here starts with its full patience.
 
 
 class ReduceLROnPlateau(_Watcher):
     """Multiplies the learning rates by `factor` after `patience` validations with no improvement.
 
-    After a cut, patience runs again from the `cooldown`th validation, as in Keras.
+    No rate is cut below `min_lr`. After a cut, patience runs again from the `cooldown`th
+    validation, as in Keras. `optimizer` limits the cuts to one wrapped optimizer. `min_delta`,
+    `metric`, `smaller_is_better` and the errors are as for `EarlyStopping`.
     """
 
     def __init__(
@@ -148,6 +164,7 @@ class ReduceLROnPlateau(_Watcher):
         self._optimizer = optimizer
 
     def on_validation_end(self, metrics: dict[str, Any]) -> None:
+        """Judge the validation, and cut the learning rates if the patience has run out."""
         record = self._record
         record.cooldown = max(record.cooldown - 1, 0)
         if not self._improves(metrics) and not record.cooldown:

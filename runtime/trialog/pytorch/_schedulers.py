@@ -11,13 +11,26 @@ from trialog._errors import InvalidTrial
 
 @frozen
 class LRScheduler:
-    """A scheduler, with the rule by which trialog steps it."""
+    """A scheduler, with the rule by which trialog steps it. `wrap_lr_scheduler` makes these.
+
+    Raises `InvalidTrial` unless `step_mode` is a `StepMode` and `frequency` a whole number from 1,
+    and for torch's `ReduceLROnPlateau` in any mode but `MANUAL_STEP`.
+    """
 
     class StepMode(enum.Enum):
+        """When trialog steps a scheduler.
+
+        It does so after `train_batch`, and only in a batch that ends an accumulation window.
+        """
+
         STEP_EVERY_EPOCH = 1
+        """After each epoch's last update."""
         STEP_EVERY_BATCH = 2
+        """Once for each batch of the accumulation window."""
         MANUAL_STEP = 3
+        """Never. The trial steps it, and trialog only saves it."""
         STEP_EVERY_OPTIMIZER_STEP = 4
+        """Once for each update."""
 
     scheduler: Any
     step_mode: StepMode
@@ -38,7 +51,9 @@ class LRScheduler:
             )
 
     def step(self, *args: Any, **kwargs: Any) -> None:
+        """Call the scheduler's own `step` with these arguments, as `MANUAL_STEP` needs."""
         self.scheduler.step(*args, **kwargs)
 
     def get_last_lr(self) -> list[float]:
+        """The learning rate that the scheduler last computed for each parameter group."""
         return list(self.scheduler.get_last_lr())

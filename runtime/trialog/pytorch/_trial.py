@@ -14,51 +14,88 @@ from trialog.pytorch._metrics import Reducer
 
 
 class PyTorchTrial(abc.ABC):
-    """A model, its data and one batch of its training. trialog runs the loop around them."""
+    """The base of trials: a model, its data and how to train one batch. trialog runs the loop.
+
+    A subclass must define `__init__`, `build_training_data_loader` and `train_batch`. To resume
+    with the same bits, it must keep whatever changes in a wrapped object or a `state_dict`, and
+    draw random numbers from the global generators. docs/trial.md has all the rules.
+    """
 
     @abc.abstractmethod
     def __init__(self, context: PyTorchTrialContext) -> None:
-        """Build the models and optimizers, and pass each through the context's `wrap_` methods."""
+        """Build the models and optimizers, and pass each through the context's `wrap_` methods.
+
+        This runs in every new worker, before any checkpoint is restored.
+        """
 
     @abc.abstractmethod
-    def build_training_data_loader(self) -> DataLoader[Any]: ...
+    def build_training_data_loader(self) -> DataLoader[Any]:
+        """Return the loader of the training data, which may be indexed or a stream.
+
+        trialog repeats, seeds and resumes it, and shards indexed data over the ranks. docs/data.md
+        has the rules for streams.
+        """
 
     @abc.abstractmethod
     def train_batch(
         self, batch: Any, epoch_idx: int, batch_idx: int
     ) -> torch.Tensor | Mapping[str, Any]:
-        """Do the forward pass, the backward pass and the update. A bare tensor is the loss."""
+        """Do the forward pass, `context.backward` and `context.step_optimizer` for one batch.
+
+        Return a dict of metrics, or a tensor, which is the metric `loss`. The batch is already on
+        the device. Both indices count from 0, and `batch_idx` runs over the whole trial.
+        """
 
     def build_validation_data_loader(
         self,
     ) -> DataLoader[Any] | Mapping[str, DataLoader[Any]] | None:
-        """Several loaders by name give metrics `name/metric`. With none, nothing is validated."""
+        """Return the validation loader, several by name, or None to have no validation.
+
+        The metrics of a named loader are called `name/metric`. With any loader, define exactly one
+        of `evaluate_batch` and `evaluate_full_dataset`.
+        """
         return None
 
     def evaluate_batch(self, batch: Any) -> Mapping[str, Any]:
-        """The metrics of one batch. It is given `batch_idx` too if it has such a parameter."""
+        """Return the metrics of one validation batch, under the same names for every batch.
+
+        It runs in eval mode with gradients off, and is also given `batch_idx` if it has such a
+        parameter.
+        """
         raise NotImplementedError
 
     def evaluate_full_dataset(self, data_loader: DataLoader[Any]) -> Mapping[str, Any]:
-        """Define this in place of `evaluate_batch` to loop over the validation data yourself."""
+        """Loop over a validation loader, and return its metrics. This replaces `evaluate_batch`.
+
+        It runs on rank 0 alone, on all the data, and must move the batches to the device itself.
+        """
         raise NotImplementedError
 
     def evaluation_reducer(self) -> Reducer | Mapping[str, Reducer]:
-        """How the results of `evaluate_batch` are combined: one way for all, or one a metric."""
+        """Return how to combine the results of `evaluate_batch`: one way, or one per metric."""
         return Reducer.AVG
 
     def build_callbacks(self) -> Mapping[str, PyTorchCallback]:
+        """Return the trial's callbacks by name. They run in this order, and are saved by name."""
         return {}
 
     def get_batch_length(self, batch: Any) -> int:
+        """Return the number of samples in a batch. By default this is `pytorch.data_length`.
+
+        The lengths add up to `num_inputs`, and are the weights of `Reducer.AVG`.
+        """
         return data_length(batch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Whatever else changes as the trial runs and has a bearing on its results."""
+        """Return the state that changes and bears on results, other than the wrapped objects'.
+
+        It may hold tensors, arrays, numbers, text and plain containers of those. This method must
+        change nothing. Define both it and `load_state_dict`, or neither.
+        """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
-        """Take back what `state_dict` gave."""
+        """Restore what `state_dict` returned. This is not called for an empty dict."""
 
 
 def defines(trial: PyTorchTrial, method: str) -> bool:

@@ -1,4 +1,4 @@
-"""A ready callback that eases the learning rate in."""
+"""The built-in callback that warms up the learning rate."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,9 +16,15 @@ if TYPE_CHECKING:
 class LearningRateWarmup(BuiltInCallback):
     """Scales the learning rates by a factor that climbs from `start` to 1 in a straight line.
 
-    `start` is by default one over the number of ranks. The factor follows from the trial's
-    position, and holds only inside `optimizer.step`: schedulers, plateau cuts, checkpoints and
-    forks all deal in the full rate.
+    Give the warm-up's length as either `epochs` or `updates`. `start` is by default one over the
+    number of ranks, so with one rank it must be given. `optimizer` limits the warm-up to one
+    wrapped optimizer.
+
+    The factor depends only on the trial's position, and applies only inside `optimizer.step`.
+    Schedulers, plateau cuts, checkpoints and forks therefore all see the full rate.
+
+    Raises `InvalidTrial` for an argument out of range, or for `epochs` if an epoch has no known
+    length.
     """
 
     def __init__(
@@ -42,7 +48,7 @@ class LearningRateWarmup(BuiltInCallback):
 
     @property
     def factor(self) -> float:
-        """For the batch in training."""
+        """The factor for the batch in training. It is 1 once the warm-up is over."""
         done, length = self._progress()
         start = 1 / self._parts.setup.ranks.size if self._start is None else self._start
         return start + (1 - start) * done / length if done < length else 1.0
@@ -62,6 +68,7 @@ class LearningRateWarmup(BuiltInCallback):
         return Attachment("LearningRateWarmup", None, {**options, "optimizers": list(optimizers)})
 
     def _progress(self) -> tuple[float, float]:
+        """How far the trial is once this batch is done, and the warm-up's length, in one unit."""
         progress = self._parts.progress
         if not self._epochs:
             return self._parts.optimization.window.updates + 1, self._updates or 0
@@ -72,7 +79,7 @@ class LearningRateWarmup(BuiltInCallback):
         return epoch + (batch_idx - first + 1) / (following - first), self._epochs
 
     def _lower(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        # A step that calls its base class's runs the hooks twice.
+        # An optimizer whose `step` calls `super().step` runs this hook twice, so scale only once.
         if id(optimizer) not in self._full_rates and (factor := self.factor) != 1:
             self._full_rates[id(optimizer)] = [group["lr"] for group in optimizer.param_groups]
             for group in optimizer.param_groups:
