@@ -32,8 +32,8 @@ from trialog._store.views import Outcome
 Names = str | Iterable[str] | Mapping[str, str] | None
 
 _OWNER = "tune-trial-id"
-_RESERVED = ("done", "should_checkpoint", "status", "steps_completed", "training_iteration")
-_STAND_IN = {"global_batch_size": 1 << 62}
+_RESERVED_METRICS = ("done", "should_checkpoint", "status", "steps_completed", "training_iteration")
+_STAND_IN_HPARAMS = {"global_batch_size": 1 << 62}
 _KEEP_ONE = {"checkpoint_storage.save_trial_latest": 1, "checkpoint_storage.save_trial_best": 0}
 
 
@@ -54,7 +54,7 @@ class SweepPlan:
     def of(cls, config: ConfigLike, metrics: Names = None, every: Until = None) -> Self:
         length = None if every is None else parse_length(every, "every")
         names = None if metrics is None else _checked_names(metrics)
-        shared = as_config(config, {"hyperparameters": _STAND_IN})
+        shared = as_config(config, {"hyperparameters": _STAND_IN_HPARAMS})
         given = unchecked_values(config).get("hyperparameters")
         if not isinstance(given, Mapping | None):
             as_config(config)  # This raises, since no parameter can mend a wrong type here.
@@ -214,7 +214,7 @@ def _checked_names(metrics: Any) -> dict[str, str]:
             "to report to the trial's name."
         )
     for reported, name in pairs:
-        if reported in _RESERVED:
+        if reported in _RESERVED_METRICS:
             raise ConfigError(
                 f"Every report has a {reported!r} of its own. "
                 f"Rename the metric, as in metrics={{'my_{reported}': {name!r}}}."

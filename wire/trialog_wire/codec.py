@@ -9,7 +9,7 @@ from trialog_wire import events, messages, schema
 from trialog_wire.schema import WireError
 
 MAX_MESSAGE = 64 << 20
-_TOO_SHORT_TO_HARM = 4096
+_MAX_UNCHECKED_BYTES = 4096
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ def pack(value: object) -> bytes:
 def unpack(data: bytes) -> Any:
     """Decode msgpack as a plain value, or raise `WireError`."""
     try:
-        if len(data) > _TOO_SHORT_TO_HARM:
+        if len(data) > _MAX_UNCHECKED_BYTES:
             _require_whole(data)
         return msgpack.unpackb(data, strict_map_key=False, unicode_errors="surrogatepass")
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:

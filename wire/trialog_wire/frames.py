@@ -112,11 +112,11 @@ def scan(log_id: bytes, read_at: ReadAt, start: Cursor, size: int) -> Iterator[F
     else:
         return
     # If the head has changed since it was read, a new writer has replaced the torn tail.
-    if _called_durable(salt, read_at, offset, size) and read_at(offset, _HEAD.size) == head:
+    if _is_marked_durable(salt, read_at, offset, size) and read_at(offset, _HEAD.size) == head:
         raise DamageError(offset)
 
 
-def _called_durable(salt: int, read_at: ReadAt, damage: int, size: int) -> bool:
+def _is_marked_durable(salt: int, read_at: ReadAt, damage: int, size: int) -> bool:
     """Whether a later frame's head says that the byte at offset `damage` had reached the disk.
 
     A head's checksum leaves out its offset, so it is valid even if bytes before it were lost.

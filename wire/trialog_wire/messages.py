@@ -4,15 +4,7 @@ from typing import Any, Literal
 
 from attrs import Factory, field, frozen
 
-from trialog_wire.workloads import (
-    Failure,
-    Saved,
-    Shape,
-    Suspended,
-    Trained,
-    Validated,
-    Workload,
-)
+from trialog_wire.workloads import Failure, Saved, Shape, Suspended, Trained, Validated, Workload
 
 
 @frozen

@@ -122,13 +122,13 @@ def _class_reader(cls: Any) -> Convert:
     for field in attrs.fields(cls):
         assert not (field.validator or field.converter), "__init__ is not called"
         name = field.name
-        names |= {f"type_{name}": _as_it_is(field.type), f"read_{name}": _field_reader(cls, field)}
+        names |= {f"type_{name}": _fast_type(field.type), f"read_{name}": _field_reader(cls, field)}
         lines.append(f"item = value.get({name!r}, absent)")
         lines.append(f"made.{name} = item if type(item) is type_{name} else read_{name}(item)")
     return _compiled(cls, [*lines, "made.__class__ = cls", "return made"], names)
 
 
-def _as_it_is(annotation: Any) -> object:
+def _fast_type(annotation: Any) -> object:
     """The type whose values a field with this annotation accepts with no further check."""
     if type(None) in typing.get_args(annotation):
         return type(None)

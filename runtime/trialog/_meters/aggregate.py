@@ -172,7 +172,7 @@ class Derived(Meter):
     def _apply(self, formula: Formula) -> Any:
         if self._reading:
             raise ConfigError(f"The metric {self.key} is derived from itself. Rename one of them.")
-        self._reading, watched = True, _Watched(self.among)
+        self._reading, watched = True, _ReadRecorder(self.among)
         try:
             value = formula(watched)
         except (TypeError, ZeroDivisionError):
@@ -192,7 +192,7 @@ class Derived(Meter):
         return repr([m.sources() if isinstance(m, Derived) else m and m.state() for m in meters])
 
 
-class _Watched(Mapping[str, Any]):
+class _ReadRecorder(Mapping[str, Any]):
     """A view of the meters that records which keys a function reads."""
 
     def __init__(self, meters: Meters) -> None:

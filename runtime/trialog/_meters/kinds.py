@@ -7,7 +7,7 @@ from trialog._meters.numbers import to_numbers
 
 State = dict[str, Any]
 
-_MOST_UNREAD = 20_000  # Counts values and weights, each of which may hold device memory.
+_MAX_UNREAD = 20_000  # Counts values and weights, each of which may hold device memory.
 
 
 class Meter:
@@ -78,7 +78,7 @@ class Accumulator(Meter):
         """Add a value. `on_host` says that both it and its weight are Python numbers."""
         if self._unread or not on_host:
             self._unread += value, weight
-            if len(self._unread) >= _MOST_UNREAD:
+            if len(self._unread) >= _MAX_UNREAD:
                 self.settle()
             return
         self._latest = value
