@@ -1,7 +1,6 @@
 """Follows a trial's events as they are logged, across restarts of its writer."""
 
 import contextlib
-import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -103,6 +102,6 @@ class _Tail:
 
 def _begins_with(events: Iterator[Event], known: Event) -> bool:
     with contextlib.suppress(LogCorrupted):  # Real damage is raised by the read from the start.
-        for event in itertools.islice(events, 1):
+        if event := next(events, None):
             return (event.seq, event.time) == (known.seq, known.time)
     return False

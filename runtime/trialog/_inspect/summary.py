@@ -34,13 +34,13 @@ class Curves:
         self.by_name: dict[str, Curve] = {}
         self.has_more = False
 
-    def extend(self, first: int, columns: Mapping[str, Sequence[Any]], chief: str | None) -> None:
-        """Add values from batch `first` on. The metric `chief` gets a curve even past the limit."""
+    def extend(self, first: int, columns: Mapping[str, Sequence[Any]], keep: str | None) -> None:
+        """Add values from batch `first` on. The metric `keep` gets a curve even past the limit."""
         for name, values in columns.items():
             if name not in self.by_name:
                 if not any(isinstance(value, int | float) for value in values):
                     continue
-                if len(self.by_name) >= MOST_CURVES and name != chief:
+                if len(self.by_name) >= MOST_CURVES and name != keep:
                     self.has_more = True
                     continue
                 self.by_name[name] = Curve(self._detail)

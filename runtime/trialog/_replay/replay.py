@@ -123,14 +123,14 @@ async def replay_on(
     attempt = functools.partial(_attempt, coordinator, console, watching, source, state)
     failure, scouted = target.failure, None
     has_ranks = state.settings.resources.slots_per_trial > 1
-    if failure and _is_of_loader_child(failure):
+    in_loader = bool(failure and _is_loader_failure(failure))
+    if in_loader:
         scouted = await attempt(evolve(target, in_loader=True), evolve(options, debug=False))
     elif failure and failure.type == _NON_FINITE and has_ranks and options.debug:
         scouted = await attempt(target, evolve(options, debug=False))  # The log has no rank.
     if scouted is None or scouted.result != "reproduced":
         return await attempt(target, options)
     if options.debug:
-        in_loader = bool(failure and _is_of_loader_child(failure))
         await attempt(evolve(target, failure=scouted.failure, in_loader=in_loader), options)
     return scouted
 
@@ -170,9 +170,9 @@ async def _attempt(
                 raise  # The scratch folder has failed, which says nothing about the trial.
             except (TrialFailed, InvalidHP):
                 pass
-            news = list(trial.log.read(first_event))
+            added = list(trial.log.read(first_event))
         start = began[-1].steps_completed if began else 0
-        outcome = _judge(target, options, news, start, copying.end)
+        outcome = _judge(target, options, added, start, copying.end)
         notes = Path(scratch, f"indices-{outcome.rank}-{outcome.batch_idx}")
         if outcome.sample_indices is None and notes.exists():
             return evolve(outcome, sample_indices=unpack(notes.read_bytes()))
@@ -234,7 +234,7 @@ async def _repeat(
         trial.log.append(events.Diverged(last, "digest", expected.digest, digest))
 
 
-def _is_of_loader_child(failure: Failure) -> bool:
+def _is_loader_failure(failure: Failure) -> bool:
     waited = failure.kind == "hang" and _WAITS_FOR_LOADER.search(failure.traceback)
     return bool(waited) or failure.message.startswith(_LOADER_DIED)
 
@@ -308,13 +308,13 @@ def _extent(
 
 
 def _judge(
-    target: _LoggedFailure, options: ReplayOptions, news: list[events.Event], start: int, end: int
+    target: _LoggedFailure, options: ReplayOptions, added: list[events.Event], start: int, end: int
 ) -> Replay:
     """Decide the result from the events that the copy logged during the replay."""
-    setbacks = (events.WorkerLost, events.WorkloadFailed, events.CheckpointFailed)
-    failed = (each for each in news if isinstance(each, setbacks) and getattr(each, "fatal", True))
+    kinds = (events.WorkerLost, events.WorkloadFailed, events.CheckpointFailed)
+    failed = (each for each in added if isinstance(each, kinds) and getattr(each, "fatal", True))
     failure = next((each.failure for each in failed), None)
-    diverged_at = next((e.batch_idx for e in news if isinstance(e, events.Diverged)), None)
+    diverged_at = next((e.batch_idx for e in added if isinstance(e, events.Diverged)), None)
     logged = target.failure
     if failure and logged and failure.type == logged.type == _NON_FINITE:
         # The search for the NaN raises before `on_nan` would, so the kinds of failure may differ.

@@ -29,7 +29,7 @@ from trialog_wire.workloads import Suspended, Trained
 At = int | Literal["best", "latest"] | None
 """A point in a trial: a batch count, its best validation, or its end ("latest" or None)."""
 
-_NAME_CODE = (events.TrialCreated, events.TrialAmended, events.TrialForked)
+_CODE_EVENTS = (events.TrialCreated, events.TrialAmended, events.TrialForked)
 
 
 @frozen
@@ -111,7 +111,7 @@ def write_copy(opener: TrialOpener, source: Folder, target: Folder, how: CopyOpt
     def history() -> Iterator[events.Event]:
         state = None
         for event in _prefix(source, how.end):
-            if code and how.current_code == "from the start" and isinstance(event, _NAME_CODE):
+            if code and how.current_code == "from the start" and isinstance(event, _CODE_EVENTS):
                 event = evolve(event, code=code)
             state = source.fold(state, event)
             yield event

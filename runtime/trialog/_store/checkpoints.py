@@ -76,11 +76,9 @@ def damage(disk: Disk, folder: Path, files: Mapping[str, str]) -> str | None:
         if (file := _open_listed(disk, folder, name)) is None:
             return f"{name} is missing"
         hasher = xxhash.xxh3_128()
-        try:
+        with contextlib.closing(file):
             for offset in range(0, file.size(), _CHUNK):
                 hasher.update(file.read_at(offset, _CHUNK))
-        finally:
-            file.close()
         if hasher.hexdigest() != expected:
             return f"{name} does not match its hash"
     return None

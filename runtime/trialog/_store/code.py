@@ -178,7 +178,7 @@ class CodeScanner:
                     raise  # The entrypoint's path means nothing from the config's folder.
                 return folder, self._sources_beside_config(request)
         top = project.project_root(folder, root)
-        if top != root and _reaches_out(request, sources, root, top):
+        if top != root and _needs_project(request, sources, root, top):
             with contextlib.suppress(_CodeTooLarge):
                 return top, self._sources(request, top)
         return root, sources
@@ -195,7 +195,7 @@ class CodeScanner:
         files = {} if request.pickled_class is None else {CLASS_FILE: request.pickled_class}
         file = request.file(root)
         links = _read_sources(self._walk(request.folder, root), root, files)
-        while follow_links and (wanted := self._wanted(links, request, file, files)):
+        while follow_links and (wanted := self._links_to_follow(links, request, file, files)):
             links -= wanted
             for link in wanted:
                 links |= _read_sources(self._walker.beside_data(link.path), root, files)
@@ -217,7 +217,7 @@ class CodeScanner:
             yield from self._walker.beside_data(root, top=True)
         yield from self._walker.everything(folder)
 
-    def _wanted(
+    def _links_to_follow(
         self,
         links: set[FolderLink],
         request: _Request,
@@ -287,7 +287,7 @@ def _kept_root(request: _Request, earlier: EarlierRecording) -> Path | None:
     return root if is_settled or state.engine_scheme == 1 else None
 
 
-def _reaches_out(request: _Request, sources: Mapping[str, bytes], root: Path, top: Path) -> bool:
+def _needs_project(request: _Request, sources: Mapping[str, bytes], root: Path, top: Path) -> bool:
     """Whether the entrypoint, or what it imports, seems to import from the rest of the project."""
     near, used = [request.folder, root], {}
     if file := request.file(root):

@@ -135,11 +135,6 @@ def unchecked_values(config: ConfigLike) -> Mapping[str, Any]:
     return values
 
 
-def parse_value(text: str, source: str) -> Any:
-    """Parse one YAML value by the rules of a config file. `source` names it in errors."""
-    return _parse_yaml(text, source)
-
-
 def refuse_too_many(texts: Sequence[bytes | str], source: str) -> None:
     """Raise `ConfigError` if these YAML texts together pass the limit on values.
 
@@ -202,7 +197,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"{path} is over 1 MiB. Keep data of that size in a file of its own.")
-    values = (_parse_json if path.suffix.lower() == ".json" else _parse_yaml)(data, str(path))
+    values = (_parse_json if path.suffix.lower() == ".json" else parse_value)(data, str(path))
     if not isinstance(values, dict):
         found = "is empty" if values is None else "is not a mapping of keys to values"
         raise ConfigError(f"{path} {found}. A config needs entrypoint and searcher.max_length.")
@@ -298,7 +293,8 @@ class _Composer(Composer):
         return node
 
 
-def _parse_yaml(data: bytes | str, source: str) -> Any:
+def parse_value(data: bytes | str, source: str) -> Any:
+    """Parse YAML, a whole config or one value of it. `source` names it in errors."""
     refuse_too_many([data], source)
     yaml = YAML(typ="safe", pure=True)
     yaml.Composer = _Composer  # type: ignore[assignment]

@@ -16,7 +16,7 @@ from trialog._store.log import LogReader
 from trialog_wire.events import ENGINE_SCHEME, SCHEME, Event, TrialCreated, TrialOpened
 from trialog_wire.frames import FORMAT
 
-_OUR_NAME = re.compile(r"[0-9a-f][0-9a-f-]{15,35}")
+_ID = re.compile(r"[0-9a-f][0-9a-f-]{15,35}")
 _BEFORE_THE_LOG = frozenset({"trial.lock", "code", "scratch", "events.log.new"})
 _AFTER_EMPTYING = frozenset({"scratch", "logs", "output"})
 """What a running trial may create again after someone has emptied its folder."""
@@ -124,7 +124,7 @@ class Folder:
         reader, state = LogReader(self.disk, self.log), None
         while True:
             was_locked = self.is_locked()
-            for event in reader.read(but=IDLE):
+            for event in reader.read(skip=IDLE):
                 state = self.fold(state, event)
             if state is None:
                 raise self.no_events()
@@ -179,7 +179,7 @@ class Folder:
         kept = {checkpoint.uuid for checkpoint in (*state.checkpoints, *state.missing)}
         with writing(self.path):
             for name in self.disk.names(self.path / "checkpoints"):
-                if name not in kept and _OUR_NAME.fullmatch(name):
+                if name not in kept and _ID.fullmatch(name):
                     self.disk.remove(self.checkpoint(name))
 
     def find_root(self, state: State) -> Path:
@@ -201,7 +201,7 @@ class Folder:
 
     def _named(self, parent: str, name: str) -> Path:
         """The path of a checkpoint or a recording, whose name comes from the log and is checked."""
-        if not _OUR_NAME.fullmatch(name):
+        if not _ID.fullmatch(name):
             raise LogCorrupted(f"{self.log} names {name!r:.60} in {parent}, which is not an id.")
         return self.path / parent / name
 

@@ -35,15 +35,14 @@ class LogReader:
         self.size = 0
         """The file's length when the latest `read` began."""
 
-    def read(self, but: Iterable[type[Event]] = ()) -> Generator[Event, None, None]:
+    def read(self, skip: Iterable[type[Event]] = ()) -> Generator[Event, None, None]:
         """Yield the events that are complete now and were not read before.
 
-        Events of the types in `but` may be skipped without being decoded. Their checksums are still
-        checked.
+        Events of the types in `skip` may be left out undecoded. Their checksums are still checked.
         """
         try:
             with contextlib.closing(self._disk.open(self._path)) as file:
-                yield from self._read(file, tuple(map(opening, but)))
+                yield from self._read(file, tuple(map(opening, skip)))
         except OSError as error:
             raise ConfigError(f"Cannot read {self._path}: {error.strerror}.") from None
         except frames.NotALogError:
@@ -255,7 +254,11 @@ class LogWriter:
 
     def _require_own(self, file: File) -> None:
         if not file.is_at(self.path):
-            raise self._taken_away()
+            raise StorageError(
+                f"{self.path} was replaced or removed while it was open, so this process has "
+                "stopped writing it. Run the same command again to go on from what the folder "
+                "holds."
+            )
         with self._appending:
             size, end, last = file.size(), self.end.offset, self._last_bytes
         if size != end or file.read_at(end - len(last), len(last)) != last:
@@ -266,12 +269,6 @@ class LogWriter:
         return TrialLocked(
             f"Another process changed {self.path}, so this one has stopped writing it. "
             "Open it again once that one has ended."
-        )
-
-    def _taken_away(self) -> StorageError:
-        return StorageError(
-            f"{self.path} was replaced or removed while it was open, so this process has stopped "
-            "writing it. Run the same command again to go on from what the folder holds."
         )
 
     def _change(self, change: Callable[[], None]) -> None:

@@ -50,25 +50,25 @@ class TrialOpener:
     check: Callable[[Settings], None]
     """Refuses settings that the runtime could never run."""
 
-    def open(self, folder: Folder, opening: OpenOptions) -> tuple[LogWriter, State]:
+    def open(self, folder: Folder, options: OpenOptions) -> tuple[LogWriter, State]:
         """Open the trial in `folder`, creating it from the config if there is none."""
-        if opening.config is None or folder.holds_trial():
+        if options.config is None or folder.holds_trial():
             next(folder.events(), None)  # Refuse a foreign folder before it gets a lock file.
-            return self.create(folder, lambda: False, opening)
+            return self.create(folder, lambda: False, options)
         folder.require_vacant()
-        config = opening.config
-        settings = overridden(config, opening.overrides)
+        config = options.config
+        settings = overridden(config, options.overrides)
         self.check(settings)
         code = self.scanner.scan(config.root, settings, pickled_class(config), None)
-        return self.create(folder, lambda: self._begin(folder, settings, code), opening)
+        return self.create(folder, lambda: self._new_log(folder, settings, code), options)
 
     def create(
-        self, folder: Folder, write_log: Callable[[], bool], opening: OpenOptions
+        self, folder: Folder, write_log: Callable[[], bool], options: OpenOptions
     ) -> tuple[LogWriter, State]:
         """Lock the folder, call `write_log`, and open the log.
 
         `write_log` may create the log, and returns whether it did. Only a log that was there before
-        is amended by `opening`.
+        is amended by `options`.
         """
         with contextlib.ExitStack() as on_error:
             lock = folder.lock()
@@ -76,15 +76,15 @@ class TrialOpener:
             is_new = write_log()
             writer, state = _read(folder, lock)
             on_error.callback(writer.close)
-            root = opening.config.root if opening.config else folder.find_root(state)
+            root = options.config.root if options.config else folder.find_root(state)
             settings, code = (
-                (state.settings, None) if is_new else self._revise(folder, state, opening, root)
+                (state.settings, None) if is_new else self._revise(folder, state, options, root)
             )
             writer.recover()
             with writing(folder.scratch):  # Scratch files may fill the disk, so they go first.
                 folder.disk.remove(folder.scratch)
             opened = events.TrialOpened(FORMAT, str(root), os.path.relpath(root, folder.path))
-            for event in (opened, *_news(folder, state, settings, code, opening.retry)):
+            for event in (opened, *_change_events(folder, state, settings, code, options.retry)):
                 state = apply(state, writer.append(event, self.now()))
             writer.sync()
             writer.seal(self.now())
@@ -103,7 +103,7 @@ class TrialOpener:
         pickled = folder.disk.read(recorded / CLASS_FILE) if keeps_class else None
         return self.scanner.scan(root, settings, pickled, EarlierRecording(recorded, state))
 
-    def _begin(self, folder: Folder, settings: Settings, code: Code) -> bool:
+    def _new_log(self, folder: Folder, settings: Settings, code: Code) -> bool:
         """Record the code and create the log, unless there is a log. Return whether it did."""
         if folder.holds_trial():  # Another process got there first.
             return False
@@ -118,26 +118,26 @@ class TrialOpener:
         return True
 
     def _revise(
-        self, folder: Folder, state: State, opening: OpenOptions, root: Path
+        self, folder: Folder, state: State, options: OpenOptions, root: Path
     ) -> tuple[Settings, Code | None]:
         """Return the settings to go on with, and the code if it is to be recorded again."""
-        settings = overridden(opening.config or state.settings, opening.overrides)
-        if opening.config and not sets_interval(opening.config):
+        settings = overridden(options.config or state.settings, options.overrides)
+        if options.config and not sets_interval(options.config):
             settings = _with_old_default(settings, state)
         check_amendment(state, settings)
         self.check(settings)
-        failed = state.status in ("failed", "out_of_memory") and opening.retry
-        takes_code = opening.current_code or failed or state.steps_completed == 0
-        if takes_code and opening.config:
+        failed = state.status in ("failed", "out_of_memory") and options.retry
+        takes_code = options.current_code or failed or state.steps_completed == 0
+        if takes_code and options.config:
             earlier = EarlierRecording(folder.code(state.revision.code), state)
-            pickled = pickled_class(opening.config)
+            pickled = pickled_class(options.config)
             return settings, self.scanner.scan(root, settings, pickled, earlier)
         try:
             code = self.current_code(folder, state, root, settings)
         except ConfigError:
             old = state.settings
             is_asked_for = (settings.entrypoint, settings.code) != (old.entrypoint, old.code)
-            if opening.current_code or is_asked_for:
+            if options.current_code or is_asked_for:
                 raise
             return settings, None
         if takes_code:
@@ -176,7 +176,7 @@ def _read(folder: Folder, lock: Lock) -> tuple[LogWriter, State]:
     return writer, state
 
 
-def _news(
+def _change_events(
     folder: Folder, state: State, settings: Settings, code: Code | None, retry: bool
 ) -> Iterator[events.Event]:
     """Yield the events for what has changed: config, code, a retry, and checkpoints' files."""

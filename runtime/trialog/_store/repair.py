@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import re
 import stat
-from collections.abc import Iterator
 from pathlib import Path
 
 from attrs import frozen
@@ -89,7 +88,7 @@ def repair(folder: Folder, now: float) -> Repair:
         set_aside = []
         if found.log.damage:
             with writing(folder.log):
-                set_aside = _go_back(folder, found.log)
+                set_aside = _roll_back_log(folder, found.log)
             left = examine(folder)
         if dropped := {uuid: problem for uuid, problem in left.checkpoints.items() if problem}:
             _drop(folder, lock, dropped, now)
@@ -141,14 +140,14 @@ def _code_damage(folder: Folder, digest: str) -> str | None:
     return "it does not match its hash" if code.files else "it is missing"
 
 
-def _go_back(folder: Folder, intact: IntactPart) -> list[Path]:
+def _roll_back_log(folder: Folder, intact: IntactPart) -> list[Path]:
     """Replace the log with its intact part, and return the paths of what was set aside."""
     disk, source = folder.disk, folder.log
     with contextlib.ExitStack() as stack:
         if not intact.log_id:
             source = source.with_name(f"{source.name}.reheaded")
             stack.callback(disk.remove, source)
-            intact = _under_a_new_header(folder, source)
+            intact = _rebuild_header(folder, source)
         state = intact.state
         if state is None:
             raise LogCorrupted(
@@ -160,7 +159,8 @@ def _go_back(folder: Folder, intact: IntactPart) -> list[Path]:
                 f"{folder.log} is damaged before the point at which it was forked, and going back "
                 "would make it its parent. It was not touched. Make the fork again."
             )
-        suffix = next(each for each in _suffixes() if not disk.exists(Path(f"{folder.log}{each}")))
+        suffixes = (f".damaged-{number}" for number in itertools.count(1))
+        suffix = next(each for each in suffixes if not disk.exists(Path(f"{folder.log}{each}")))
         set_aside = [Path(f"{folder.log}{suffix}")]
         disk.link(folder.log, set_aside[0])
         # The next opening would delete the later checkpoints, which may hold days of training.
@@ -176,11 +176,7 @@ def _go_back(folder: Folder, intact: IntactPart) -> list[Path]:
     return set_aside
 
 
-def _suffixes() -> Iterator[str]:
-    return (f".damaged-{number}" for number in itertools.count(1))
-
-
-def _under_a_new_header(folder: Folder, copy: Path) -> IntactPart:
+def _rebuild_header(folder: Folder, copy: Path) -> IntactPart:
     """Write the log to `copy` under a rebuilt header, and return the copy's intact part.
 
     The header's only unknown is the log's id. The events repeat that as a trial's id, and their

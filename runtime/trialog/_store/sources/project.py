@@ -1,6 +1,6 @@
 """Finds the folders above a config that belong to its project."""
 
-# ruff: noqa: PTH110, PTH112
+# ruff: noqa: PTH110, PTH111, PTH112
 
 import importlib.util
 import itertools
@@ -22,7 +22,7 @@ _LEVELS_WITH_NO_MARKER = 3
 
 def given_root(folder: Path, setting: str) -> Path:
     """The folder that `code.root` names, for a config in `folder`."""
-    root = None if "\0" in setting else Path(os.path.realpath(folder / _expanded(setting)))
+    root = None if "\0" in setting else Path(os.path.realpath(folder / os.path.expanduser(setting)))
     if root is None or not os.path.isdir(root):
         raise ConfigError(
             f"code.root is {setting!r:.200}, but that is no folder. Its path is taken from the "
@@ -129,7 +129,8 @@ def _found_by_python(module: str) -> list[Path]:
 
 def _private_folders(folder: Path) -> list[Path]:
     """The folder and those above it, stopping below a shared one such as the home or `/tmp`."""
-    home, temp = (Path(os.path.realpath(each)) for each in (_expanded("~"), tempfile.gettempdir()))
+    home = Path(os.path.realpath(os.path.expanduser("~")))
+    temp = Path(os.path.realpath(tempfile.gettempdir()))
 
     def is_private(each: Path) -> bool:
         try:
@@ -145,7 +146,3 @@ def _private_folders(folder: Path) -> list[Path]:
 
 def _is_marked(folder: Path) -> bool:
     return any(os.path.exists(folder / marker) for marker in _MARKERS)
-
-
-def _expanded(path: str) -> str:
-    return os.path.expanduser(path)  # noqa: PTH111

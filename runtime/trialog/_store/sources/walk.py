@@ -31,7 +31,7 @@ _UNIMPORTABLE = (
 _SAMPLE_OF_FOLDER = 500
 _SAMPLE_OF_TREE = 3_000
 _SAMPLED_SIBLINGS = 50
-_WORDS = re.compile(r"\D+")
+_NO_DIGITS = re.compile(r"\D+")
 """A name with no digits. Data folders that come in great numbers have digits in their names."""
 
 
@@ -86,7 +86,7 @@ class Walker:
             if not entry.is_dir(follow_symlinks=False):
                 yield from _leaf(entry)
             elif _is_package(path := Path(entry)) or (
-                (data_folders < _SAMPLED_SIBLINGS or _WORDS.fullmatch(entry.name))
+                (data_folders < _SAMPLED_SIBLINGS or _NO_DIGITS.fullmatch(entry.name))
                 and self.holds_source(path)
             ):
                 yield from self.beside_data(path)
