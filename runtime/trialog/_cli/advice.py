@@ -16,10 +16,10 @@ def next_steps(state: State, folder: Path, placement: str) -> Iterator[str]:
     yield "After a fix to the code or the config, run the same command again."
     if failure is None or failure.type in ("ConfigError", "StorageError"):
         return
-    hunt = " --first-nan" if failure.type == "NonFiniteLoss" else ""
+    nan_flag = " --first-nan" if failure.type == "NonFiniteLoss" else ""
     commands = {
-        "reproduce it": f"replay {path}{hunt}",
-        "open a debugger there": f"replay {path}{hunt} --debug",
+        "reproduce it": f"replay {path}{nan_flag}",
+        "open a debugger there": f"replay {path}{nan_flag} --debug",
         "try a fix first": f"replay {path} --current-code",
         "go on with the fix": f"resume {path}{placement}",
     }

@@ -63,12 +63,12 @@ class _Commands(click.Group):
         return command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        ctx.with_resource(early_server.given(args))
+        ctx.with_resource(early_server.start_if_training(args))
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with termination.in_good_order(), _naming_file_errors():
+            with termination.unwinding_on_sigterm(), _naming_file_errors():
                 return super().invoke(ctx)
         except TrialogError as error:
             say(f"Error: {error}", style="red")

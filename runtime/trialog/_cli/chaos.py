@@ -69,7 +69,7 @@ async def _search(
     """Run once with no faults, then under each plan. Return each plan's finding, or None."""
     bar, verdicts = _Bar(), []
     async with open_chaos(config, slots, bar.watch) as trials, background_tasks() as nursery:
-        nursery.start_soon(bar.keep_fresh)
+        nursery.start_soon(bar.keep_refreshing)
         say(f"in peace: digest {(await trials.run_in_peace()).state.digest}")
         plans = [faults] if faults else list(trials.plans(seed, runs))
         for number, plan in enumerate(plans, 1):
@@ -92,7 +92,7 @@ class _Bar:
     def watch(self, label: str, trial: TrialController) -> None:
         self._watched = label, trial
 
-    async def keep_fresh(self) -> None:
+    async def keep_refreshing(self) -> None:
         if not console().is_terminal:
             return
         columns = "{task.description}", progress.BarColumn(), progress.MofNCompleteColumn()

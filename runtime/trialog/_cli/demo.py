@@ -52,9 +52,9 @@ def demo() -> None:
     with tempfile.TemporaryDirectory(prefix="trialog-demo-") as scratch:
         config = write_starter(Path(scratch))
         out.print(f"1. Train a small transformer for {_BATCHES} batches, in peace", style="bold")
-        calm = _in_peace(config, _Narrator(Path(scratch, "calm"), out))
+        calm = _run_to_end(config, _Narrator(Path(scratch, "calm"), out))
         out.print("\n2. Train it again, and kill it twice on the way", style="bold")
-        killed = _under_fire(config, _Narrator(Path(scratch, "killed"), out))
+        killed = _run_with_kills(config, _Narrator(Path(scratch, "killed"), out))
     out.print("\n3. Compare the digests of the final weights", style="bold")
     out.print(f"   in peace      {calm.digest}\n   killed twice  {killed.digest}\n")
     if calm.digest != killed.digest:
@@ -72,7 +72,7 @@ class _Narrator:
         self.worker_pid: int | None = None
         self._out = out
         self._began = time.time()
-        self._told = self._issued = self._saved = 0
+        self._events_seen = self._issued = self._saved = 0
 
     def follow_past(self, coordinator: _Coordinator, batches: int) -> None:
         """Follow the log until `batches` are done and the checkpoint before them is committed."""
@@ -85,14 +85,14 @@ class _Narrator:
 
     def interject(self, line: str, style: str) -> None:
         """Print a line of the demo's own, after any events that are not yet printed."""
-        self._tell_news()
+        self._print_new_events()
         self._print(time.time(), line, style)
 
     def _follow(self, coordinator: _Coordinator, done: Callable[[], bool]) -> None:
         with self._out.status("") if self._out.is_terminal else contextlib.nullcontext() as spinner:
             while True:
                 code = coordinator.poll()
-                self._tell_news()
+                self._print_new_events()
                 if done():
                     return
                 if code is not None:
@@ -102,10 +102,10 @@ class _Narrator:
                     spinner.update(f" {self._issued}/{_BATCHES} batches")
                 time.sleep(_POLL_SECONDS)
 
-    def _tell_news(self) -> None:
+    def _print_new_events(self) -> None:
         if (self.folder / "events.log").exists():
-            for event in itertools.islice(read(self.folder).events(), self._told, None):
-                self._told += 1
+            for event in itertools.islice(read(self.folder).events(), self._events_seen, None):
+                self._events_seen += 1
                 if style := self._note(event):
                     self._print(event.time, describe_event(event) or "", style)
 
@@ -132,12 +132,12 @@ class _Narrator:
         self._out.print(Text.assemble((f"{when - self._began:7.1f}s  ", "dim"), (line, style)))
 
 
-def _in_peace(config: Path, narrator: _Narrator) -> TrialState:
+def _run_to_end(config: Path, narrator: _Narrator) -> TrialState:
     with _coordinator(config, narrator.folder) as coordinator:
         return narrator.follow_to_end(coordinator)
 
 
-def _under_fire(config: Path, narrator: _Narrator) -> TrialState:
+def _run_with_kills(config: Path, narrator: _Narrator) -> TrialState:
     with (
         _gate(config.parent, _WORKER_DIES_AFTER + _STEP - 1) as first_gate,
         _gate(config.parent, _COORDINATOR_DIES_AFTER + _STEP - 1),
@@ -155,7 +155,7 @@ def _under_fire(config: Path, narrator: _Narrator) -> TrialState:
     state = read(narrator.folder).state
     narrator.interject(f"{state.status} after {state.steps_completed} batches", "yellow")
     narrator.interject("$ trialog run ...  # the same command again", "bold")
-    return _in_peace(config, narrator)
+    return _run_to_end(config, narrator)
 
 
 @contextlib.contextmanager

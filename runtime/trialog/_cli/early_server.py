@@ -8,12 +8,12 @@ from trialog._coordinator.launch.server_process import ForkServerProcess
 from trialog._core.signals import PREEMPTION_SIGNALS
 
 _NO_TRAINING = {"-h", "--help", "--test"}
-_ELSEWHERE = {"ray", "--launcher=ray"}
+_ON_RAY = {"ray", "--launcher=ray"}
 _waiting: list[ForkServerProcess] = []
 
 
 @contextlib.contextmanager
-def given(arguments: list[str]) -> Iterator[None]:
+def start_if_training(arguments: list[str]) -> Iterator[None]:
     """If the arguments look like training, block the preemption signals and start a fork server.
 
     The arguments are not parsed yet. A wrong guess costs only time, since the launcher starts a
@@ -26,7 +26,7 @@ def given(arguments: list[str]) -> Iterator[None]:
     # during start-up also exits as preempted, and is requeued.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTION_SIGNALS)
     try:
-        if _ELSEWHERE.isdisjoint(arguments):
+        if _ON_RAY.isdisjoint(arguments):
             _waiting.append(ForkServerProcess())
         yield
     finally:

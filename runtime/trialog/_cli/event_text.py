@@ -49,9 +49,8 @@ def describe_event(event: events.Event) -> str | None:
         case events.CheckpointFailed(uuid, failure):
             return f"checkpoint {one_line(uuid):.8} failed{_cause(failure)}"
         case events.CheckpointDropped(uuid, damage):
-            return f"checkpoint {one_line(uuid):.8} " + (
-                f"dropped: {one_line(damage):.300}" if damage else "pruned"
-            )
+            fate = f"dropped: {one_line(damage):.300}" if damage else "pruned"
+            return f"checkpoint {one_line(uuid):.8} {fate}"
         case events.FaultInjected(fault):
             return f"fault injected: {one_line(fault)}"
         case events.WorkloadIssued() | events.TrialResumed() | events.Recorded():
@@ -85,9 +84,8 @@ def describe_transition(event: events.Event, before: State | None, after: State)
         case events.WorkerStarted() if before.steps_completed:
             saved = {each.uuid: each.position.batches for each in before.checkpoints}
             behind = before.steps_completed - saved.get(event.checkpoint or "", 0)
-            return f"{describe_event(event)}" + (
-                f", with {counted(behind)} to repeat" if behind else ""
-            )
+            if behind:
+                return f"{describe_event(event)}, with {counted(behind)} to repeat"
     return describe_event(event)
 
 

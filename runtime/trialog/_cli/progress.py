@@ -77,12 +77,12 @@ class _Display:
         match event:
             case events.WorkloadCompleted(response=Trained(metrics)):
                 self._training = metrics_line(metrics, most=2)
-                self._routine("step", event)
+                self._print_routine("step", event)
             case events.WorkloadCompleted(response=Validated(metrics)):
                 self._validation = f"val: {metrics_line(metrics, most=2)}"
-                self._routine("validation", event, always=True)
+                self._print_routine("validation", event, always=True)
             case events.WorkerStarted() | events.WorkloadRepeated() | events.CheckpointCommitted():
-                self._routine(event.type, event)
+                self._print_routine(event.type, event)
             case (
                 events.WorkerLost()
                 | events.WorkloadFailed()
@@ -91,7 +91,7 @@ class _Display:
             ):
                 say(describe_event(event) or "", style="yellow")
 
-    def _routine(self, topic: str, event: events.Event, *, always: bool = False) -> None:
+    def _print_routine(self, topic: str, event: events.Event, *, always: bool = False) -> None:
         """Print a routine event. Unless `always`, do so only with no bar, and throttle by topic."""
         if always or (self.bar.disable and event.time >= self._quiet_until.get(topic, -math.inf)):
             self._quiet_until[topic] = event.time + _SECONDS_BETWEEN_LINES
@@ -113,7 +113,7 @@ async def showing(trial: TrialController) -> AsyncIterator[None]:
     """Show the trial's progress on stderr while the block runs."""
     display = _Display(trial)
 
-    async def keep_fresh() -> None:
+    async def keep_refreshing() -> None:
         with contextlib.suppress(OSError):  # A failure to show progress must not stop training.
             while True:
                 display.refresh()
@@ -122,7 +122,7 @@ async def showing(trial: TrialController) -> AsyncIterator[None]:
     with display.bar if console().is_terminal else contextlib.nullcontext():
         try:
             async with background_tasks() as nursery:
-                nursery.start_soon(keep_fresh)
+                nursery.start_soon(keep_refreshing)
                 yield
         finally:
             with contextlib.suppress(OSError):

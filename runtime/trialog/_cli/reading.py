@@ -49,9 +49,9 @@ _follow_option = click.option(
 def log(path: Path, follow: bool, as_json: bool) -> None:
     """Tell what happened to a trial."""
     folder = trial_folder(path)
-    with _ending_quietly():
-        turns = following.follow(folder, _wait) if follow else following.transitions(folder)
-        for transition in _while_read(turns):
+    with _quiet_on_ctrl_c():
+        history = following.follow(folder, _wait) if follow else following.transitions(folder)
+        for transition in _until_stdout_lost(history):
             if as_json:
                 show_json(_fields(transition.event, folder))
             elif sentence := describe_transition(*transition):
@@ -80,13 +80,12 @@ def metrics(
     if as_json + as_csv + (out is not None) > 1:
         raise click.UsageError("Give only one of --json, --csv and --tensorboard.")
     folder, kind = trial_folder(path), kind or "validation"
-    with _ending_quietly():
+    with _quiet_on_ctrl_c():
         if out is not None:
             _to_tensorboard(folder, out, kind, follow)
         elif as_csv:
-            sheet = CsvWriter(
-                name for row in History(folder).metrics(kind) for name in row["metrics"]
-            )
+            rows = History(folder).metrics(kind)
+            sheet = CsvWriter(name for row in rows for name in row["metrics"])
             _list(folder, kind, follow, sheet.write)
             sheet.ensure_header()
         else:
@@ -97,7 +96,7 @@ def _list(
     folder: Folder, kind: MetricKind, follow: bool, write: Callable[[MetricRow], None]
 ) -> None:
     rows, is_empty = MetricRows(kind, folder.log), True
-    events = _while_read(_events(folder, follow, _wait))
+    events = _until_stdout_lost(_events(folder, follow, _wait))
     for row in (row for each in events for row in rows.of(each)) if follow else rows.of_all(events):
         is_empty = False
         write(row)
@@ -127,11 +126,9 @@ def _to_tensorboard(folder: Folder, out: Path, kind: MetricKind, follow: bool) -
 
 
 def _events(folder: Folder, follow: bool, wait: Callable[[], None]) -> Iterator[Event]:
-    return (
-        (transition.event for transition in following.follow(folder, wait))
-        if follow
-        else folder.events()
-    )
+    if follow:
+        return (transition.event for transition in following.follow(folder, wait))
+    return folder.events()
 
 
 def _fields(event: Event, folder: Folder) -> dict[str, Any]:
@@ -143,7 +140,7 @@ def _fields(event: Event, folder: Folder) -> dict[str, Any]:
     return fields
 
 
-def _while_read(items: Iterator[T]) -> Iterator[T]:
+def _until_stdout_lost(items: Iterator[T]) -> Iterator[T]:
     """Yield the items, but exit with 0 once a write to stdout has failed."""
     for item in items:
         yield item
@@ -156,14 +153,13 @@ def _wait() -> None:
     watcher = select.poll()
     with contextlib.suppress(OSError):  # A replaced stdout may have no file descriptor.
         watcher.register(sys.stdout.fileno(), 0)
-    if any(
-        news & (select.POLLERR | select.POLLHUP) for _, news in watcher.poll(_POLL_SECONDS * 1000)
-    ):
+    ready = watcher.poll(_POLL_SECONDS * 1000)
+    if any(flags & (select.POLLERR | select.POLLHUP) for _, flags in ready):
         sys.exit(0)
 
 
 @contextlib.contextmanager
-def _ending_quietly() -> Iterator[None]:
+def _quiet_on_ctrl_c() -> Iterator[None]:
     """Exit with 130 on Ctrl-C, with no message."""
     try:
         yield

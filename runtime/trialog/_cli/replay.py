@@ -35,11 +35,11 @@ def replay(folder: Path, as_json: bool, **options: Any) -> None:
     if as_json:
         show_json(outcome)
     else:
-        show("\n".join(_account(outcome)))
+        show("\n".join(_lines(outcome)))
     sys.exit(0 if outcome.result in ("identical", "reproduced") else 1)
 
 
-def _account(outcome: replaying.Replay) -> Iterator[str]:
+def _lines(outcome: replaying.Replay) -> Iterator[str]:
     failure, logged = outcome.failure, outcome.logged_failure
     if failure and failure.type == replaying.QUIT:
         yield f"The debugger was quit{_place(outcome)}, before the replay had a result."

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from trialog._cli.status import is_bystander
+from trialog._cli.status import can_skip
 from trialog._cli.text import counted, one_line, say, show
 from trialog._errors import ConfigError, TrialogError
 from trialog._inspect.history import trial_folder
@@ -39,14 +39,14 @@ def report(paths: tuple[Path, ...], out: Path) -> None:
             "in its checkout, pip install '.[report]'"
         ) from None
     resolved = list(dict.fromkeys(path.resolve() for path in paths))
-    wanted = [path for path in resolved if not is_bystander(path)] or resolved
-    surveys = []
+    wanted = [path for path in resolved if not can_skip(path)] or resolved
+    summaries = []
     for path in wanted:
         try:
-            surveys.append(TrialSummary(trial_folder(path), detail_for(len(wanted))))
+            summaries.append(TrialSummary(trial_folder(path), detail_for(len(wanted))))
         except TrialogError as error:
             say(f"Error: {error}", style="red")
-    if surveys:
-        write_whole(out, render(surveys).encode(errors="backslashreplace"))
-        show(f"Wrote a report on {counted(len(surveys), 'trial')} to {one_line(out)}")
-    sys.exit(0 if len(surveys) == len(wanted) else 2)
+    if summaries:
+        write_whole(out, render(summaries).encode(errors="backslashreplace"))
+        show(f"Wrote a report on {counted(len(summaries), 'trial')} to {one_line(out)}")
+    sys.exit(0 if len(summaries) == len(wanted) else 2)

@@ -1,6 +1,5 @@
 """`trialog run` and `trialog resume`: train a trial to its end, and report how it ended."""
 
-import functools
 import os
 import re
 import signal
@@ -89,9 +88,7 @@ def _train(folder: Path, slots: SingleTrialSlots, preemption: Preemption, **open
         return "\n".join(next_steps(trial_folder(folder).read_state(), folder, placement))
 
     try:
-        state, logged = trio.run(
-            functools.partial(_run_to_end, folder, slots, preemption, **opening)
-        )
+        state, logged = trio.run(lambda: _run_to_end(folder, slots, preemption, **opening))
     except StorageError:
         raise  # This may also be a `TrialFailed`, but advice about the code would not help.
     except TrialFailed as error:

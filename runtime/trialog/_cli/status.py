@@ -21,8 +21,9 @@ from trialog._cli.text import (
     show,
     show_json,
 )
-from trialog._core.config.settings import Settings
+from trialog._core.state import State
 from trialog._errors import TrialogError
+from trialog._inspect.history import trial_folder
 from trialog._store.disk import Disk
 from trialog._store.folder import Folder
 from trialog._store.views import TrialState, state_view
@@ -38,14 +39,13 @@ _MOST_HYPERPARAMETERS = 4
 def status(folders: tuple[Path, ...], as_json: bool) -> None:
     """Say where trials stand. Several are shown as one table, best first."""
     # A glob over a sweep also matches its journal, and trials that have no log yet.
-    wanted = [path for path in dict.fromkeys(folders) if not is_bystander(path)] or folders
-    found: dict[Path, tuple[TrialState, Settings]] = {}
+    wanted = [path for path in dict.fromkeys(folders) if not can_skip(path)] or folders
+    found: dict[Path, tuple[TrialState, State]] = {}
     for path in wanted:
-        folder = Folder(Disk(), path.resolve())
         try:
-            folder.require_trial()
+            folder = trial_folder(path)
             state = folder.read_state()
-            found[path] = state_view(state, folder), state.settings
+            found[path] = state_view(state, folder), state
         except TrialogError as error:
             say(f"Error: {error}", style="red")
     if len(folders) > 1 and found and not as_json:
@@ -59,7 +59,7 @@ def status(folders: tuple[Path, ...], as_json: bool) -> None:
     sys.exit(0 if len(found) == len(wanted) else 2)
 
 
-def is_bystander(path: Path) -> bool:
+def can_skip(path: Path) -> bool:
     """Whether to skip a path that a glob matched: a file, or a folder with no trial in it yet.
 
     A missing path or a folder of unrelated files is not skipped, so that it is reported.
@@ -73,28 +73,24 @@ def is_bystander(path: Path) -> bool:
     return False
 
 
-def _table(trials: Mapping[Path, tuple[TrialState, Settings]]) -> Iterator[str]:
-    configs = [settings for _, settings in trials.values()]
+def _table(trials: Mapping[Path, tuple[TrialState, State]]) -> Iterator[str]:
+    configs = [state.settings for _, state in trials.values()]
     metrics = {each.searcher.metric for each in configs} - {None}
-    varied = _varied([each.hyperparameters for each in configs])[:_MOST_HYPERPARAMETERS]
+    varied = varying_keys([each.hyperparameters for each in configs])[:_MOST_HYPERPARAMETERS]
     best = f"best {one_line(*metrics)}" if len(metrics) == 1 else "best"
     rows = [["trial", "status", "batches", best, "restarts", *map(one_line, varied), ""]]
-    places = {
-        path: standing(state.best.metric if state.best else None, settings)
-        for path, (state, settings) in trials.items()
-    }
-    for path, (state, settings) in sorted(trials.items(), key=lambda item: places[item[0]]):
-        label = f"{one_line(settings.searcher.metric)}=" if len(metrics) > 1 else ""
-        values = settings.hyperparameters
+    for path, (view, state) in sorted(trials.items(), key=lambda item: best_first(item[1][1])):
+        label = f"{one_line(state.settings.searcher.metric)}=" if len(metrics) > 1 else ""
+        values = state.settings.hyperparameters
         rows.append(
             [
                 one_line(path),
-                state.status,
-                str(state.steps_completed),
-                label + number(state.best.metric) if state.best else "-",
-                str(state.restarts),
+                view.status,
+                str(view.steps_completed),
+                label + number(view.best.metric) if view.best else "-",
+                str(view.restarts),
                 *(number(values.get(name, "-")) for name in varied),
-                _trouble(state),
+                _trouble(view),
             ]
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -102,22 +98,22 @@ def _table(trials: Mapping[Path, tuple[TrialState, Settings]]) -> Iterator[str]:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()
 
 
-def standing(best: float | None, settings: Settings) -> tuple[bool, str, bool, float]:
+def best_first(state: State) -> tuple[bool, str, bool, float]:
     """A sort key that puts the best trial first, and trials with no best metric last.
 
     Trials are grouped by their metric and its direction, and compared only within a group.
     """
-    searcher = settings.searcher
+    searcher, best = state.settings.searcher, state.best.metric if state.best else None
     if best is None:
         return True, "", False, 0
     sign = 1 if searcher.smaller_is_better else -1
     return False, searcher.metric or "", searcher.smaller_is_better, sign * best
 
 
-def _varied(hyperparameters: Sequence[Mapping[str, Any]]) -> list[str]:
+def varying_keys(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
     """The keys whose values are not the same in all the mappings."""
-    names = dict.fromkeys(name for each in hyperparameters for name in each)
-    return [name for name in names if len({repr(each.get(name)) for each in hyperparameters}) > 1]
+    keys = dict.fromkeys(key for each in mappings for key in each)
+    return [key for key in keys if len({repr(each.get(key)) for each in mappings}) > 1]
 
 
 def _trouble(state: TrialState) -> str:
@@ -150,9 +146,8 @@ def summary(state: TrialState, folder: Path) -> Iterator[str]:
     if state.best:
         rows["best"] = f"{number(state.best.metric)} (after {state.best.steps_completed})"
     if state.checkpoints:
-        rows["checkpoints"] = "after " + ", ".join(
-            str(c.steps_completed) for c in state.checkpoints
-        )
+        counts = ", ".join(str(each.steps_completed) for each in state.checkpoints)
+        rows["checkpoints"] = f"after {counts}"
         rows["digest"] = str(state.digest)
     if state.diverged_at is not None:
         rows["DIVERGED"] = f"at batch {state.diverged_at}: not the bits of an undisturbed run"

@@ -11,7 +11,7 @@ _GRACE_SECONDS = 10
 
 
 @contextlib.contextmanager
-def in_good_order() -> Iterator[None]:
+def unwinding_on_sigterm() -> Iterator[None]:
     """Turn a SIGTERM during the block into a `KeyboardInterrupt`.
 
     The process still dies of the signal: when the block has unwound, on a second SIGTERM, or after

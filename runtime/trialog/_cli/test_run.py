@@ -30,9 +30,8 @@ async def rehearse(config: Config, slots: SlotSpec) -> None:
         ):
             passed = [f"a batch: {metrics_line((await trial.train(1)).avg_metrics)}"]
             if (shape := trial.log.state.shape) and shape.validates:
-                passed.append(
-                    f"a validation: {metrics_line((await trial.validate()).validation_metrics)}"
-                )
+                validation = await trial.validate()
+                passed.append(f"a validation: {metrics_line(validation.validation_metrics)}")
             await trial.checkpoint()
             await trial.train(1)
             unbroken = await trial.checkpoint()

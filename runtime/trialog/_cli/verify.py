@@ -27,7 +27,7 @@ def verify(path: Path, mend: bool) -> None:
     done = repair(folder, time.time()) if mend else None
     found = done.found if done else examine(folder)
     show(f"{one_line(path)}: {'intact' if found.is_sound else 'DAMAGED'}")
-    for line in (*_parts(found), *(_remedies(done) if done else ())):
+    for line in (*_finding_lines(found), *(_repair_lines(done) if done else ())):
         show(line)
     left = done.left if done else found
     if left.log.damage or any(left.checkpoints.values()):
@@ -42,7 +42,7 @@ def verify(path: Path, mend: bool) -> None:
     sys.exit(0 if left.is_sound else 1)
 
 
-def _parts(found: Findings) -> Iterator[str]:
+def _finding_lines(found: Findings) -> Iterator[str]:
     log = found.log
     if log.state is None:
         yield f"  log: {log.damage}"
@@ -57,7 +57,7 @@ def _parts(found: Findings) -> Iterator[str]:
         yield f"  code {one_line(digest):.16}: {problem or 'ok'}"
 
 
-def _remedies(done: Repair) -> Iterator[str]:
+def _repair_lines(done: Repair) -> Iterator[str]:
     for path in done.set_aside:
         yield f"Kept aside: {one_line(path)}"
     if done.found.log.damage and (state := done.left.log.state):

@@ -61,9 +61,9 @@ class CheckpointTimer:
 
     def urgent_save(self, state: State) -> int | None:
         """The batch count at which workers that keep dying must save, whatever the interval."""
-        return (
-            intervals.urgent_save(state, self._restored, self.saved) if self._is_enabled else None
-        )
+        if not self._is_enabled:
+            return None
+        return intervals.urgent_save(state, self._restored, self.saved)
 
     def take_due(
         self, state: State, at: Position

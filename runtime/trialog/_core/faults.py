@@ -20,7 +20,7 @@ POINTS = {
 }
 # The counts of these points never repeat, since an attempt that a fault cuts short still counts.
 # So a fault at one of them is due at its number and at any later one.
-_PASSING = ("restore", "event", "message")
+_NEVER_REPEATED = ("restore", "event", "message")
 _SPEC = re.compile(r"([\w-]+)@(\w+)=([0-9]{1,18})((?:,(?:rank|times)=[0-9]{1,9})*)")
 _MOST_RANDOM_FAULTS = 4
 
@@ -46,7 +46,7 @@ class Fault:
 
     def is_at(self, point: str, number: int) -> bool:
         """Whether the fault is due when the count of `point` is `number`."""
-        reached = number >= self.number if point in _PASSING else number == self.number
+        reached = number >= self.number if point in _NEVER_REPEATED else number == self.number
         return point == self.point and reached
 
 
@@ -88,7 +88,7 @@ class FaultPlan:
             raise ConfigError(
                 f"A random plan needs at least 1 batch, and actions out of {', '.join(POINTS)}."
             )
-        draw = _Draws(seed)
+        draw = _StableRandom(seed)
         furthest = {"validation": 2, "checkpoint": 3, "restore": 2, "event": 30, "message": 16}
         faults: dict[tuple[str, int], Fault] = {}
         for _ in range(1 + draw.below(_MOST_RANDOM_FAULTS)):
@@ -121,7 +121,7 @@ def as_plan(faults: Faults) -> FaultPlan:
     return FaultPlan.parse(faults or ())
 
 
-class _Draws:
+class _StableRandom:
     """Random numbers from hashes, so that a seed gives the same plan in every Python version."""
 
     def __init__(self, seed: int) -> None:

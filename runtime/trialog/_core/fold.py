@@ -92,7 +92,7 @@ def apply(state: State, event: events.Event) -> State:
                 status="running",
                 failure=state.invalid_hp and state.failure,
                 stopwatch=Stopwatch(state.seconds, event.time),
-                lives=_alive_since(state, event.time),
+                lives=_restart_life_clock(state, event.time),
                 worked_at=event.time,
             )
         case events.TrialHalted(status, failure):
@@ -101,7 +101,7 @@ def apply(state: State, event: events.Event) -> State:
                 failure=failure,
                 killed_at=state.position if is_kill(failure) else state.killed_at,
                 stopwatch=Stopwatch(state.stopwatch.read(event.time)),
-                lives=_alive_since(state, None),
+                lives=_restart_life_clock(state, None),
             )
         case events.TrialAmended():
             return _amended(state, event, state.revision.trial_id)
@@ -185,11 +185,11 @@ def _answered_checkpoint(state: State, workload: Workload, response: Saved) -> S
 
 def _committed(state: State, event: events.CheckpointCommitted) -> State:
     kept, position, pending = list(state.checkpoints), event.position, state.pending
-    if returned := next((each for each in state.missing if each.uuid == event.uuid), None):
+    if turned_up := next((each for each in state.missing if each.uuid == event.uuid), None):
         # A missing checkpoint has turned up. If another was since taken at the same position, that
         # one must sort last and so be the one restored, since the log went on from it.
-        bisect.insort_left(kept, returned, key=lambda each: each.position)
-        missing = tuple(each for each in state.missing if each is not returned)
+        bisect.insort_left(kept, turned_up, key=lambda each: each.position)
+        missing = tuple(each for each in state.missing if each is not turned_up)
         return state._replace(checkpoints=tuple(kept), missing=missing)
     new = Checkpoint(event.uuid, position, _metric_at(state, position.batches))
     new = evolve(
@@ -239,7 +239,7 @@ def _failed(state: State, failure: Failure) -> State:
     )
 
 
-def _alive_since(state: State, time: float | None) -> Lifetimes:
+def _restart_life_clock(state: State, time: float | None) -> Lifetimes:
     """Restart the current life's stopwatch at `time`, or stop it if `time` is None.
 
     The time since the latest work is not counted, since a death in it would have lost no work.
@@ -254,7 +254,7 @@ def _started(state: State, event: events.WorkerStarted) -> State:
     return state._replace(
         shape=event.shape if is_current else state.shape,
         starts=state.starts + 1,
-        lives=_alive_since(state, event.time),
+        lives=_restart_life_clock(state, event.time),
         worked_at=event.time,
         threads=state.threads or event.threads,
         environment=state.environment or event.environment,

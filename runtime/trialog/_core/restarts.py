@@ -10,6 +10,7 @@ from trialog_wire.workloads import Failure, Position
 _FIRST_DELAY = 0.25
 _LONGEST_DELAY = 30.0
 _OWN_FAILURES = ("misuse", "Diverged"), ("misuse", "ProtocolError"), ("transient", "StorageError")
+"""The kind and type of each failure that trialog itself raises, and that is not blamed on code."""
 
 
 def extend(

@@ -86,9 +86,8 @@ def _pairs(old: Any, new: Any, num_batches: int) -> Iterator[tuple[int, str, obj
     if isinstance(old, Trained | Suspended) and old.batch_metrics != new.batch_metrics:
         columns = unpack(old.batch_metrics), unpack(new.batch_metrics)
         names = list(columns[0] | columns[1])
-        for i in range(
-            old.batches_done - old.first_row if isinstance(old, Suspended) else num_batches
-        ):
+        rows = old.batches_done - old.first_row if isinstance(old, Suspended) else num_batches
+        for i in range(rows):
             for name in names:
                 a, b = (each[name][i] if name in each else None for each in columns)
                 yield i, name, a, b

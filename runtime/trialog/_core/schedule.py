@@ -24,7 +24,7 @@ def decide(state: State, target: int) -> Workload | None:
         return next_workload(state, Kind.CHECKPOINT_MODEL) if unsaved else None
 
     validates = state.shape is not None and state.shape.validates
-    to_validation, to_checkpoint = _to_periods(state)
+    to_validation, to_checkpoint = _batches_until_due(state)
     first_is_due = settings.perform_initial_validation and done == 0 and state.validation is None
 
     if unsaved and _policy_saves(state):
@@ -54,7 +54,7 @@ def steps_after(state: State, workload: Workload, target: int) -> int:
     # trial is past the furthest failure.
     if not is_whole_step or done <= state.streak.furthest:
         return 0
-    return max(int(min(target - done, *_to_periods(state))) // workload.num_batches - 1, 0)
+    return max(int(min(target - done, *_batches_until_due(state))) // workload.num_batches - 1, 0)
 
 
 def next_workload(
@@ -79,16 +79,16 @@ def status_at(state: State, batches: int) -> Halt:
     return "completed" if end is not None and batches >= end else "paused"
 
 
-def _to_periods(state: State) -> tuple[float, float]:
+def _batches_until_due(state: State) -> tuple[float, float]:
     """The batches until a validation is due, and until a checkpoint is."""
     settings, validates = state.settings, state.shape is not None and state.shape.validates
     return (
-        _left(state, settings.min_validation_period, state.last_val if validates else None),
-        _left(state, settings.min_checkpoint_period, state.last_asked_ckpt),
+        _period_left(state, settings.min_validation_period, state.last_val if validates else None),
+        _period_left(state, settings.min_checkpoint_period, state.last_asked_ckpt),
     )
 
 
-def _left(state: State, period: Length, last: int | None) -> float:
+def _period_left(state: State, period: Length, last: int | None) -> float:
     """The batches left in a period that began at `last`, or infinity if it does not apply."""
     batches = resolve(state, period, last or 0)
     if not batches or last is None:

@@ -95,10 +95,10 @@ def _scale(axes: Axes, curves: Sequence[Curve], batches: int) -> bool:
     return is_logarithmic
 
 
-def _plot(axes: Axes, line: Line, among: int) -> None:
+def _plot(axes: Axes, line: Line, line_count: int) -> None:
     """Draw a curve's mean and range, and mark values that are not finite.
 
-    `among` is the number of lines in the chart. The more there are, the fainter a grey one is.
+    The more lines the chart has, the fainter each grey one is.
     """
     buckets, colour = line.curve.buckets, line.colour
     places = [(each.first + each.last) / 2 for each in buckets]
@@ -106,9 +106,9 @@ def _plot(axes: Axes, line: Line, among: int) -> None:
         [_bounded(getattr(each, name)) if each.count else math.nan for each in buckets]
         for name in ("mean", "low", "high")
     )
-    strength = min(max(8 / among, 0.04), 0.8) if colour == GREY else 1
+    strength = min(max(8 / line_count, 0.04), 0.8) if colour == GREY else 1
     if lows != highs and any(each.count > 1 for each in buckets):
-        alpha = 0.3 if among == 1 else 0.13 * strength
+        alpha = 0.3 if line_count == 1 else 0.13 * strength
         axes.fill_between(places, lows, highs, color=colour, alpha=alpha, linewidth=0.7)
     points = sum(each.count for each in buckets)
     marker = "o" if (points <= _MOST_DOTS and colour != GREY) or len(buckets) == 1 else ""

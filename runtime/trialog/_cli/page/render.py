@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from trialog._cli.event_text import describe_transition
 from trialog._cli.page.charts import COLOURS, GREY, Drawing, Line, draw
-from trialog._cli.status import standing
+from trialog._cli.status import best_first, varying_keys
 from trialog._cli.text import brief, counted, escape_controls, local_time, number
 from trialog._core.config.parsing import unparse
 from trialog._inspect.summary import MOST_CURVES, TrialSummary
@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 
     label: str
     colour: str
-    survey: TrialSummary
+    summary: TrialSummary
     config: dict[str, object]
 
 
@@ -49,9 +49,9 @@ def detail_for(trials: int) -> int:
     return max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS_OF_A_SWEEP // trials))
 
 
-def render(surveys: Sequence[TrialSummary]) -> str:
+def render(summaries: Sequence[TrialSummary]) -> str:
     """The page's HTML, with the best trial first."""
-    ranked = sorted(surveys, key=_rank)
+    ranked = sorted(summaries, key=lambda each: best_first(each.state))
     top = os.path.commonpath([each.folder.path.parent for each in ranked])
     colours = itertools.chain(COLOURS, itertools.repeat(GREY))
     entries = [
@@ -60,32 +60,25 @@ def render(surveys: Sequence[TrialSummary]) -> str:
     ]
     timelines = [each.timeline for each in ranked]
     start = min(each.start for each in timelines)
-    varied = _varied(entries)
-    template = resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
-    return (
-        _environment()
-        .from_string(template)
-        .render(
-            title=entries[0].label if len(entries) == 1 else Path(top).name or "Sweep",
-            entries=entries,
-            style=Markup(resources.files(__package__).joinpath("report.css").read_text("utf-8")),
-            charts=list(_charts(entries)),
-            has_more_metrics=any(
-                each.training.has_more or each.validation.has_more for each in ranked
-            ),
-            start=start,
-            length=max(max(each.end for each in timelines) - start, 1e-6),
-            seconds={
-                name: sum(each.seconds[name] for each in timelines) for name in timelines[0].seconds
-            },
-            counts={
-                name: sum(each.counts[name] for each in timelines) for name in timelines[0].counts
-            },
-            varied=varied,
-            columns=[key for key in varied if key.startswith("hyperparameters.")][:_MOST_COLUMNS],
-            metrics={each.state.settings.searcher.metric for each in ranked} - {None},
-            most_config_rows=_MOST_CONFIG_ROWS,
-        )
+    varied = varying_keys([each.config for each in entries])
+    files = resources.files(__package__)
+    template = _environment().from_string((files / "report.html.jinja").read_text("utf-8"))
+    return template.render(
+        title=entries[0].label if len(entries) == 1 else Path(top).name or "Sweep",
+        entries=entries,
+        style=Markup((files / "report.css").read_text("utf-8")),
+        charts=list(_charts(entries)),
+        has_more_metrics=any(each.training.has_more or each.validation.has_more for each in ranked),
+        start=start,
+        length=max(max(each.end for each in timelines) - start, 1e-6),
+        seconds={
+            name: sum(each.seconds[name] for each in timelines) for name in timelines[0].seconds
+        },
+        counts={name: sum(each.counts[name] for each in timelines) for name in timelines[0].counts},
+        varied=varied,
+        columns=[key for key in varied if key.startswith("hyperparameters.")][:_MOST_COLUMNS],
+        metrics={each.state.settings.searcher.metric for each in ranked} - {None},
+        most_config_rows=_MOST_CONFIG_ROWS,
     )
 
 
@@ -103,9 +96,9 @@ def _environment() -> jinja2.Environment:
         "duration": _duration,
         "grouped": "{:,}".format,
         "local_time": local_time,
-        "moment": marker_of,
+        "marker": marker_of,
         "number": number,
-        "told": lambda turn: f"{describe_transition(*turn) or '':.600}",
+        "described": lambda transition: f"{describe_transition(*transition) or '':.600}",
     }
     return environment
 
@@ -114,35 +107,25 @@ def _label(folder: Folder, top: str) -> str:
     return os.path.relpath(folder.path, top)
 
 
-def _rank(survey: TrialSummary) -> tuple[bool, str, bool, float]:
-    best = survey.state.best
-    return standing(best.metric if best else None, survey.state.settings)
-
-
 def _rows(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in section.items():
         if isinstance(value, dict) and value:
             yield from _rows(value, f"{prefix}{key}.")
         else:
-            yield f"{prefix}{key}", _spelled(value)
+            yield f"{prefix}{key}", _as_yaml(value)
 
 
-def _spelled(value: object) -> object:
+def _as_yaml(value: object) -> object:
     """Spell None and booleans as YAML does."""
     if value is None:
         return "null"
     return str(value).lower() if isinstance(value, bool) else value
 
 
-def _varied(entries: Sequence[Entry]) -> list[str]:
-    keys = dict.fromkeys(key for each in entries for key in each.config)
-    return [key for key in keys if len({repr(each.config.get(key)) for each in entries}) > 1]
-
-
 def _charts(entries: Sequence[Entry]) -> Iterator[Chart]:
     """Yield the page's charts, with those of the loss and the searcher's metric first."""
-    state, is_sweep = entries[0].survey.state, len(entries) > 1
-    batches = max(each.survey.state.steps_completed for each in entries)
+    state, is_sweep = entries[0].summary.state, len(entries) > 1
+    batches = max(each.summary.state.steps_completed for each in entries)
     metric = state.settings.searcher.metric
     most = _MOST_SWEEP_CURVES if is_sweep else MOST_CURVES + 1
     training = _names(entries, "training", "loss")[:most]
@@ -151,7 +134,7 @@ def _charts(entries: Sequence[Entry]) -> Iterator[Chart]:
         lines = [
             Line(curve, each.colour)
             for each in entries
-            if (curve := getattr(each.survey, kind).by_name.get(name))
+            if (curve := getattr(each.summary, kind).by_name.get(name))
         ]
         if is_sweep and kind == "training":  # Noisy lines would hide one another.
             for line in lines:
@@ -163,11 +146,11 @@ def _charts(entries: Sequence[Entry]) -> Iterator[Chart]:
 
 
 def _names(
-    entries: Sequence[Entry], kind: Literal["training", "validation"], chief: str | None
+    entries: Sequence[Entry], kind: Literal["training", "validation"], main: str | None
 ) -> list[tuple[str, str]]:
-    """The kind and name of each metric of this kind, with `chief` first."""
-    names = dict.fromkeys(name for each in entries for name in getattr(each.survey, kind).by_name)
-    return [(kind, name) for name in sorted(names, key=lambda name: name != chief)]
+    """The kind and name of each metric of this kind, with the one called `main` first."""
+    names = dict.fromkeys(name for each in entries for name in getattr(each.summary, kind).by_name)
+    return [(kind, name) for name in sorted(names, key=lambda name: name != main)]
 
 
 def _duration(seconds: float) -> str:

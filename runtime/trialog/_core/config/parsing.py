@@ -94,11 +94,12 @@ def override(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[st
     if not isinstance(overrides, Mapping):
         raise ConfigError(f"overrides is {overrides!r:.60}. Give a dict of dotted keys.")
     result = simplify(values)
+    length_keys = [key for key, annotation in _keys() if annotation is Length]
     for dotted, value in simplify(overrides).items():
         *parents, last = str(dotted).split(".")
         section = result
         for depth, parent in enumerate(parents):
-            is_length = ".".join(parents[: depth + 1]) in _length_keys()
+            is_length = ".".join(parents[: depth + 1]) in length_keys
             if section.get(parent) is None or is_length:
                 section[parent] = {}
             if depth and parents[0] == "hyperparameters" and _is_constant(section[parent]):
@@ -126,10 +127,6 @@ def _keys(cls: Any = Settings, prefix: str = "") -> Iterator[tuple[str, object]]
         yield prefix + field.name, field.type
         if _is_section(field.type):
             yield from _keys(field.type, f"{prefix}{field.name}.")
-
-
-def _length_keys() -> list[str]:
-    return [key for key, annotation in _keys() if annotation is Length]
 
 
 def _is_section(annotation: Any) -> bool:

@@ -30,9 +30,8 @@ class UpdatePlan:
             return batches // self.frequency
         epoch = self.epochs.containing(batches)
         frequency = self.frequency[min(epoch, len(self.frequency) - 1)]
-        return (
-            self._before(epoch, self.frequency) + (batches - self.epochs.start(epoch)) // frequency
-        )
+        in_epoch = batches - self.epochs.start(epoch)
+        return self._before(epoch, self.frequency) + in_epoch // frequency
 
     def batches_for(self, updates: int) -> int:
         """The fewest batches that hold this many updates."""
