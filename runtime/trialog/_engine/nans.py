@@ -41,11 +41,12 @@ class NanDetector:
             for name, module in model.named_modules(prefix=prefix):
                 label = f"module {name}" if name else "the model"
                 label += f" ({type(module).__name__})"
-                module.register_forward_hook(functools.partial(self._ran, label, module is model))
+                hook = functools.partial(self._on_forward, label, module is model)
+                module.register_forward_hook(hook)
             self._parameters |= model.named_parameters(prefix)
         for name, parameter in self._parameters.items():
             if parameter.requires_grad and not is_lazy(parameter):
-                parameter.register_hook(functools.partial(self._differentiated, name))
+                parameter.register_hook(functools.partial(self._on_gradient, name))
 
     def begin(self, batch_idx: int) -> None:
         self._batch_idx, self._forward, self._gradient = batch_idx, None, None
@@ -59,7 +60,7 @@ class NanDetector:
     def verdict(self) -> Exception:
         """The error that names the cause. Call it in place of `end` once a loss is not finite."""
         after = f", after {self._last_module}" if self._last_module else ""
-        loss = self._sighting(f"the computing of the loss{after}", self._last_stack)
+        loss = self._error_in(f"the computing of the loss{after}", self._last_stack)
         return self._cause or self._forward or loss
 
     def _in_update(self, name: str) -> DescribedError:
@@ -68,12 +69,12 @@ class NanDetector:
         The value may have come from another rank's gradient, so the error is marked as transient,
         which gives that rank's report priority.
         """
-        error = self._sighting(f"the optimizer's update of {name}", self._last_stack)
+        error = self._error_in(f"the optimizer's update of {name}", self._last_stack)
         reported = DescribedError(evolve(describe(error), kind="transient"))
         reported.__cause__ = error
         return reported
 
-    def _ran(
+    def _on_forward(
         self, label: str, is_model: bool, module: torch.nn.Module, inputs: Any, output: Any
     ) -> None:
         self._last_module = self._last_module if is_model and self._last_module else label
@@ -84,13 +85,13 @@ class NanDetector:
         elif self._forward is None:
             place = "input" if not _finite(tree_leaves(inputs)) else "output"
             place = place if _finite(module.parameters(recurse=False)) else "weights"
-            self._forward = self._sighting(f"the {place} of {label}", self._last_stack)
+            self._forward = self._error_in(f"the {place} of {label}", self._last_stack)
 
-    def _differentiated(self, name: str, gradient: torch.Tensor) -> None:
+    def _on_gradient(self, name: str, gradient: torch.Tensor) -> None:
         if self._gradient is None and not _finite([gradient]):
-            self._gradient = self._sighting(f"the gradient of {name}", _stack() or self._last_stack)
+            self._gradient = self._error_in(f"the gradient of {name}", _stack() or self._last_stack)
 
-    def _sighting(self, place: str, stack: TracebackType | None) -> NonFiniteLoss:
+    def _error_in(self, place: str, stack: TracebackType | None) -> NonFiniteLoss:
         message = (
             f"A value that is not finite first appears in {place}, in batch {self._batch_idx}."
         )

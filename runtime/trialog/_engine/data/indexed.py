@@ -112,9 +112,8 @@ class ValidationData:
 
     def count_samples(self) -> int:
         loader = self._loader
-        samples: Any = (
-            loader.sampler if loader.batch_size and is_indexed(loader) else loader.dataset
-        )
+        by_sampler = loader.batch_size and is_indexed(loader)
+        samples: Any = loader.sampler if by_sampler else loader.dataset
         return len(samples) if hasattr(samples, "__len__") else 0
 
     def batches(self) -> Iterator[tuple[int, Batch]]:

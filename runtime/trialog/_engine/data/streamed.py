@@ -54,7 +54,7 @@ class StreamedData:
         self._loader = loader
         self._seed = seeds.own(setup.ranks.rank).for_loading("stream", setup.scheme)
         self._call = on_one_thread if setup.scheme.loads_on_one_thread else on_all_threads
-        self._stateful = _knows_its_place(loader)
+        self._stateful = _is_stateful(loader)
         self._generators = generators_of(loader) if isinstance(loader, DataLoader) else {}
         self._batches: Iterator[Any] | None = None
         self._pass = self._taken = 0
@@ -148,7 +148,7 @@ def _has_state(part: object) -> bool:
     return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
 
 
-def _knows_its_place(loader: Any) -> bool:
+def _is_stateful(loader: Any) -> bool:
     """Whether the loader can resume from its own `state_dict`."""
     if type(loader).__iter__.__module__.startswith("torchdata.stateful_dataloader"):
         # With no state to save, torchdata would read the pass again itself, under other seeds.

@@ -51,7 +51,7 @@ class MetricColumns:
         return self._values
 
 
-def named(metrics: object, method: str) -> Mapping[str, Any]:
+def as_metrics(metrics: object, method: str) -> Mapping[str, Any]:
     """Return what the trial's `method` returned, or raise `InvalidTrial` if it is no mapping."""
     if not isinstance(metrics, Mapping):
         raise InvalidTrial(

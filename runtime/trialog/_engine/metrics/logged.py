@@ -20,7 +20,7 @@ class LoggedMetrics:
     def __init__(self, prefix: str = "") -> None:
         self._prefix = prefix
         self._meters = Aggregate()
-        self._given: Metrics = {}
+        self._reported: Metrics = {}
         self.timed: list[str] = []
 
     @contextlib.contextmanager
@@ -38,15 +38,15 @@ class LoggedMetrics:
         for meters in REGISTRY.named.values():
             meters.settle()
 
-    def news(self) -> Metrics:
+    def changes(self) -> Metrics:
         """The merged values that are new or changed since the last call. All ranks must call it."""
         values, timed = REGISTRY.read_all_ranks(self._meters)
-        given, self._given = self._given, values
+        reported, self._reported = self._reported, values
         self.timed = [self._prefix + key for key in timed]
         return {
             self._prefix + key: value
             for key, value in values.items()
-            if key not in given or not same_bits(value, given[key])
+            if key not in reported or not same_bits(value, reported[key])
         }
 
     def can_be_saved(self, batches: int, declared: set[str]) -> bool:

@@ -31,7 +31,7 @@ def require_alike(by_rank: Sequence[Sequence[str]], what: str, advice: str, refu
 class CheckedCalls:
     """The collectives that a trial's own code calls.
 
-    Inside `without` or `voting`, a call that another rank will not join raises `InvalidTrial`
+    Inside `refusing` or `voting`, a call that another rank will not join raises `InvalidTrial`
     instead of hanging.
     """
 
@@ -49,7 +49,7 @@ class CheckedCalls:
         self._check()
         return self.ranks.broadcast(value)
 
-    def without(self, hook: str, absent: int) -> contextlib.AbstractContextManager[None]:
+    def refusing(self, hook: str, absent: int) -> contextlib.AbstractContextManager[None]:
         """Refuse every collective in a hook that the rank `absent` does not run at all."""
 
         def refuse() -> None:

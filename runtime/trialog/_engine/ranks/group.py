@@ -87,13 +87,13 @@ class ProcessGroupRanks(Ranks):
         self.cross_rank = list(dict.fromkeys(hosts)).index(hosts[rank])
         self.cross_size = len(set(hosts))
         choose_interface(self.cross_size)
-        apart = device.type == "cuda" and len(set(places)) == size
-        backend = "cpu:gloo,cuda:nccl" if apart else "gloo"
+        own_gpus = device.type == "cuda" and len(set(places)) == size
+        backend = "cpu:gloo,cuda:nccl" if own_gpus else "gloo"
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=_NO_TIMEOUT
         )
         world: Any = dist.group.WORLD
-        kinds = ("cpu", "cuda") if apart else ("cpu",)
+        kinds = ("cpu", "cuda") if own_gpus else ("cpu",)
         self._backends = [world._get_backend(torch.device(kind)) for kind in kinds]
 
     def allgather(self, value: T) -> list[T]:
@@ -128,9 +128,9 @@ class ProcessGroupRanks(Ranks):
         ballot = torch.tensor([wish, max(stride, 1)])
         with self._waiting():
             dist.broadcast(ballot, 0)
-        pause, self._stride = ballot.tolist()
+        suspend, self._stride = ballot.tolist()
         self._next_vote, self._voted_at = batch_idx + self._stride, now
-        return bool(pause)
+        return bool(suspend)
 
     @torch.no_grad()
     def copy_from_rank_0(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -159,17 +159,17 @@ class ProcessGroupRanks(Ranks):
         Two flags travel with each gradient: whether any rank has one, and whether it was sparse.
         """
         grads: list[Any] = [each.grad for each in bucket]
-        odd = [i for i, grad in enumerate(grads) if grad is None or grad.is_sparse]
+        irregular = [i for i, grad in enumerate(grads) if grad is None or grad.is_sparse]
         flags = bucket[0].new_zeros(2, len(bucket))
         flags[0] = 1
-        for i in odd:
+        for i in irregular:
             flags[:, i] = grads[i] is not None
             grads[i] = torch.zeros_like(bucket[i]) if grads[i] is None else grads[i].to_dense()
         self._average([*(grad for grad in grads if grad.nbytes < _ALONE_BYTES), flags])
         for grad in grads:
             if grad.nbytes >= _ALONE_BYTES:
                 self._average([grad])
-        for i in odd:
+        for i in irregular:
             used, is_sparse = flags[:, i].tolist()
             if used:  # A parameter that no rank used keeps no gradient, as on a single rank.
                 bucket[i].grad = grads[i].to_sparse(1) if is_sparse else grads[i]

@@ -25,14 +25,14 @@ class Replicas:
         self._optimizers = optimizers
         self._groups: list[list[torch.Tensor]] = []
         self._sparse: set[int] = set()
-        self._unmade: list[Any] = []
+        self._lazy: list[Any] = []
         self._buffers: list[tuple[torch.nn.Module, str]] = []
         self._watched: dict[int, torch.Tensor] = {}
         self._updating = self._queued = False
         self._averaged: dict[int, torch.Tensor | None] | None = None
         """Each parameter's gradient, once this batch has averaged them."""
 
-    def survey(self) -> None:
+    def rescan(self) -> None:
         """Find the parameters and buffers again. They are cached, since this walk is slow."""
         if self._ranks.size == 1:
             return
@@ -52,11 +52,11 @@ class Replicas:
             if name not in module._non_persistent_buffers_set
         ]
         buffers: list[Any] = [module._buffers[name] for module, name in self._buffers]
-        self._unmade = [each for each in (*seen.values(), *buffers) if is_lazy(each)]
+        self._lazy = [each for each in (*seen.values(), *buffers) if is_lazy(each)]
         for parameter in seen.values():
             self._watch(parameter)
 
-    def start_alike(self) -> None:
+    def sync_from_rank_0(self) -> None:
         """Give every rank the parameters and buffers of rank 0."""
         made = [each for group in self._groups for each in group if not is_lazy(each)]
         self._ranks.copy_from_rank_0(made)
@@ -93,24 +93,22 @@ class Replicas:
             self._average_gradients()
 
     def end_batch(self) -> None:
-        self.share_newly_made()
+        self.share_materialized()
         if self._updating:
             self._share_buffers()
         self._updating, self._averaged = False, None
 
-    def share_newly_made(self) -> None:
+    def share_materialized(self) -> None:
         """Copy each newly materialized lazy tensor from the first rank that has it to all."""
-        if not self._unmade or not any(
-            self._ranks.any_rank([not is_lazy(t) for t in self._unmade])
-        ):
+        if not self._lazy or not any(self._ranks.any_rank([not is_lazy(t) for t in self._lazy])):
             return
-        own = [None if is_lazy(each) else each.detach().cpu() for each in self._unmade]
-        for tensor, *by_rank in zip(self._unmade, *self._ranks.allgather(own), strict=True):
+        own = [None if is_lazy(each) else each.detach().cpu() for each in self._lazy]
+        for tensor, *by_rank in zip(self._lazy, *self._ranks.allgather(own), strict=True):
             if (value := next((each for each in by_rank if each is not None), None)) is not None:
                 if is_lazy(tensor):
                     tensor.materialize(value.shape, dtype=value.dtype)
                 tensor.data.copy_(value)
-        self.survey()
+        self.rescan()
 
     def _watch(self, parameter: torch.Tensor) -> None:
         """Hook a parameter to detect a plain `loss.backward()`, even if it is frozen for now."""
@@ -118,10 +116,10 @@ class Replicas:
             return
         if parameter.is_floating_point() or parameter.is_complex():
             trains = parameter.requires_grad
-            parameter.requires_grad_().register_post_accumulate_grad_hook(self._differentiated)
+            parameter.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
             self._watched[id(parameter)] = parameter.requires_grad_(trains)
 
-    def _differentiated(self, _: torch.Tensor) -> None:
+    def _on_gradient(self, _: torch.Tensor) -> None:
         if self._updating and not self._queued:
             self._queued = True
             torch.autograd.Variable._execution_engine.queue_callback(self._average_gradients)
@@ -129,7 +127,7 @@ class Replicas:
     def _average_gradients(self) -> None:
         """Average the gradients of each model that has a gradient on any rank."""
         self._queued = False
-        self.share_newly_made()  # This must precede the update: weight decay reads the weights.
+        self.share_materialized()  # This must precede the update: weight decay reads the weights.
         groups = [[p for p in each if p.requires_grad and not is_lazy(p)] for each in self._groups]
         if len(groups := [each for each in groups if each]) > 1:
             used = self._ranks.any_rank([any(p.grad is not None for p in each) for each in groups])

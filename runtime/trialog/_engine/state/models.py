@@ -29,7 +29,7 @@ class ModelState:
 
     def gather(self) -> dict[str, Any]:
         """The state for a checkpoint. It refers to the live tensors, and does not copy them."""
-        parts = self._parts
+        parts, scaler = self._parts, self._parts.precision.scaler
         return {
             "models_state_dict": [model.state_dict() for model in parts.models],
             "model_names": parts.model_names,
@@ -37,9 +37,7 @@ class ModelState:
             "lr_schedulers_state_dict": [each.scheduler.state_dict() for each in parts.schedulers],
             "as_built": self._as_built,
             "window": attrs.asdict(parts.window),
-            "scaler_state_dict": parts.precision.scaler.state_dict()
-            if parts.precision.scaler
-            else {},
+            "scaler_state_dict": scaler.state_dict() if scaler else {},
             "tensors": {
                 name: {"value": None if covered else tensor, "trains": tensor.requires_grad}
                 | {"grad": tensor.grad if tensor.is_leaf else None}
@@ -53,9 +51,8 @@ class ModelState:
         parts = self._parts
         for model, state in _pairs("models", parts.models, saved["models_state_dict"]):
             model.load_state_dict(state)
-        for optimizer, state in _pairs(
-            "optimizers", parts.optimizers, saved["optimizers_state_dict"]
-        ):
+        optimizers = _pairs("optimizers", parts.optimizers, saved["optimizers_state_dict"])
+        for optimizer, state in optimizers:
             _load_optimizer(optimizer, state)
         self._restore_options(saved)
         parts.window = AccumulationWindow(**saved["window"])
@@ -69,40 +66,33 @@ class ModelState:
         self._non_persistent.restore(self._modules(), saved["unlisted"], device)
 
     def _options(self) -> dict[str, Any]:
-        return {
-            "groups": [
-                [
-                    {key: value for key, value in group.items() if key != "params"}
-                    for group in groups
-                ]
-                for groups in (optimizer.param_groups for optimizer in self._parts.optimizers)
-            ],
-            "schedulers": [each.scheduler.state_dict() for each in self._parts.schedulers],
-        }
+        groups = [
+            [{key: group[key] for key in group if key != "params"} for group in each.param_groups]
+            for each in self._parts.optimizers
+        ]
+        schedulers = [each.scheduler.state_dict() for each in self._parts.schedulers]
+        return {"groups": groups, "schedulers": schedulers}
 
     def _restore_options(self, saved: dict[str, Any]) -> None:
         """Restore the optimizers' options and the schedulers' state.
 
         An option that this revision builds with a different value overrides the saved one.
         """
-        then, now = saved["as_built"], self._as_built
-        for optimizer, *built in zip(
-            self._parts.optimizers, then["groups"], now["groups"], strict=True
-        ):
+        parts, then, now = self._parts, saved["as_built"], self._as_built
+        for optimizer, *built in zip(parts.optimizers, then["groups"], now["groups"], strict=True):
             for group, old, new in zip(optimizer.param_groups, *built, strict=False):
                 rate = group.get("lr")
                 group.update(_merge({key: group[key] for key in old if key in group}, old, new))
                 if rate is not None:
                     group["lr"] = _rebased(rate, _base_rate(old), _base_rate(new))
-        states = _pairs("schedulers", self._parts.schedulers, saved["lr_schedulers_state_dict"])
+        states = _pairs("schedulers", parts.schedulers, saved["lr_schedulers_state_dict"])
         for (each, state), old, new in zip(
             states, then["schedulers"], now["schedulers"], strict=True
         ):
             merged = _merge(state, old, new)
             if "_last_lr" in merged and not _equal(then["groups"], now["groups"]):
-                merged["_last_lr"] = [
-                    group["lr"] for group in each.scheduler.optimizer.param_groups
-                ]
+                groups = each.scheduler.optimizer.param_groups
+                merged["_last_lr"] = [group["lr"] for group in groups]
             each.scheduler.load_state_dict(copy.deepcopy(merged))
 
     def _tensors(self) -> dict[str, tuple[torch.Tensor, bool]]:
@@ -142,9 +132,8 @@ def read_state(checkpoint: Path, setup: EngineSetup) -> dict[str, Any]:
     state, ranks = read(checkpoint), setup.ranks
     if ranks.rank and ranks.size == state["ranks"]:
         own = read(checkpoint, file_name(ranks.rank))
-        for whole, rest in zip(
-            state["models_state_dict"], own.pop("models_state_dict"), strict=True
-        ):
+        own_models = own.pop("models_state_dict")
+        for whole, rest in zip(state["models_state_dict"], own_models, strict=True):
             whole.update(rest)
         state |= own
     # What torch copies into place by itself stays on the host, to spare the device's memory.

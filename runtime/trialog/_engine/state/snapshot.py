@@ -178,10 +178,10 @@ def decode(value: Any, device: torch.device | str = "cpu") -> Any:
             case ("lazy",):
                 return torch.nn.UninitializedParameter()
     if kind in _MAPS:
-        thawed: Any = kind({decode(key): decode(item, device) for key, item in value.items()})
+        decoded: Any = kind({decode(key): decode(item, device) for key, item in value.items()})
         if hasattr(value, "_metadata"):
-            thawed._metadata = value._metadata
-        return thawed
+            decoded._metadata = value._metadata
+        return decoded
     if kind in (list, tuple, set):
         return kind(decode(item, device) for item in value)
     return value

@@ -42,11 +42,11 @@ class TrialDriver:
         self._trial = self._build(trial_class)
         self.progress = self._parts.progress
         callbacks = self._trial.build_callbacks()
-        self._help_to_measure()
+        self._join_measuring()
         self.hooks = Hooks(callbacks, self._seeds, self._parts)
         self._state = ModelState(self._parts.optimization, setup.settings)
         self.hooks.run("on_trial_startup", 0, setup.initial_batch, uuid)
-        self._help_to_measure()
+        self._join_measuring()
         self._seeds.stream("build training data")(0)
         self._training = Training(self._trial, self._parts, self.hooks, self._seeds)
         self._seeds.stream("build validation data")(0)
@@ -62,9 +62,9 @@ class TrialDriver:
         if checkpoint is not None:
             self._restore(read_state(checkpoint, self._setup))
         optimization.follow(self._training.updates)
-        optimization.replicas.survey()
+        optimization.replicas.rescan()
         if checkpoint is None:
-            optimization.replicas.start_alike()
+            optimization.replicas.sync_from_rank_0()
         self.hooks.run("on_training_start", 0)
         self._parts.reducers.check(training=True)
         if all(self._setup.ranks.allgather(self._evaluation is not None)):
@@ -83,7 +83,7 @@ class TrialDriver:
         """Run a validation, and call `tick` after each `evaluate_batch`."""
         assert self._evaluation, "the coordinator knows that this trial has no validation"
         result = self._evaluation.run(tick)
-        self._parts.optimization.replicas.share_newly_made()
+        self._parts.optimization.replicas.share_materialized()
         self._autotuning.check_compiler()
         self._parts.flush()
         return result
@@ -98,11 +98,8 @@ class TrialDriver:
         if optimization.window.updates == 0:
             return False
         weights = {t for each in optimization.models for t in (*each.parameters(), *each.buffers())}
-        states = [
-            state
-            for each in optimization.optimizers
-            for state in getattr(each, "state", {}).values()
-        ]
+        optimizers = optimization.optimizers
+        states = [state for each in optimizers for state in getattr(each, "state", {}).values()]
         moments = [each for state in states for each in tree_leaves(state) if torch.is_tensor(each)]
         self._snapshots.preallocate([*weights, *moments])
         return True
@@ -153,10 +150,10 @@ class TrialDriver:
         # Building another loader would draw random numbers, and wait for all ranks.
         if hasattr(self, "_training"):
             return self._training.data.length
-        self._setup.ranks.allgather(True)  # The other ranks receive this in `_help_to_measure`.
+        self._setup.ranks.allgather(True)  # The other ranks receive this in `_join_measuring`.
         return training_data(trial, self._parts, self._seeds).length
 
-    def _help_to_measure(self) -> None:
+    def _join_measuring(self) -> None:
         """Join each measurement of the loader that another rank has started.
 
         Measuring needs all ranks, but a callback that only some of them build may ask for it.
@@ -198,16 +195,13 @@ def _require_trial_class(found: Any, entrypoint: str) -> None:
     if inspect.isabstract(found):
         missing = ", ".join(sorted(found.__abstractmethods__))
         raise ConfigError(f"The entrypoint {entrypoint} lacks {missing}. Define that in the class.")
-    calls: dict[str, tuple[tuple[None, ...], tuple[str, ...]]] = {
-        "__init__(self, context)": ((None, None), ()),
-        "train_batch(self, batch, epoch_idx, batch_idx)": (
-            (None,),
-            ("batch", "epoch_idx", "batch_idx"),
-        ),
+    calls: dict[str, tuple[int, list[str]]] = {
+        "__init__(self, context)": (2, []),
+        "train_batch(self, batch, epoch_idx, batch_idx)": (1, ["batch", "epoch_idx", "batch_idx"]),
     }
     for form, (positional, keywords) in calls.items():
         method = getattr(found, form.partition("(")[0])
         try:
-            inspect.signature(method).bind(*positional, **dict.fromkeys(keywords))
+            inspect.signature(method).bind(*[None] * positional, **dict.fromkeys(keywords))
         except TypeError as error:
             raise ConfigError(f"The entrypoint {entrypoint} must define {form}: {error}.") from None

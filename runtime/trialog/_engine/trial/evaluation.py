@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from trialog._engine.data.indexed import ValidationData
-from trialog._engine.metrics.columns import MetricColumns, named, reduce_all, storable
+from trialog._engine.metrics.columns import MetricColumns, as_metrics, reduce_all, storable
 from trialog._engine.metrics.logged import LoggedMetrics
 from trialog._engine.seeding import Seeds
 from trialog._engine.trial.hooks import Hooks
@@ -86,33 +86,30 @@ class Evaluation:
                 self._parts.reducers.reset()
             of_set = LoggedMetrics(prefix) if prefix else logged
             with of_set.listening(alone=True):
-                found, count = self._one_set(data, tick)
+                found, count = self._each_batch(data, tick) if self._by_batch else self._whole(data)
+                self._parts.reducers.check(training=False)
+                found = found | self._parts.reducers.reduce(training=False)
             metrics |= {prefix + name: value for name, value in found.items()}
             if prefix:
-                metrics |= of_set.news()
+                metrics |= of_set.changes()
                 timed += of_set.timed
             inputs += count
-        metrics |= logged.news()
+        metrics |= logged.changes()
         self._require_searcher_metric(metrics)
         if "on_validation_end" in self._hooks.on_any_rank:
             self._hooks.run("on_validation_end", progress.batches, metrics)
-            metrics |= logged.news()
+            metrics |= logged.changes()
         progress.stop_requested = any(self._setup.ranks.allgather(progress.stop_requested))
         return Validated(storable(metrics), inputs, progress.stop_requested, timed + logged.timed)
-
-    def _one_set(self, data: ValidationData, tick: Tick) -> tuple[Metrics, int]:
-        found, count = self._each_batch(data, tick) if self._by_batch else self._whole(data)
-        self._parts.reducers.check(training=False)
-        return found | self._parts.reducers.reduce(training=False), count
 
     def _whole(self, data: ValidationData) -> tuple[Metrics, int]:
         """Run `evaluate_full_dataset` on rank 0, and share its metrics and count of samples."""
         result: tuple[Metrics, int] = {}, 0
         if self._setup.ranks.rank == 0:
-            with data.whole() as loader, self._parts.optimization.precision.casting():
+            with data.whole() as loader, self._parts.optimization.precision.autocast():
                 self._seed(0)
-                metrics = named(self._trial.evaluate_full_dataset(loader), "evaluate_full_dataset")
-            result = storable(metrics), data.count_samples()
+                metrics = self._trial.evaluate_full_dataset(loader)
+            result = storable(as_metrics(metrics, "evaluate_full_dataset")), data.count_samples()
         return self._setup.ranks.broadcast(result)
 
     def _each_batch(self, data: ValidationData, tick: Tick) -> tuple[Metrics, int]:
@@ -143,8 +140,8 @@ class Evaluation:
     def _evaluate(self, batch: Any, index: int) -> Mapping[str, Any]:
         extra = {"batch_idx": index} if self._takes_index else {}
         self._seed(index)
-        with self._parts.optimization.precision.casting():
-            return named(self._trial.evaluate_batch(batch, **extra), "evaluate_batch")
+        with self._parts.optimization.precision.autocast():
+            return as_metrics(self._trial.evaluate_batch(batch, **extra), "evaluate_batch")
 
     def _of_all_ranks(
         self, columns: dict[str, list[Any]], lengths: list[int]

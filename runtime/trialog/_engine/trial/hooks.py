@@ -46,12 +46,14 @@ class Hooks:
         require_alike(setup.ranks.allgather(changes), _RATE_CHANGERS, _BUILD_THE_SAME, refuse)
         _pair_across_ranks([each for each in attachments if each.metric], setup)
 
-    def listeners(self, hook: str) -> list[Callable[..., None]]:
-        """The method of each callback that overrides `hook`."""
-        return list(self._listeners(hook).values())
+    def listeners(self, hook: str) -> dict[str, Callable[..., None]]:
+        """The method of each callback that overrides `hook`, by the callback's name."""
+        methods = {name: getattr(callback, hook) for name, callback in self.callbacks.items()}
+        base = getattr(PyTorchCallback, hook)
+        return {name: m for name, m in methods.items() if getattr(m, "__func__", 0) is not base}
 
     def run(self, hook: str, batches: int, *arguments: object) -> None:
-        listeners = self.listeners(hook)
+        listeners = self.listeners(hook).values()
         if not listeners:
             return
         self._seeds.stream(hook)(batches)
@@ -62,17 +64,10 @@ class Hooks:
                 else:
                     listener(*arguments)
 
-    def _listeners(self, hook: str) -> dict[str, Callable[..., None]]:
-        methods = {name: getattr(callback, hook) for name, callback in self.callbacks.items()}
-        unused = getattr(PyTorchCallback, hook)
-        return {
-            n: each for n, each in methods.items() if getattr(each, "__func__", 0) is not unused
-        }
-
     def _compare_ranks(self) -> None:
         """Learn which callbacks each rank has for each hook. All ranks must call this."""
         own = {
-            hook: [f"{name} {type(self.callbacks[name])}" for name in self._listeners(hook)]
+            hook: [f"{name} {type(self.callbacks[name])}" for name in self.listeners(hook)]
             for hook in vars(PyTorchCallback)
             if hook.startswith("on_")
         }
@@ -91,7 +86,7 @@ class Hooks:
         by_rank = self._unlike.get(hook)
         if by_rank and self._parts.setup.scheme.refuses_unlike_ranks:
             if [] in by_rank:
-                return self._parts.calls.without(hook, by_rank.index([]))
+                return self._parts.calls.refusing(hook, by_rank.index([]))
             if hook != "on_trial_shutdown":  # At shutdown, another rank may already be gone.
                 return self._parts.calls.voting(hook)
         return contextlib.nullcontext()

@@ -8,7 +8,7 @@ import torch
 from trialog._core.config.updates import UpdatePlan
 from trialog._engine.data.indexed import Batch
 from trialog._engine.data.training import TrainingData, epoch_boundaries, open_training_data
-from trialog._engine.metrics.columns import average, named
+from trialog._engine.metrics.columns import as_metrics, average
 from trialog._engine.metrics.logged import LoggedMetrics, declared
 from trialog._engine.metrics.step import StepMetrics
 from trialog._engine.seeding import Seeds
@@ -104,7 +104,7 @@ class Training:
             if batch_idx == self._epochs.start(epoch):
                 self._hooks.run("on_training_epoch_start", batch_idx, epoch)
                 self._modes.before_batch()
-                self._optimization.replicas.survey()
+                self._optimization.replicas.rescan()
             if fetched := self.data.fetch(batch_idx, self._epochs):
                 return epoch, fetched
             self._optimization.end_epochs(epoch, epoch + 1)
@@ -122,13 +122,13 @@ class Training:
         self.step.own_inputs += int(self._trial.get_batch_length(batch))
         optimization.begin_batch(batch_idx)
         self._seed(batch_idx)
-        with optimization.precision.casting():
+        with optimization.precision.autocast():
             metrics = self._train_batch(batch=batch, epoch_idx=epoch, batch_idx=batch_idx)
         optimization.end_batch(batch_idx)
         if type(metrics) is dict:
             return metrics
         is_loss = isinstance(metrics, torch.Tensor)
-        return {"loss": metrics} if is_loss else named(metrics, "train_batch")
+        return {"loss": metrics} if is_loss else as_metrics(metrics, "train_batch")
 
     def _merge(self, first: int) -> bool:
         """Merge the ranks' metrics, apply `recovery.on_nan`, and return whether to stop."""
@@ -153,12 +153,12 @@ class Training:
         averages: dict[str, Any] = {name: average(each) for name, each in step.columns.items()}
         if self._optimization.precision.scaler is not None:
             averages["skipped_updates"] = step.overflows
-        averages |= self._parts.reducers.reduce(training=True) | logged.news()
+        averages |= self._parts.reducers.reduce(training=True) | logged.changes()
         packed = pack(step.columns)
         if "on_training_workload_end" in self._hooks.on_any_rank:
             rows = batch_rows(packed, step.rows)
             self._hooks.run("on_training_workload_end", progress.batches, dict(averages), rows)
-            averages |= logged.news()
+            averages |= logged.changes()
             progress.stop_requested = any(self._setup.ranks.allgather(progress.stop_requested))
         first_nan = None if step.nan_row is None else first + step.nan_row
         stop = progress.stop_requested

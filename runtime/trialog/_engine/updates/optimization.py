@@ -50,7 +50,7 @@ class Optimization:
     def add_model(self, model: torch.nn.Module, name: str | None) -> None:
         if name is not None and name in self.model_names:
             raise InvalidTrial(f"Two models are named {name!r}. Give each its own name.")
-        self.precision.adopt(model)
+        self.precision.hook_model(model)
         self.models.append(model)
         self.model_names.append(name)
 
@@ -92,7 +92,7 @@ class Optimization:
         if scaler := self.precision.automatic:
             loss = scaler.scale(loss)
         retain_graph = retain_graph or create_graph
-        with self.precision.uncast():
+        with self.precision.no_autocast():
             self.replicas.backward(
                 lambda: torch.autograd.backward(loss, gradient, retain_graph, create_graph)
             )
@@ -115,7 +115,7 @@ class Optimization:
             grads = [each.grad for each in parameters_of(optimizer) if each.grad is not None]
             for grad in grads:
                 grad.div_(self.window.trained)
-        with self.precision.uncast():
+        with self.precision.no_autocast():
             if clip is not None:
                 if self.precision.automatic:
                     self.precision.automatic.unscale_(optimizer)

@@ -46,7 +46,7 @@ class Precision:
             raise InvalidTrial("Call wrap_scaler or use_amp before wrap_model.")
         self.scaler = scaler
 
-    def adopt(self, model: torch.nn.Module) -> None:
+    def hook_model(self, model: torch.nn.Module) -> None:
         """Under `use_amp`, hook a model to run under autocast and to return fp32 outputs."""
         if not self._casts_models:
             return
@@ -63,15 +63,15 @@ class Precision:
         model.register_forward_pre_hook(enter)
         model.register_forward_hook(leave, always_call=True)
 
-    def casting(self) -> Context:
+    def autocast(self) -> Context:
         """The autocast context for training or evaluating a batch."""
         # The cast cache is off, since a batch may use weights again after their update.
         if self._dtype is None:
             return _NOTHING
         return torch.autocast(self._device, self._dtype, cache_enabled=False)
 
-    def uncast(self) -> Context:
-        """A context that turns `casting` off, for the backward pass and the update."""
+    def no_autocast(self) -> Context:
+        """A context that turns `autocast` off, for the backward pass and the update."""
         return torch.autocast(self._device, enabled=False) if self._dtype else _NOTHING
 
     def load_state_dict(self, state: dict[str, Any], in_window: bool) -> None:
