@@ -14,10 +14,10 @@ from trialog_wire.messages import Fork, FromWorker, Notice, ToWorker, Undecodabl
 from trialog_wire.schema import WireError
 
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
-_GREETED = int(zmq.EVENT_HANDSHAKE_SUCCEEDED)
+_HANDSHAKE = int(zmq.EVENT_HANDSHAKE_SUCCEEDED)
 _HEARTBEAT_MS = 2_000
 _CUT_OFF_MS = 20_000
-_LAST_WORDS_SECONDS = 1
+_PRINT_SECONDS = 1
 
 
 class Connection:
@@ -31,17 +31,17 @@ class Connection:
         self._context = zmq.Context()
         self._request = request
         self._main = self._connect(request.launch)
-        self._side: zmq.Socket[bytes] | None = None
-        self._side_in_use = threading.Lock()
+        self._writer: zmq.Socket[bytes] | None = None
+        self._writer_lock = threading.Lock()
 
     def send(self, message: FromWorker) -> None:
         body = FROM_WORKER.encode(message)
         if threading.current_thread() is threading.main_thread():
             self._main.send(body)
             return
-        with self._side_in_use:
-            self._side = self._side or self._connect(f"{self._request.launch}/writer")
-            self._side.send(body)
+        with self._writer_lock:
+            self._writer = self._writer or self._connect(f"{self._request.launch}/writer")
+            self._writer.send(body)
 
     def receive(self) -> ToWorker:
         while True:
@@ -63,7 +63,7 @@ class Connection:
             # libzmq's own threads answer these, so a busy coordinator is not taken for a lost one.
             socket.set(zmq.HEARTBEAT_IVL, _HEARTBEAT_MS)
             socket.set(zmq.HEARTBEAT_TIMEOUT, _CUT_OFF_MS)
-            monitor = socket.get_monitor_socket(_GREETED | zmq.EVENT_DISCONNECTED)
+            monitor = socket.get_monitor_socket(_HANDSHAKE | zmq.EVENT_DISCONNECTED)
             threading.Thread(target=_end_when_cut_off, args=(monitor,), daemon=True).start()
         socket.connect(self._request.address)
         return socket
@@ -89,15 +89,15 @@ def _end_when_cut_off(monitor: zmq.Socket[bytes]) -> None:
 
     A worker on another machine has no other way to learn that its coordinator is gone.
     """
-    if monitor.poll(_CUT_OFF_MS) and recv_monitor_message(monitor)["event"] == _GREETED:
+    if monitor.poll(_CUT_OFF_MS) and recv_monitor_message(monitor)["event"] == _HANDSHAKE:
         monitor.recv_multipart()
     try:  # The output is on shared storage, where the same fault may make a write hang.
-        (last_words := threading.Thread(target=_say_why, daemon=True)).start()
-        last_words.join(_LAST_WORDS_SECONDS)
+        (printer := threading.Thread(target=_print_cut_off, daemon=True)).start()
+        printer.join(_PRINT_SECONDS)
     finally:
         os.killpg(0, signal.SIGKILL)
 
 
-def _say_why() -> None:
+def _print_cut_off() -> None:
     with contextlib.suppress(OSError):
         os.write(2, b"This worker is cut off from its coordinator, so it ends.\n")

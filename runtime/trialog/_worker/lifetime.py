@@ -23,7 +23,7 @@ _LIBC = ctypes.CDLL(None)
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
-def tie_to(parent: int) -> None:
+def die_with_parent(parent: int) -> None:
     """Have Linux kill this process when the thread that forked it ends. Exit if `parent` has."""
     if sys.platform == "linux":
         _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -54,9 +54,9 @@ def shield_from_signals() -> None:
 
     def in_child() -> None:
         if forking.from_main:
-            tie_to(forking.parent)
+            die_with_parent(forking.parent)
         if sys.platform == "linux":
-            threading.Thread(target=_obey_only, args=(forking.parent,), daemon=True).start()
+            threading.Thread(target=_await_sigterm, args=(forking.parent,), daemon=True).start()
 
     os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)
 
@@ -66,7 +66,7 @@ def flush_output() -> None:
     _LIBC.fflush(None)
 
 
-def wind_down() -> None:
+def run_exit_handlers() -> None:
     """Run Python's exit handlers and flush open files, waiting only briefly for child processes."""
     deadline = time.monotonic() + _LEFTOVER_SECONDS
     # These hooks stop the executors' processes, for which multiprocessing would wait forever.
@@ -113,7 +113,7 @@ def _flush(streams: Iterable[Any]) -> None:
             continue
 
 
-def _obey_only(parent: int) -> None:
+def _await_sigterm(parent: int) -> None:
     """Exit on a SIGTERM from `parent` only, so that the trial's own pools can `terminate()`."""
     while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
         pass

@@ -223,7 +223,7 @@ class _Worker:
             if self._built:
                 self._built.hooks.run("on_trial_shutdown", self._built.progress.batches)
         finally:
-            lifetime.wind_down()
+            lifetime.run_exit_handlers()
         return messages.Done()
 
 

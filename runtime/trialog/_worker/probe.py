@@ -40,7 +40,7 @@ class _Debugger(pdb.Pdb):
 
     def get_stack(self, f: FrameType | None, t: TracebackType | None) -> Any:
         whole, _ = super().get_stack(f, t)
-        stack = [each for each in whole if each[0] is f or not _is_runtimes(each[0])] or whole
+        stack = [each for each in whole if each[0] is f or not _is_trialog_frame(each[0])] or whole
         users = [i for i, (frame, _) in enumerate(stack) if _is_users(frame.f_code.co_filename)]
         return stack, users[-1] if users and f is None else len(stack) - 1
 
@@ -56,45 +56,45 @@ class _Debugger(pdb.Pdb):
 class Probe(Observer):
     """Watches the trial as a replay asks. `on_stop` is called before the debugger opens."""
 
-    def __init__(self, orders: messages.Probe, rank: int, on_stop: Callable[[], None]) -> None:
-        self._orders = orders
+    def __init__(self, spec: messages.Probe, rank: int, on_stop: Callable[[], None]) -> None:
+        self._spec = spec
         self._rank = rank
         self._on_stop = on_stop
-        self._debugs = orders.debug and rank == orders.rank
-        self._hunt: NanDetector | None = None
-        self._lock = os.open(Path(orders.notes, "debugger"), os.O_RDWR | os.O_CREAT, 0o600)
-        self.loads_in_process = orders.debug or bool(orders.stack)
+        self._debugs = spec.debug and rank == spec.rank
+        self._detector: NanDetector | None = None
+        self._lock = os.open(Path(spec.notes, "debugger"), os.O_RDWR | os.O_CREAT, 0o600)
+        self.loads_in_process = spec.debug or bool(spec.stack)
         # A crash or a hang leaves no exception to debug, so stop on entering the user's innermost
         # function in the logged stack.
-        main_thread = orders.stack.rpartition(_THREAD_HEADING)[2]
+        main_thread = spec.stack.rpartition(_THREAD_HEADING)[2]
         frames = _STACK_LINE.findall(main_thread) if self._debugs else []
         self._stop_in = next(((Path(file).name, f) for file, f in frames if _is_users(file)), None)
-        if rank == orders.rank:
+        if rank == spec.rank:
             sys.breakpointhook = lambda *_, **__: self._attach().set_trace(sys._getframe(1))
-        if orders.batch_idx is None:
-            self._lie_in_wait()
+        if spec.batch_idx is None:
+            self._break_on_entry()
 
     def drew(self, batch_idx: int, indices: Any) -> None:
-        if self._orders.batch_idx is not None and batch_idx >= self._orders.batch_idx:
-            notes = Path(self._orders.notes, f"indices-{self._rank}-{batch_idx}")
+        if self._spec.batch_idx is not None and batch_idx >= self._spec.batch_idx:
+            notes = Path(self._spec.notes, f"indices-{self._rank}-{batch_idx}")
             notes.write_bytes(pack(listed(indices)))
-        if batch_idx == self._orders.batch_idx:
-            self._lie_in_wait()
+        if batch_idx == self._spec.batch_idx:
+            self._break_on_entry()
 
     def around(self, train_batch: Callable[..., Any], models: list[Any]) -> Callable[..., Any]:
-        orders = self._orders
+        spec = self._spec
 
         def observed(batch: Any, epoch_idx: int, batch_idx: int) -> Any:
-            if orders.hunt_from is not None and batch_idx >= orders.hunt_from:
-                self._hunt = self._hunt or NanDetector(models)
-                self._hunt.begin(batch_idx)
-            if batch_idx == orders.batch_idx:
-                self._lie_in_wait()
+            if spec.hunt_from is not None and batch_idx >= spec.hunt_from:
+                self._detector = self._detector or NanDetector(models)
+                self._detector.begin(batch_idx)
+            if batch_idx == spec.batch_idx:
+                self._break_on_entry()
             metrics = train_batch(batch=batch, epoch_idx=epoch_idx, batch_idx=batch_idx)
-            if self._hunt and batch_idx == orders.batch_idx and not _has_finite_loss(metrics):
-                raise self._hunt.verdict()
-            if self._hunt:
-                self._hunt.end()
+            if self._detector and batch_idx == spec.batch_idx and not _has_finite_loss(metrics):
+                raise self._detector.verdict()
+            if self._detector:
+                self._detector.end()
             return metrics
 
         return observed
@@ -108,13 +108,13 @@ class Probe(Observer):
             print(repr(error))
             debugger.reset()
             debugger.interaction(None, error.__traceback__)
-        elif self._rank != self._orders.rank:
+        elif self._rank != self._spec.rank:
             # Reporting a failure ends every rank, including the one that is being debugged.
-            time.sleep(_SECONDS_TO_STOP * self._orders.debug)
+            time.sleep(_SECONDS_TO_STOP * self._spec.debug)
             fcntl.flock(self._lock, fcntl.LOCK_SH)
         fcntl.flock(self._lock, fcntl.LOCK_UN)
 
-    def _lie_in_wait(self) -> None:
+    def _break_on_entry(self) -> None:
         """Open the debugger on the next call of the function `_stop_in`, if there is one."""
 
         def watch(frame: FrameType, _: str, __: object) -> Any:
@@ -130,10 +130,10 @@ class Probe(Observer):
     def _attach(self) -> pdb.Pdb:
         """Connect this process to the user's terminal, and return a debugger."""
         self._on_stop()
-        keyboard, screen = self._orders.console
+        keyboard, screen = self._spec.console
         for source, target in ((keyboard, 0), (screen, 1), (screen, 2)):
             os.dup2(source, target)
-        sys.stdin = _keyboard()
+        sys.stdin = _open_stdin()
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401
         return _Debugger(self._lock)
@@ -143,12 +143,12 @@ def ignore_breakpoint(*_: object, **__: object) -> None:
     print("breakpoint() is passed over, since a worker has no terminal. Use `trialog replay`.")
 
 
-def _keyboard() -> Any:
+def _open_stdin() -> Any:
     """The standard input, opened again in a loader process, which closes the one it inherits."""
     return sys.__stdin__ if sys.__stdin__ and not sys.__stdin__.closed else os.fdopen(0)
 
 
-def _is_runtimes(frame: FrameType) -> bool:
+def _is_trialog_frame(frame: FrameType) -> bool:
     return is_ours(frame.f_code.co_filename) or frame.f_code.co_filename == "<string>"
 
 

@@ -23,17 +23,8 @@ from attrs import define
 from trialog._worker import lifetime, loop
 from trialog._worker.activity import SharedActivity
 from trialog._worker.warming import warm_up
+from trialog_wire import messages
 from trialog_wire.codec import FROM_SERVER, TO_SERVER, pack
-from trialog_wire.messages import (
-    Exited,
-    Fork,
-    Forked,
-    FromServer,
-    Kill,
-    RemoveOnExit,
-    Serving,
-    ToServer,
-)
 from trialog_wire.version import VERSION
 
 # torch would import these in each worker, when it first builds an optimizer or seeds.
@@ -56,7 +47,7 @@ class _Child:
     pid: int
     activity: SharedActivity
     stack: IO[bytes]
-    orders: socket.socket
+    inbox: socket.socket
     """Carries the `Fork` request that turns a spare into a worker."""
     kill_at: float | None = None
 
@@ -67,6 +58,7 @@ class _Server:
     def __init__(self, control: socket.socket, coordinator: int) -> None:
         self._control = control
         self._coordinator = coordinator
+        self._pid = os.getpid()
         self.leftovers: list[str] = []
         self._children: dict[str, _Child] = {}
         self._spare: _Child | None = None
@@ -79,7 +71,7 @@ class _Server:
     def serve(self) -> None:
         # Even if the coordinator has gone, the requests that it sent must still be read.
         with contextlib.suppress(ConnectionError):
-            self._send(Serving(self._gpus, VERSION))
+            self._send(messages.Serving(self._gpus, VERSION))
         requests = msgpack.Unpacker()
         sockets = selectors.PollSelector()  # `select` refuses a descriptor over 1,023.
         for each in (self._control, self._wake):
@@ -94,7 +86,7 @@ class _Server:
                     return
                 requests.feed(data)
                 for request in map(TO_SERVER.decode, requests):
-                    self._obey(request)
+                    self._handle(request)
                 if self._children and self._spare is None:
                     self._spare = self._fork(warm=not self._gpus)  # Warming may touch CUDA.
             self._reap()
@@ -109,50 +101,45 @@ class _Server:
         for child in everyone:
             os.waitpid(child.pid, 0)
 
-    def _obey(self, request: ToServer) -> None:
+    def _handle(self, request: messages.ToServer) -> None:
         match request:
-            case Fork():
-                self._employ(request)
-            case Kill():
+            case messages.Fork():
+                self._start_worker(request)
+            case messages.Kill():
                 self._kill(request)
-            case RemoveOnExit(folder):
+            case messages.RemoveOnExit(folder):
                 self.leftovers.append(folder)
 
-    def _employ(self, request: Fork) -> None:
+    def _start_worker(self, request: messages.Fork) -> None:
         """Hand the request to the spare, or to a new fork if no spare is alive."""
         child, self._spare = self._spare, None
         if child and os.waitpid(child.pid, os.WNOHANG)[0]:
-            child.orders.close()
+            child.inbox.close()
             child.stack.close()
             child = None
         child = self._children[request.launch] = child or self._fork(warm=False)
-        with child.orders, contextlib.suppress(ConnectionError):
-            child.orders.sendall(TO_SERVER.encode(request))
-        self._send(Forked(request.launch, child.pid))
+        with child.inbox, contextlib.suppress(ConnectionError):
+            child.inbox.sendall(TO_SERVER.encode(request))
+        self._send(messages.Forked(request.launch, child.pid))
 
     def _fork(self, *, warm: bool) -> _Child:
         activity = SharedActivity()
         stack = tempfile.TemporaryFile()  # noqa: SIM115
-        server, (ours, theirs) = os.getpid(), socket.socketpair()
+        ours, theirs = socket.socketpair()
         if (pid := os.fork()) == 0:
             ours.close()
-            self._become_worker(theirs, server, activity, stack, warm)
+            self._become_worker(theirs, activity, stack, warm)
         theirs.close()
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)  # The child does this too, but a kill could come before it has.
         return _Child(pid, activity, stack, ours)
 
     def _become_worker(
-        self,
-        orders: socket.socket,
-        server: int,
-        activity: SharedActivity,
-        stack: IO[bytes],
-        warm: bool,
+        self, inbox: socket.socket, activity: SharedActivity, stack: IO[bytes], warm: bool
     ) -> NoReturn:
         try:
             os.setpgid(0, 0)
-            lifetime.tie_to(server)
+            lifetime.die_with_parent(self._pid)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for inherited in (self._control, self._wake, self._waker):
@@ -164,9 +151,9 @@ class _Server:
             lifetime.shield_from_signals()
             if warm:
                 warm_up()
-            with orders, orders.makefile("rb") as file:
+            with inbox, inbox.makefile("rb") as file:
                 request = TO_SERVER.decode(file.read())
-            assert isinstance(request, Fork), request
+            assert isinstance(request, messages.Fork), request
             loop.serve(request, activity)
         except BaseException:
             stack.write(traceback.format_exc().encode(errors="replace"))
@@ -174,7 +161,7 @@ class _Server:
         finally:
             os._exit(1)
 
-    def _kill(self, request: Kill) -> None:
+    def _kill(self, request: messages.Kill) -> None:
         child = self._children.get(request.launch)
         if child and request.want_stack:
             os.kill(child.pid, _STACK_SIGNAL)
@@ -196,10 +183,10 @@ class _Server:
                 del self._children[launch]
                 with child.stack as file:
                     stack = os.pread(file.fileno(), _LONGEST_STACK, 0).decode(errors="replace")
-                code, activity = os.waitstatus_to_exitcode(status), child.activity
-                self._send(Exited(launch, code, activity.batch_idx, stack, activity.read()))
+                code, shared = os.waitstatus_to_exitcode(status), child.activity
+                self._send(messages.Exited(launch, code, shared.batch_idx, stack, shared.read()))
 
-    def _send(self, message: FromServer) -> None:
+    def _send(self, message: messages.FromServer) -> None:
         self._control.sendall(pack(FROM_SERVER.encode(message)))
 
 

@@ -6,7 +6,7 @@ import os
 import shlex
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 
 from attrs import frozen
@@ -65,25 +65,25 @@ class ChaosRunner:
     def __init__(self, runtime: Coordinator, config: Config, scratch: Path, watch: Watcher) -> None:
         self._runtime = runtime
         self._config = config
-        self._calm = scratch / "calm"
-        self._shaken = scratch / "shaken"
+        self._baseline = scratch / "calm"
+        self._faulted = scratch / "shaken"
         self._watch = watch
 
     async def run_in_peace(self) -> History:
         """Run the trial without faults, as the baseline. Raises `TrialFailed` if it fails."""
-        await self._run(self._calm, FaultPlan(), "in peace")
-        state = read(self._calm).state
+        await self._run(self._baseline, FaultPlan(), "in peace")
+        state = read(self._baseline).state
         if state.failure:
             cause = f"{state.failure.type}: {state.failure.message}"
             raise TrialFailed(f"With no fault, the trial ends as {state.status}. {cause}")
-        return read(self._calm)
+        return read(self._baseline)
 
     def plans(self, seed: int, runs: int) -> Iterator[FaultPlan]:
         """Draw `runs` plans, each of which has a preemption, and so a restore, in mid-epoch.
 
         In the first plan it comes late, so that the trial has built up state to lose.
         """
-        state = trial_folder(self._calm).read_state()
+        state = trial_folder(self._baseline).read_state()
         batches = max(state.steps_completed, 1)
         layout = epochs(state.settings, state.shape.loader_length if state.shape else 1)
         for run in range(runs):
@@ -97,8 +97,8 @@ class ChaosRunner:
     async def examine(self, plan: FaultPlan, label: str) -> Finding | None:
         """Run a plan. If the results differ, drop each fault that is not needed for that."""
         finding = await self._attempt(plan, label)
-        if finding and plan and (unshaken := await self._attempt(FaultPlan(), "shrinking")):
-            return unshaken
+        if finding and plan and (without_faults := await self._attempt(FaultPlan(), "shrinking")):
+            return without_faults
         for fault in reversed(plan.faults):
             if finding and len(finding.faults) > 1:
                 fewer = FaultPlan(tuple(each for each in finding.faults if each != fault))
@@ -107,32 +107,32 @@ class ChaosRunner:
 
     def unfired(self, plan: FaultPlan) -> list[Fault]:
         """The faults of a plan that had not fired when the latest run ended."""
-        fired = trial_folder(self._shaken).read_state().faults
+        fired = trial_folder(self._faulted).read_state().faults
         return [fault for fault in plan if fired.get(fault.name, 0) < fault.times]
 
     async def _attempt(self, plan: FaultPlan, label: str) -> Finding | None:
-        shutil.rmtree(self._shaken, ignore_errors=True)
+        shutil.rmtree(self._faulted, ignore_errors=True)
         failure = None
         try:
             # The warnings would tell of damage that was done on purpose.
             with without_warnings(lambda _: True):
-                await self._run(self._shaken, plan, label)
+                await self._run(self._faulted, plan, label)
         except TrialFailed as error:
             failed_at = error.failure.batch_idx if error.failure else None
             failure = Finding(plan, failed_at, None, str(error))
-        calm, shaken = read(self._calm), read(self._shaken)
+        baseline, faulted = read(self._baseline), read(self._faulted)
         places = [
             (event.batch_idx, event.metric, event.logged, event.repeated)
-            for event in shaken.events()
+            for event in faulted.events()
             if isinstance(event, Diverged)
         ]
-        if found := first_difference(calm, shaken):
+        if found := first_difference(baseline, faulted):
             places.append((found.batch_idx, found.metric, found.first, found.second))
         if places:
             batch_idx, metric, was, now = min(places, key=lambda place: place[0])
             what = f"{metric} first differs at batch {batch_idx}: {was!r:.60}, then {now!r:.60}."
             return Finding(plan, batch_idx, metric, what)
-        ends = [(each.state.status, each.state.steps_completed) for each in (calm, shaken)]
+        ends = [(each.state.status, each.state.steps_completed) for each in (baseline, faulted)]
         if failure or ends[0] == ends[1]:
             return failure
         what = "it ends as {2} after {3} batches, not as {0} after {1}.".format(*ends[0], *ends[1])
@@ -177,15 +177,11 @@ def assert_resumable(config: ConfigLike, runs: int = 5, seed: int = 0) -> None:
     async def search() -> Finding | None:
         async with open_chaos(checked, SingleTrialSlots(), lambda *_: None) as chaos:
             await chaos.run_in_peace()
-            return await first_finding(chaos, chaos.plans(seed, runs))
+            for plan in chaos.plans(seed, runs):
+                if found := await chaos.examine(plan, "under faults"):
+                    return found
+            return None
 
     if finding := block_on(search):
         file = os.fspath(config) if isinstance(config, str | os.PathLike) else "CONFIG"
         raise AssertionError(finding.explain(shlex.join(["trialog", "chaos", file])))
-
-
-async def first_finding(chaos: ChaosRunner, plans: Iterable[FaultPlan]) -> Finding | None:
-    for plan in plans:
-        if finding := await chaos.examine(plan, "under faults"):
-            return finding
-    return None

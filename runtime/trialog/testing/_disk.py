@@ -20,15 +20,15 @@ class _Data:
 
     now: bytearray = Factory(bytearray)
     synced: int = 0
-    before_cut: bytes | None = None
+    pre_truncation: bytes | None = None
     """The synced contents from before a truncation, until the truncation itself is synced."""
 
     def surviving(self, rng: random.Random | None) -> "_Data":
         """The contents after a power loss that `rng` decides, or with None after a mere kill."""
         if rng is None:
-            return _Data(self.now.copy(), self.synced, self.before_cut)
-        if self.before_cut is not None and rng.random() < 0.5:
-            return _Data(bytearray(self.before_cut), len(self.before_cut))
+            return _Data(self.now.copy(), self.synced, self.pre_truncation)
+        if self.pre_truncation is not None and rng.random() < 0.5:
+            return _Data(bytearray(self.pre_truncation), len(self.pre_truncation))
         size = len(self.now)
         kept = self.now[: rng.choice((self.synced, size, rng.randint(self.synced, size)))]
         for sector in range(self.synced - self.synced % _SECTOR, len(kept), _SECTOR):
@@ -76,13 +76,13 @@ class _OpenFile:
         self.disk.before_change()
         data = self.data
         if size < data.synced:
-            data.before_cut = data.before_cut or bytes(data.now[: data.synced])
+            data.pre_truncation = data.pre_truncation or bytes(data.now[: data.synced])
             data.synced = size
         del data.now[size:]
 
     def sync(self) -> None:
         self.disk.before_change()
-        self.data.synced, self.data.before_cut = len(self.data.now), None
+        self.data.synced, self.data.pre_truncation = len(self.data.now), None
 
     def close(self) -> None:
         pass

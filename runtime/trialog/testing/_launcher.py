@@ -6,10 +6,11 @@ import math
 import random
 import signal
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import trio
+from attrs import Factory, define
 
 from trialog._coordinator.launch.router import MessageRouter
 from trialog._coordinator.platform import Process, RankSpec
@@ -29,12 +30,12 @@ def latency(rng: random.Random) -> float:
 class _Channel:
     """One direction of one socket. It delays messages at random, but keeps their order."""
 
-    def __init__(self, network: "SimulatedLauncher") -> None:
-        self._network = network
+    def __init__(self, launcher: "SimulatedLauncher") -> None:
+        self._launcher = launcher
         self._clear_at = -math.inf
 
-    def carry(self, arrive: Callable[[], None]) -> None:
-        clock, delay = self._network.clock, latency(self._network.rng)
+    def send(self, arrive: Callable[[], None]) -> None:
+        clock, delay = self._launcher.clock, latency(self._launcher.rng)
         if not delay and self._clear_at < clock.current_time():
             arrive()
         else:
@@ -45,67 +46,57 @@ class _Channel:
 class _Process:
     """The `Process` of a simulated worker, with the channels that carry its messages."""
 
-    def __init__(self, network: "SimulatedLauncher", launch: str, pid: int) -> None:
+    def __init__(self, launcher: "SimulatedLauncher", launch: str, pid: int) -> None:
         self.pid = pid
-        self._network = network
+        self._launcher = launcher
         self._launch = launch
-        self._down, self._up, self._side = (_Channel(network) for _ in range(3))
-        self._life = trio.CancelScope()
-        self._said: deque[FromWorker] = deque(maxlen=_ECHOES)
+        self._requests, self._replies, self._reports = (_Channel(launcher) for _ in range(3))
+        self._scope = trio.CancelScope()
+        self._sent: deque[FromWorker] = deque(maxlen=_ECHOES)
         self._worker = SimulatedWorker(
-            network.model, network.disk, network.clock, network.rng, self._report
+            launcher.model, launcher.disk, launcher.clock, launcher.rng, self._report
         )
 
     async def run(self) -> None:
-        with self._life:
+        with self._scope:
             await self._worker.serve()
 
     def send(self, message: ToWorker) -> None:
         # The worker would ignore a repeat, so the simulation saves the time to carry it.
         if not self._worker.protocol.is_working_on(message):
-            self._down.carry(lambda: self._worker.deliver(message))
+            self._requests.send(lambda: self._worker.deliver(message))
 
     def kill(self, *, want_stack: bool = False) -> None:
         """End the worker. If it was busy, its last messages arrive again long after its exit."""
-        self._life.cancel()
+        self._scope.cancel()
         self._worker.is_alive = False
-        network = self._network
-        while self._said and self._worker.protocol.command:
-            late = 1 + _ECHOES * network.model.batch_seconds * network.rng.random()
-            echo = functools.partial(network.router.route, self._launch, self._said.pop())
-            network.clock.at(network.clock.current_time() + late, echo)
+        launcher = self._launcher
+        while self._sent and self._worker.protocol.command:
+            late = 1 + _ECHOES * launcher.model.batch_seconds * launcher.rng.random()
+            echo = functools.partial(launcher.router.route, self._launch, self._sent.pop())
+            launcher.clock.at(launcher.clock.current_time() + late, echo)
         exited = Exited(self._launch, -signal.SIGKILL, self._worker.batch_idx)
-        _Channel(self._network).carry(lambda: self._network.bury(exited))
+        _Channel(launcher).send(lambda: launcher.report_exit(exited))
 
     def _report(self, message: FromWorker, from_writer: bool) -> None:
-        self._said.append(message)
-        channel = self._side if from_writer else self._up
-        channel.carry(lambda: self._network.router.route(self._launch, message))
+        self._sent.append(message)
+        channel = self._reports if from_writer else self._replies
+        channel.send(lambda: self._launcher.router.route(self._launch, message))
 
 
+@define(eq=False)
 class SimulatedLauncher:
     """The `Launcher` of a simulation. It runs each worker as a task in `nursery`."""
 
-    def __init__(
-        self,
-        nursery: trio.Nursery,
-        model: SimulatedModel,
-        disk: Disk,
-        clock: VirtualClock,
-        rng: random.Random,
-    ) -> None:
-        self.clock = clock
-        self.model = model
-        self.disk = disk
-        self.rng = rng
-        self.router = MessageRouter()
-        self._nursery = nursery
-        self._processes: dict[str, _Process] = {}
-        self._pids = itertools.count(1)
-
-    @property
-    def cores(self) -> int:
-        return 1
+    _nursery: trio.Nursery
+    model: SimulatedModel
+    disk: Disk
+    clock: VirtualClock
+    rng: random.Random
+    router: MessageRouter = Factory(MessageRouter)
+    cores: int = 1
+    _processes: dict[str, _Process] = Factory(dict)
+    _pids: Iterator[int] = Factory(lambda: itertools.count(1))
 
     def threads_for(self, slots: int) -> int:
         return 1
@@ -120,7 +111,7 @@ class SimulatedLauncher:
             self._nursery.start_soon(self._processes[launch].run)
         return [self._processes[spec.launch] for spec in specs]
 
-    def bury(self, exited: Exited) -> None:
+    def report_exit(self, exited: Exited) -> None:
         self._processes.pop(exited.launch, None)
         self.router.disconnect(exited)
 

@@ -45,9 +45,9 @@ Outage = Literal[
 
 _OUTAGES: tuple[Outage, ...] = (*get_args(Outage), "power loss")
 _MOST_STATS_BEFORE_FAILURE = 12
-_END_THE_COORDINATOR = ("kill-coordinator", "disk-full", "torn-write", "power-loss")
+_FATAL_ACTIONS = ("kill-coordinator", "disk-full", "torn-write", "power-loss")
 # Only this many trials draw faults that end the coordinator, since each restart reopens them all.
-_TRIALS_THAT_END_IT = 8
+_TRIALS_WITH_FATAL_FAULTS = 8
 _MOST_ERRORS = 200  # Beyond this many storage errors, the cause is the scheduler and not a fault.
 _FOREVER = 100 * 365 * 86400.0
 _FIRST_SECOND = 1e9
@@ -140,9 +140,9 @@ class SimulatedMachine:
         starts, results = 0, list[T]()
         with seeded_task_order(self.rng):
             while not results:
-                life = _CoordinatorRun(self)
-                with without_warnings(life.is_noise):
-                    results = trio.run(life.live, scheduler, clock=life.clock)
+                attempt = _CoordinatorRun(self)
+                with without_warnings(attempt.is_noise):
+                    results = trio.run(attempt.run, scheduler, clock=attempt.clock)
                 starts += 1
         self.disk.stats_until_failure = None
         folders = (Folder(self.disk, path) for path in self.folders)
@@ -151,13 +151,13 @@ class SimulatedMachine:
 
     def plan_for(self, folder: Path, state: State) -> FaultPlan:
         if folder not in self.plans and self.plan is None:
-            spared = ["preempt"]  # Preemption strikes the whole job, as an outage.
-            spared += _END_THE_COORDINATOR * (len(self.plans) >= _TRIALS_THAT_END_IT)
-            spared += ["hang"] * (not state.settings.recovery.hang_timeout)
+            excluded = ["preempt"]  # Preemption strikes the whole job, as an outage.
+            excluded += _FATAL_ACTIONS * (len(self.plans) >= _TRIALS_WITH_FATAL_FAULTS)
+            excluded += ["hang"] * (not state.settings.recovery.hang_timeout)
             self.plans[folder] = FaultPlan.random(
                 self.rng.getrandbits(32),
                 resolve(state, state.settings.searcher.max_length) or 100,
-                actions=[action for action in POINTS if action not in spared],
+                actions=[action for action in POINTS if action not in excluded],
             )
         return self.plans.get(folder, self.plan) or FaultPlan()
 
@@ -174,21 +174,21 @@ class _CoordinatorRun(CodeScanner):
         self._disk = machine.disk
         self._disk.before_change = self._before_change
         self._scheduling = trio.CancelScope(deadline=_FOREVER)
-        self._network: SimulatedLauncher | None = None
+        self._launcher: SimulatedLauncher | None = None
         self._preempted, self._thread = False, threading.get_ident()
         self.clock = VirtualClock(machine.elapsed)
         self.is_over = False
 
-    async def live(self, scheduler: Scheduler[T]) -> list[T]:
+    async def run(self, scheduler: Scheduler[T]) -> list[T]:
         """Return a list of the scheduler's result, or an empty one if it must start again."""
         machine, results = self._machine, []
         try:
             async with background_tasks() as nursery:
-                self._network = SimulatedLauncher(
+                self._launcher = SimulatedLauncher(
                     nursery, machine.model, self._disk, self.clock, machine.rng
                 )
                 platform = Platform(
-                    self._network,
+                    self._launcher,
                     nursery,
                     disk=self._disk,
                     scanner=self,
@@ -198,9 +198,8 @@ class _CoordinatorRun(CodeScanner):
                     epoch=_FIRST_SECOND,
                 )
                 with self._scheduling:
-                    async with _SimulatedCoordinator(platform, machine).serve(
-                        _JOURNAL
-                    ) as coordinator:
+                    serving = _SimulatedCoordinator(platform, machine).serve(_JOURNAL)
+                    async with serving as coordinator:
                         results.append(await scheduler(Runtime(coordinator)))
         except Exception as error:
             machine.errors += not self.is_over
@@ -266,8 +265,8 @@ class _CoordinatorRun(CodeScanner):
             machine.disk = self._disk.after_crash(machine.rng if power_lost else None)
             machine.elapsed = trio.current_time()
             self._scheduling.cancel()
-            if self._network:
-                self._network.kill_all()
+            if self._launcher:
+                self._launcher.kill_all()
 
 
 class _SimulatedCoordinator(Coordinator):

@@ -50,34 +50,27 @@ class _State:
     """The loss of each batch so far in the current step."""
 
 
+@define(eq=False)
 class SimulatedWorker:
     """Follows the worker's protocol in a trio task, with no torch.
 
     It sends with `send(message, from_writer)`, where `from_writer` marks a checkpoint's report.
     """
 
-    def __init__(
-        self,
-        model: SimulatedModel,
-        disk: Disk,
-        clock: VirtualClock,
-        rng: random.Random,
-        send: Callable[[messages.FromWorker, bool], None],
-    ) -> None:
-        self._model = model
-        self._disk = disk
-        self._clock = clock
-        self._rng = rng
-        self._send = send
-        self._inbox: deque[messages.ToWorker] = deque()
-        self._mail = Notifier()
-        self.protocol = WorkerProtocol()
-        self._snapshot = b"", ""
-        self._rank = 0
-        self._state = _State()
-        self._built: Settings | None = None
-        self.batch_idx: int | None = None
-        self.is_alive = True
+    _model: SimulatedModel
+    _disk: Disk
+    _clock: VirtualClock
+    _rng: random.Random
+    _send: Callable[[messages.FromWorker, bool], None]
+    _inbox: deque[messages.ToWorker] = Factory(deque)
+    _wakeup: Notifier = Factory(Notifier)
+    _snapshot: tuple[bytes, str] = b"", ""
+    _rank: int = 0
+    _state: _State = Factory(_State)
+    _built: Settings | None = None
+    protocol: WorkerProtocol = Factory(WorkerProtocol)
+    batch_idx: int | None = None
+    is_alive: bool = True
 
     @property
     def _settings(self) -> Settings:
@@ -86,7 +79,7 @@ class SimulatedWorker:
 
     def deliver(self, message: messages.ToWorker) -> None:
         self._inbox.append(message)
-        self._mail.notify()
+        self._wakeup.notify()
 
     async def serve(self) -> NoReturn:
         while True:
@@ -150,30 +143,25 @@ class SimulatedWorker:
                 await self._arrive(here)
             if here == suspend_at or self.protocol.is_suspending:
                 return Suspended(len(state.losses), pack({"loss": state.losses}))
-            stops = (
-                end,
-                suspend_at,
-                protocol.suspend_from,
-                here + 1 + quiet_batches,
-                *protocol.traps,
-            )
+            report_at = here + 1 + quiet_batches
+            stops = (end, suspend_at, protocol.suspend_from, report_at, *protocol.traps)
             count = int(min(stop for stop in stops if stop is not None and stop > here)) - here
-            self._learn(await self._batches_until_mail(count))
+            self._learn(await self._batches_until_message(count))
             if state.batches < end:
                 self._send(messages.Progress(state.batches), False)
         losses, state.losses = state.losses, []
         return Trained({"loss": sum(losses) / len(losses)}, pack({"loss": losses}), len(losses))
 
-    async def _batches_until_mail(self, most: int) -> int:
+    async def _batches_until_message(self, most: int) -> int:
         """Spend the time of `most` batches, or fewer if a message comes. Return how many."""
         clock, pace = self._clock, self._model.batch_seconds
         began = clock.current_time()
         if (end := began + most * pace) == began:
             await clock.sleep(0)
             return most
-        clock.at(end, self._mail.notify)
+        clock.at(end, self._wakeup.notify)
         while not self._inbox and clock.current_time() < end:
-            await self._mail.wait()
+            await self._wakeup.wait()
         if clock.current_time() >= end:
             return most
         count = min(most, int((clock.current_time() - began) / pace) + 1)
@@ -223,7 +211,7 @@ class SimulatedWorker:
 
     async def _receive(self) -> None:
         while not self._inbox:
-            await self._mail.wait()
+            await self._wakeup.wait()
         for again in self.protocol.receive(self._inbox.popleft(), self._clock.current_time()):
             self._send(again, False)
         if self.protocol.is_hung:

@@ -21,7 +21,7 @@ from trialog._coordinator.platform import Process, RankSpec
 from trialog._errors import ProtocolError, TrialogError
 from trialog_wire import messages
 
-_MEND_SECONDS = 1.0
+_REPAIR_SECONDS = 1.0
 _SERVER_TRIES = 4
 
 
@@ -69,7 +69,7 @@ class LocalLauncher:
         return (await self._serving()).gpus or 0
 
     async def launch(self, specs: Sequence[RankSpec], scratch: Path, output: Path) -> list[Process]:
-        self._socket.mend()
+        self._socket.repair()
         forks = await self._serving()
         return [
             forks.fork(messages.Fork(launch, self._socket.address, device, str(output)), deliver)
@@ -109,9 +109,9 @@ class LocalLauncher:
         checkpoint.
         """
         while True:
-            await trio.sleep(_MEND_SECONDS)
+            await trio.sleep(_REPAIR_SECONDS)
             with contextlib.suppress(TrialogError):  # The next launch reports it.
-                self._socket.mend()
+                self._socket.repair()
 
     def _start_server(self, server: ForkServerProcess) -> None:
         def write(data: bytes) -> None:
@@ -119,7 +119,7 @@ class LocalLauncher:
                 server.control.sendall(data)
 
         self._forks = ForkServerClient(self._transport, self._router, write)
-        self._forks.tell(messages.RemoveOnExit(str(self._socket.path)))
+        self._forks.send(messages.RemoveOnExit(str(self._socket.path)))
         self._nursery.start_soon(self._supervise, server, self._forks)
 
     @trio.lowlevel.enable_ki_protection

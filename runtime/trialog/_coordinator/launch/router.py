@@ -8,16 +8,16 @@ class MessageRouter:
     """Delivers messages by launch, and drops those of a launch that has ended or is unknown."""
 
     def __init__(self) -> None:
-        self._lines: dict[str, Deliver] = {}
+        self._callbacks: dict[str, Deliver] = {}
 
     def connect(self, launch: str, deliver: Deliver) -> None:
-        self._lines[launch] = deliver
+        self._callbacks[launch] = deliver
 
     def route(self, launch: str, message: FromWorker) -> None:
-        if launch in self._lines:
-            self._lines[launch](message)
+        if launch in self._callbacks:
+            self._callbacks[launch](message)
 
     def disconnect(self, exited: Exited) -> None:
         """Deliver the exit as the launch's last message."""
-        if deliver := self._lines.pop(exited.launch, None):
+        if deliver := self._callbacks.pop(exited.launch, None):
             deliver(exited)

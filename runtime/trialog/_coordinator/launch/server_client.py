@@ -32,7 +32,7 @@ class ForkedWorker:
         self.server.transport.send(self.launch, message)
 
     def kill(self, *, want_stack: bool = False) -> None:
-        self.server.tell(messages.Kill(self.launch, want_stack))
+        self.server.send(messages.Kill(self.launch, want_stack))
 
 
 class ForkServerClient:
@@ -53,10 +53,10 @@ class ForkServerClient:
     def fork(self, request: messages.Fork, deliver: Deliver) -> ForkedWorker:
         process = self.alive[request.launch] = ForkedWorker(self, request.launch)
         self._router.connect(request.launch, deliver)
-        self.tell(request)
+        self.send(request)
         return process
 
-    def tell(self, request: messages.ToServer) -> None:
+    def send(self, request: messages.ToServer) -> None:
         self._write(pack(TO_SERVER.encode(request)))
 
     def hear(self, data: bytes) -> None:
@@ -75,12 +75,12 @@ class ForkServerClient:
                     self.alive[launch].pid = pid
                 case messages.Exited():
                     self.transport.drain()
-                    self._bury(report)
+                    self._report_exit(report)
 
     def lose_all(self, why: str) -> None:
         """Report every live worker as killed, with `why` in place of its stack."""
         for launch in list(self.alive):
-            self._bury(messages.Exited(launch, -signal.SIGKILL, stack=why))
+            self._report_exit(messages.Exited(launch, -signal.SIGKILL, stack=why))
 
     def _decoded(self) -> list[messages.FromServer]:
         try:
@@ -90,6 +90,6 @@ class ForkServerClient:
                 f"Cannot decode a message of the process that forks workers ({error}). {_ADVICE}"
             ) from None
 
-    def _bury(self, exited: messages.Exited) -> None:
+    def _report_exit(self, exited: messages.Exited) -> None:
         del self.alive[exited.launch]
         self._router.disconnect(exited)

@@ -25,7 +25,7 @@ class SocketFolder:
             self.path = self._make()
         self.address = self._listen()
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Listen again if the temporary folder was emptied. Workers keep trying the same path."""
         with writing(self.path):
             if Disk().exists(self.path / "socket") and self._is_ours():

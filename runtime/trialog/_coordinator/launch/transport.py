@@ -75,8 +75,8 @@ class EncryptedTransport(Transport):
         super().__init__(route)
         self._admitted: dict[bytes, str] = {}
         # Without this authentication (ZAP) handler, a CURVE server accepts any client.
-        self._doorman = self._context.socket(zmq.REP)
-        self._doorman.bind("inproc://zeromq.zap.01")
+        self._zap = self._context.socket(zmq.REP)
+        self._zap.bind("inproc://zeromq.zap.01")
         self._public, self._socket.curve_secretkey = zmq.curve_keypair()
         self._socket.curve_server = True
         self._socket.zap_domain = b"trialog"
@@ -92,14 +92,14 @@ class EncryptedTransport(Transport):
 
     @trio.lowlevel.enable_ki_protection
     async def admit_forever(self) -> NoReturn:
-        await _serve(self._doorman, self._answer_knocks)
+        await _serve(self._zap, self._authenticate)
 
-    def _answer_knocks(self) -> None:
-        while _has_message(self._doorman):
-            version, request, *_, mechanism, key = self._doorman.recv_multipart(_DONTWAIT)
+    def _authenticate(self) -> None:
+        while _has_message(self._zap):
+            version, request, *_, mechanism, key = self._zap.recv_multipart(_DONTWAIT)
             launch = self._admitted.get(key, "") if mechanism == b"CURVE" else ""
             status = b"200" if launch else b"400"
-            self._doorman.send_multipart([version, request, status, b"", launch.encode(), b""])
+            self._zap.send_multipart([version, request, status, b"", launch.encode(), b""])
 
     def _receive(self) -> tuple[str, bytes]:
         """Attribute a message to the launch that owns its key, whatever identity it claims."""

@@ -18,7 +18,7 @@ class _SearchPath:
         return exec, ("import sys; sys.path[:] = path", {"path": self._path})
 
 
-def send_ahead(preparation: object) -> None:
+def send_to_new_processes(preparation: object) -> None:
     """Have each new process unpickle `preparation` before any of the trial's own objects.
 
     Call this before the trial's folders join `sys.path`, where their files could shadow a library.

@@ -44,7 +44,7 @@ class _PathFinder:
             if self._recording.has_source_in(folder := absolute(entry)):
                 stem = Path(folder, name.rpartition(".")[2])
                 for file in (stem / "__init__.py", Path(f"{stem}.py")):
-                    if self._recording.name_of(file) and not self._gives_way(file, live):
+                    if self._recording.name_of(file) and not self._prefers_compiled(file, live):
                         return source_spec(name, file)
                 if self._recording.has_source_in(str(stem)):
                     namespace.append(str(stem))
@@ -56,7 +56,7 @@ class _PathFinder:
         spec.submodule_search_locations = namespace
         return spec
 
-    def _gives_way(self, file: Path, live: ModuleSpec | None) -> bool:
+    def _prefers_compiled(self, file: Path, live: ModuleSpec | None) -> bool:
         """Whether a compiled module is imported in place of this recorded source file.
 
         Python prefers the compiled one. Under the config's folder the source wins, because trials

@@ -49,13 +49,13 @@ class _Overlay:
         finders.add_finders(self.recording)
         finders.patch_loaders(self.recording, ImportWatch(self.recording, self.relay).loaded)
         self.included.redirect()
-        for place, name in itertools.islice(self.recording.hiding(), 1):
+        for place, name in itertools.islice(self.recording.shadowing_files(), 1):
             self.relay.warn(
                 "moved config",
                 f"The config has moved, so {place} now stands for the recorded {name}, and not for "
                 "the file that was recorded there. If the trial needs both, move the config back.",
             )
-        children.send_ahead(self)
+        children.send_to_new_processes(self)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None

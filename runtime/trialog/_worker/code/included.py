@@ -30,8 +30,8 @@ class IncludedFiles:
         io.open_code = _Redirected(io.open_code, self._path_to_run)  # `runpy` reads through this.
         if not self._recording.included:
             return
-        for module, name in ((os, "open"), (os, "stat")):
-            self._replace(module, name)
+        self._replace(os, "open")
+        self._replace(os, "stat")
         opener = self._replace(builtins, "open")
         # Modules such as `tarfile` keep `open` under a name of their own.
         for each in list(sys.modules.values()):

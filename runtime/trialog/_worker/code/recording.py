@@ -32,7 +32,7 @@ class Recording:
         self.layout = code.layout
         self.folders = self._folders_to_root()
         self.root = self.folders[-1]
-        self.included = {stored_name(each): self._place(each) for each in self.layout.included}
+        self.included = {stored_name(each): self._locate(each) for each in self.layout.included}
         """Where each included file came from, by its recorded name."""
         self._names = self._names_by_path()
         self._file_names = {os.path.basename(path) for path in self._names}  # noqa: PTH119
@@ -85,10 +85,10 @@ class Recording:
         ways = (path.relative_to(folder).with_suffix("") for path in under if path.suffix == ".py")
         return any(re.fullmatch(r"[\w/]+", str(way)) for way in ways)
 
-    def hiding(self) -> Iterator[tuple[str, str]]:
+    def shadowing_files(self) -> Iterator[tuple[str, str]]:
         """The path and name of each file that moved with the config onto another recorded one."""
         for name in self._beside_config():
-            place = self._place(name)
+            place = self._locate(name)
             other = os.path.relpath(place, self.root)
             if self.files.get(other, self.files[name]) != self.files[name]:
                 yield place, name
@@ -96,7 +96,7 @@ class Recording:
     def _beside_config(self) -> list[str]:
         return [name for name in self.files if name.startswith(f"{self.layout.config}/")]
 
-    def _place(self, path: str) -> str:
+    def _locate(self, path: str) -> str:
         """The absolute path that a recorded path has today.
 
         A path under the config's folder follows that folder, which may have been renamed or moved.
@@ -110,8 +110,8 @@ class Recording:
         # Paths in the stored copy count too: the trial works there if the config's folder is gone.
         names = {f"{top}/{name}": name for top in (self.stored, self.root) for name in plain}
         if self.root / self.layout.config != self.config_folder:
-            names |= {self._place(name): name for name in plain}
-            names |= {self._place(name): name for name in self._beside_config()}
+            names |= {self._locate(name): name for name in plain}
+            names |= {self._locate(name): name for name in self._beside_config()}
         names |= {place: name for name, place in self.included.items()}
         if ENTRYPOINT_FILE in self.files:
             names[absolute(self.config_folder / self.location)] = ENTRYPOINT_FILE

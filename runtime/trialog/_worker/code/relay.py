@@ -29,7 +29,7 @@ class WarningRelay:
     def warn(self, subject: str, text: str) -> None:
         """Warn at once on the relay's own thread. From any other, warn at the next `deliver`."""
         if self._is_owner():
-            self._give(subject, text)
+            self._log_once(subject, text)
         elif subject not in self._sent:
             self._sent.add(subject)
             if not self._send(json.dumps([subject, text]).encode() + b"\n"):
@@ -42,7 +42,7 @@ class WarningRelay:
             while self._is_owner() and (data := os.read(self._reader, 1 << 16)):
                 received += data
         for line in received.splitlines():
-            self._give(*json.loads(line))
+            self._log_once(*json.loads(line))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Open the pipe by its path, since a spawned process inherits none of our descriptors."""
@@ -56,7 +56,7 @@ class WarningRelay:
         except OSError:
             return False
 
-    def _give(self, subject: str, text: str) -> None:
+    def _log_once(self, subject: str, text: str) -> None:
         if subject not in self._delivered:
             self._delivered.add(subject)
             _log.warning("%s", text)

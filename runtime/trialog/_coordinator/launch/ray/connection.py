@@ -18,31 +18,31 @@ _CONNECT_SECONDS = 5
 _JOIN_SECONDS = 60
 _ADVICE = "Set RAY_ADDRESS to HOST:PORT of a running cluster's head, or call ray.init first."
 
-_guard = threading.Lock()
-_sharers: set[object] = set()
+_lock = threading.Lock()
+_users: set[object] = set()
 """A token for each user of a connection that trialog made. The host's own is never shut down."""
 
 
 @contextlib.asynccontextmanager
 async def joined() -> AsyncIterator[None]:
     """Stay connected to a running Ray cluster during the block. This never starts a cluster."""
-    sharer, gone = object(), threading.Event()
+    user, gone = object(), threading.Event()
 
     def join() -> None:
-        with _guard:
+        with _lock:
             if not ray.is_initialized():
                 _connect(os.environ.get("RAY_ADDRESS", ""))
-            elif not _sharers:
+            elif not _users:
                 return
-            _sharers.add(sharer)
+            _users.add(user)
         if gone.is_set():
             leave()
 
     def leave() -> None:
-        with _guard:
-            if sharer in _sharers:
-                _sharers.remove(sharer)
-                if not _sharers:
+        with _lock:
+            if user in _users:
+                _users.remove(user)
+                if not _users:
                     ray.shutdown()
 
     try:
@@ -56,7 +56,7 @@ async def joined() -> AsyncIterator[None]:
         yield
     finally:
         gone.set()
-        if sharer in _sharers:
+        if user in _users:
             with trio.CancelScope(shield=True):
                 await trio.to_thread.run_sync(leave)
 

@@ -102,12 +102,12 @@ class RayLauncher:
         """Close the socket. Call this once the nursery has ended."""
         self.transport.close()
 
-    def give_back_all(self) -> None:
+    def release_all(self) -> None:
         """Kill every agent and remove every placement group. This blocks, so use a thread."""
         for node in list(self._nodes.values()):
-            _dismiss(node.agent)
+            _kill_agent(node.agent)
         for reservation in list(self._reservations):
-            _give_back(reservation.group)
+            _remove_group(reservation.group)
 
     async def _reserve(self, specs: Sequence[RankSpec]) -> _Reservation:
         bundles = [{_resource(spec): 1.0} for spec in specs]
@@ -152,7 +152,7 @@ class RayLauncher:
 
     def _release_if_unused(self, reservation: _Reservation) -> None:
         async def release() -> None:
-            await trio.to_thread.run_sync(_give_back, reservation.group)
+            await trio.to_thread.run_sync(_remove_group, reservation.group)
             self._reservations.discard(reservation)
 
         if reservation.in_use == 0:
@@ -176,12 +176,10 @@ class RayLauncher:
         return self._addresses[host]
 
     async def _node(self, node_id: str) -> _Node:
-        host = (
-            ""
-            if node_id in self._nodes
-            else await trio.to_thread.run_sync(cluster.host_of, node_id)
-        )
-        if node_id not in self._nodes:
+        if node_id in self._nodes:
+            return self._nodes[node_id]
+        host = await trio.to_thread.run_sync(cluster.host_of, node_id)
+        if node_id not in self._nodes:  # Another launch may have added it during the wait.
             there = strategies.NodeAffinitySchedulingStrategy(node_id, soft=False)
             options = {"num_cpus": 0, "max_concurrency": 8, "scheduling_strategy": there}
             unsent, changed = list[bytes](), Notifier()
@@ -193,12 +191,12 @@ class RayLauncher:
             forks = ForkServerClient(self.transport, self._router, write)
             node = _Node(host, _actor(Agent).options(**options).remote(), forks, unsent, changed)
             self._nodes[node_id] = node
-            self._nursery.start_soon(self._listen_to, node_id, node)
-            self._nursery.start_soon(self._speak_to, node)
+            self._nursery.start_soon(self._read_from, node_id, node)
+            self._nursery.start_soon(self._write_to, node)
         return self._nodes[node_id]
 
     @trio.lowlevel.enable_ki_protection
-    async def _listen_to(self, node_id: str, node: _Node) -> None:
+    async def _read_from(self, node_id: str, node: _Node) -> None:
         cause = "its fork server ended"
         try:
             while data := await cluster.result(node.agent.read.remote()):
@@ -210,10 +208,10 @@ class RayLauncher:
         del self._nodes[node_id]
         node.forks.lose_all(node.lost)
         node.changed.notify()
-        await trio.to_thread.run_sync(_dismiss, node.agent)
+        await trio.to_thread.run_sync(_kill_agent, node.agent)
 
     @trio.lowlevel.enable_ki_protection
-    async def _speak_to(self, node: _Node) -> None:
+    async def _write_to(self, node: _Node) -> None:
         """Send requests to a node one call at a time, since an actor's threads keep no order."""
         with contextlib.suppress(RayError):
             while node.lost is None:
@@ -223,7 +221,7 @@ class RayLauncher:
                 else:
                     await node.changed.wait()
         if node.lost is None:  # A write failed and requests may be lost, so drop this agent.
-            await trio.to_thread.run_sync(_dismiss, node.agent)
+            await trio.to_thread.run_sync(_kill_agent, node.agent)
 
 
 @contextlib.asynccontextmanager
@@ -248,7 +246,7 @@ async def open_launcher(nursery: trio.Nursery) -> AsyncIterator[RayLauncher]:
             stop.cancel()
             with trio.CancelScope(shield=True):
                 await stopped.wait()
-                await trio.to_thread.run_sync(launcher.give_back_all)
+                await trio.to_thread.run_sync(launcher.release_all)
 
 
 async def _with_pid(node: _Node, fork: ForkedWorker) -> Process:
@@ -259,12 +257,12 @@ async def _with_pid(node: _Node, fork: ForkedWorker) -> Process:
     return fork
 
 
-def _dismiss(agent: Any) -> None:
+def _kill_agent(agent: Any) -> None:
     if ray.is_initialized():  # If the host has left the cluster, `kill` would start a new one.
         ray.kill(agent)
 
 
-def _give_back(group: PlacementGroup) -> None:
+def _remove_group(group: PlacementGroup) -> None:
     if ray.is_initialized():
         ray.util.remove_placement_group(group)
 
