@@ -14,7 +14,7 @@ def test_the_same_exception_twice_ends_the_trial_until_it_is_retried(runtime, un
     assert (failure.type, failure.batch_idx) == ("ZeroDivisionError", 13)
     assert len(failure.sample_indices) == 4
     assert "in train_batch" in failure.traceback
-    assert "_engine.py" not in failure.traceback
+    assert "/_engine/" not in failure.traceback
     with pytest.raises(trialog.TrialFailed, match="at batch 13"):
         run(runtime, scene.folder)
     assert len(events(scene.folder, "WorkerStarted")) == 2
