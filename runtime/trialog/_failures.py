@@ -46,12 +46,12 @@ def describe(
         type=type(error).__name__,
         message=str(report)[:_LONGEST_MESSAGE],
         batch_idx=batch_idx,
-        sample_indices=listed(sample_indices),
+        sample_indices=plain_indices(sample_indices),
         traceback="".join(report.format())[-_LONGEST_TRACEBACK:] if _has_source(report) else "",
     )
 
 
-def injected(action: str, batch_idx: int | None) -> Failure:
+def injected_failure(action: str, batch_idx: int | None) -> Failure:
     """The `Failure` that the fault `raise` or `out-of-memory` causes."""
     error = MemoryError if action == "out-of-memory" else RuntimeError
     return describe(error(f"The fault {action} was injected here."), batch_idx)
@@ -105,7 +105,7 @@ def _has_source(report: traceback.TracebackException) -> bool:
     return bool(report.stack or report.__cause__ or getattr(report, "filename", None))
 
 
-def listed(indices: Any) -> list[object] | None:
+def plain_indices(indices: Any) -> list[object] | None:
     """A batch's sample indices as a list of plain values, or None if they cannot be stored."""
     with contextlib.suppress(UnstorableError):
         values = plain(indices, "indices")

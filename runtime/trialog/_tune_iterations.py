@@ -15,7 +15,7 @@ from trialog._coordinator.portal import Portal
 from trialog._coordinator.runtime import Coordinator
 from trialog._coordinator.trial.controller import TrialController, Until
 from trialog._core.config.amendments import changes
-from trialog._core.config.parsing import parse_length, simplify
+from trialog._core.config.parsing import parse_length, to_plain
 from trialog._core.config.settings import Length
 from trialog._core.lifecycle import Goal
 from trialog._core.schedule import resolve
@@ -58,7 +58,7 @@ class SweepPlan:
         given = unchecked_values(config).get("hyperparameters")
         if not isinstance(given, Mapping | None):
             as_config(config)  # This raises, since no parameter can mend a wrong type here.
-        hyperparameters = simplify({"hyperparameters": given or {}})["hyperparameters"]
+        hyperparameters = to_plain({"hyperparameters": given or {}})["hyperparameters"]
         return cls(shared, hyperparameters, names, length)
 
 

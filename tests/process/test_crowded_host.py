@@ -60,7 +60,7 @@ def test_a_fork_server_of_another_version_is_refused(tmp_path, monkeypatch):
 )
 def test_the_first_releases_server_and_an_unknown_report_are_errors(sent, words):
     with pytest.raises(trialog.TrialogError, match=words):
-        server_client.ForkServerClient(None, MessageRouter(), print).hear(
+        server_client.ForkServerClient(None, MessageRouter(), print).feed(
             codec.pack(codec.pack(sent))
         )
 

@@ -82,11 +82,11 @@ def test_neither_a_second_opening_nor_a_reader_in_this_process_loses_the_lock(ru
 
 def test_a_loosened_lock_keeps_out_this_process_and_notices_another(tmp_path):
     lock = Lock(tmp_path / "trial.lock", "It")
-    lock.loosen()
+    lock.unlock()
     with pytest.raises(TrialLocked, match="this program"):
         Lock(tmp_path / "trial.lock", "It")
     with other_writer(tmp_path), pytest.raises(TrialLocked, match="another process"):
-        lock.retake()
+        lock.reacquire()
     lock.release()
 
 

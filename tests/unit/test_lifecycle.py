@@ -12,7 +12,7 @@ from trialog._core.lifecycle import (
     Goal,
     Input,
     Lifecycle,
-    Recovery,
+    RecoveryPlan,
     WorkerStatus,
     advance,
     halt_status,
@@ -167,18 +167,18 @@ FAILURES = {
 }
 # The log, which ends with the failure; the inputs and the workers; and what follows.
 RECOVERIES = [
-    ("trained", "", "restored", Recovery("kill", "retry")),
-    ("raised", "", "ready", Recovery("shut down", "retry")),
-    ("raised raised", "", "ready", Recovery("shut down", "end", "failed")),
-    ("killed", "SLOTS_WANTED", "ready", Recovery("kill", "retry")),
-    ("hung", "", "ready", Recovery("kill", "retry")),
-    ("hung", "SLOTS_WANTED", "ready", Recovery("kill", "retry", interrupts=True)),
-    ("trained amended raised raised", "", "outdated", Recovery("shut down", "skip revision")),
-    ("trained amended killed killed", "", "outdated", Recovery("kill", "end", "failed")),
-    ("refused", "", "ready", Recovery("shut down", "end")),
-    ("trained refused-in-validation", "", "ready", Recovery("keep", "end")),
-    ("trained refused-in-validation", "", "restored", Recovery("shut down", "end")),
-    ("trained refused-in-validation", "", "out of sync", Recovery("shut down", "end")),
+    ("trained", "", "restored", RecoveryPlan("kill", "retry")),
+    ("raised", "", "ready", RecoveryPlan("shut down", "retry")),
+    ("raised raised", "", "ready", RecoveryPlan("shut down", "end", "failed")),
+    ("killed", "SLOTS_WANTED", "ready", RecoveryPlan("kill", "retry")),
+    ("hung", "", "ready", RecoveryPlan("kill", "retry")),
+    ("hung", "SLOTS_WANTED", "ready", RecoveryPlan("kill", "retry", interrupts=True)),
+    ("trained amended raised raised", "", "outdated", RecoveryPlan("shut down", "skip revision")),
+    ("trained amended killed killed", "", "outdated", RecoveryPlan("kill", "end", "failed")),
+    ("refused", "", "ready", RecoveryPlan("shut down", "end")),
+    ("trained refused-in-validation", "", "ready", RecoveryPlan("keep", "end")),
+    ("trained refused-in-validation", "", "restored", RecoveryPlan("shut down", "end")),
+    ("trained refused-in-validation", "", "out of sync", RecoveryPlan("shut down", "end")),
 ]
 
 
@@ -193,5 +193,5 @@ def test_a_single_attempt_is_never_repeated_and_later_restarts_wait():
     for _ in range(3):
         trial.fail(trial.next("T1"), FAILURES["killed"])
     arguments = FAILURES["killed"], Lifecycle(), trial.state, workers_of("ready", trial.state)
-    assert recovery(*arguments) == Recovery("kill", "retry", delay=0.5)
-    assert recovery(*arguments, single_attempt=True) == Recovery("kill", "end", "failed")
+    assert recovery(*arguments) == RecoveryPlan("kill", "retry", delay=0.5)
+    assert recovery(*arguments, single_attempt=True) == RecoveryPlan("kill", "end", "failed")

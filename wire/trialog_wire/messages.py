@@ -33,7 +33,7 @@ class Probe:
     """The batch under investigation, if there is one."""
     stack: str = ""
     """The stack of the logged crash or hang, which tells the debugger where to stop."""
-    hunt_from: int | None = None
+    find_nan_from: int | None = None
     """The first batch in which to look for values that are not finite."""
 
 
@@ -70,7 +70,7 @@ class Execute:
     """Suspend the step exactly before this batch, as in repeating a logged suspension."""
     more: int = 0
     """How many steps of the same size follow, to which the worker may go on unasked."""
-    pause_from: int | None = None
+    suspend_from: int | None = None
     """Suspend the step at the first chance once the trial has trained this many batches."""
 
 

@@ -10,7 +10,7 @@ import click
 import trio
 from rich import progress
 
-from trialog._cli.options import device_option, fault_option, json_option, set_option
+from trialog._cli.options import PATH, device_option, fault_option, json_option, set_option
 from trialog._cli.text import console, jsonable, say, show, show_json
 from trialog._coordinator.tasks import background_tasks
 from trialog._coordinator.trial.controller import TrialController
@@ -23,7 +23,7 @@ _REFRESH_SECONDS = 0.2
 
 
 @click.command()
-@click.argument("config_file", metavar="CONFIG", type=click.Path(path_type=Path))
+@click.argument("config_file", metavar="CONFIG", type=PATH)
 @click.option("--runs", type=click.IntRange(1), default=5, show_default=True, help="Plans to try.")
 @click.option("--seed", type=int, default=0, show_default=True, help="Chooses the plans.")
 @set_option
@@ -70,7 +70,7 @@ async def _search(
     bar, verdicts = _Bar(), []
     async with open_chaos(config, slots, bar.watch) as trials, background_tasks() as nursery:
         nursery.start_soon(bar.keep_refreshing)
-        say(f"in peace: digest {(await trials.run_in_peace()).state.digest}")
+        say(f"in peace: digest {(await trials.run_baseline()).state.digest}")
         plans = [faults] if faults else list(trials.plans(seed, runs))
         for number, plan in enumerate(plans, 1):
             label = f"run {number}/{len(plans)}"

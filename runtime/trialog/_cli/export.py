@@ -5,17 +5,17 @@ from pathlib import Path
 import click
 import trio
 
-from trialog._cli.options import at_option
+from trialog._cli.options import FILE, PATH, at_option
 from trialog._cli.text import one_line, show
 from trialog._errors import ConfigError
 from trialog._replay.branches import weights_at
 from trialog._store.branch import At
-from trialog._store.disk import write_whole
+from trialog._store.disk import write_atomically
 
 
 @click.command()
-@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
-@click.argument("out", metavar="OUT.safetensors", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("folder", metavar="DIR", type=PATH)
+@click.argument("out", metavar="OUT.safetensors", type=FILE)
 @at_option
 @click.option("--model", metavar="NAME", help="A name given to wrap_model. [default: the first]")
 def export(folder: Path, out: Path, at: At, model: str | None) -> None:
@@ -28,5 +28,5 @@ def export(folder: Path, out: Path, at: At, model: str | None) -> None:
 
     from trialog._engine.state.weights import as_safetensors
 
-    write_whole(out, as_safetensors(weights))
+    write_atomically(out, as_safetensors(weights))
     show(f"Wrote {len(weights)} tensors to {one_line(out)}")

@@ -7,7 +7,7 @@ from typing import Any
 import click
 import trio
 
-from trialog._cli.options import at_option, current_code_option, set_option
+from trialog._cli.options import PATH, at_option, current_code_option, set_option
 from trialog._cli.text import one_line, say, show
 from trialog._coordinator.runtime import open_coordinator
 from trialog._core.slots import SingleTrialSlots
@@ -17,8 +17,8 @@ from trialog._store.branch import At, BranchOptions
 
 
 @click.command()
-@click.argument("source", metavar="DIR", type=click.Path(path_type=Path))
-@click.argument("target", metavar="NEW", type=click.Path(path_type=Path))
+@click.argument("source", metavar="DIR", type=PATH)
+@click.argument("target", metavar="NEW", type=PATH)
 @at_option
 @set_option
 @current_code_option

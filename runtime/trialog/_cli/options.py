@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+from pathlib import Path
 from typing import Any
 
 import click
@@ -29,6 +30,9 @@ def _parse_at(_: click.Context, __: click.Parameter, text: str | None) -> int | 
         raise click.BadParameter(f"{text!r} is neither best nor a number of batches.")
     return int(text)
 
+
+PATH = click.Path(path_type=Path)
+FILE = click.Path(dir_okay=False, path_type=Path)
 
 set_option = click.option(
     "--set",

@@ -12,7 +12,7 @@ import click
 
 from trialog._cli import stdio
 from trialog._cli.event_text import describe_transition
-from trialog._cli.options import json_option
+from trialog._cli.options import PATH, json_option
 from trialog._cli.spreadsheet import CsvWriter
 from trialog._cli.text import (
     counted,
@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
 
-_folder_argument = click.argument("path", metavar="DIR", type=click.Path(path_type=Path))
+_folder_argument = click.argument("path", metavar="DIR", type=PATH)
 _follow_option = click.option(
     "--follow", "-f", is_flag=True, help="Go on as the log grows, until the trial stops running."
 )
@@ -70,7 +70,7 @@ def log(path: Path, follow: bool, as_json: bool) -> None:
     "--tensorboard",
     "out",
     metavar="OUT",
-    type=click.Path(path_type=Path),
+    type=PATH,
     help="Write validations and steps, and with --kind batch also batches, to this folder.",
 )
 def metrics(
@@ -97,7 +97,9 @@ def _list(
 ) -> None:
     rows, is_empty = MetricRows(kind, folder.log), True
     events = _until_stdout_lost(_events(folder, follow, _wait))
-    for row in (row for each in events for row in rows.of(each)) if follow else rows.of_all(events):
+    for row in (
+        (row for each in events for row in rows.for_event(each)) if follow else rows.for_log(events)
+    ):
         is_empty = False
         write(row)
         if follow:
@@ -118,7 +120,7 @@ def _to_tensorboard(folder: Folder, out: Path, kind: MetricKind, follow: bool) -
     with open_event_file(out, reader.log_id) as board:
         for event in _events(folder, follow, lambda: time.sleep(_POLL_SECONDS)):
             for each, rows in sources.items():
-                for row in rows.of(event):
+                for row in rows.for_event(event):
                     board.add(each, row, event.time)
             if follow:
                 board.flush()

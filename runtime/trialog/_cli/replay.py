@@ -8,7 +8,7 @@ from typing import Any
 import click
 import trio
 
-from trialog._cli.options import current_code_option, json_option
+from trialog._cli.options import PATH, current_code_option, json_option
 from trialog._cli.progress import showing
 from trialog._cli.text import one_line, show, show_json
 from trialog._replay import replay as replaying
@@ -18,7 +18,7 @@ _count = click.IntRange(0)
 
 
 @click.command()
-@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@click.argument("folder", metavar="DIR", type=PATH)
 @click.option("--from", "start", type=_count, metavar="N", help="Begin at or before N batches.")
 @click.option("--to", "end", type=_count, metavar="N", help="End after N batches.")
 @click.option("--debug", is_flag=True, help="Open pdb at the failure.")

@@ -5,24 +5,25 @@ from pathlib import Path
 
 import click
 
+from trialog._cli.options import FILE, PATH
 from trialog._cli.status import can_skip
 from trialog._cli.text import counted, one_line, say, show
 from trialog._errors import ConfigError, TrialogError
 from trialog._inspect.history import trial_folder
 from trialog._inspect.summary import TrialSummary
-from trialog._store.disk import write_whole
+from trialog._store.disk import write_atomically
 
 _EXTRA = ("jinja2", "markupsafe", "matplotlib")
 
 
 @click.command()
-@click.argument("paths", metavar="DIR...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.argument("paths", metavar="DIR...", nargs=-1, required=True, type=PATH)
 @click.option(
     "--out",
     "-o",
     metavar="OUT.html",
     required=True,
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=FILE,
     help="Where to write the page.",
 )
 def report(paths: tuple[Path, ...], out: Path) -> None:
@@ -47,6 +48,6 @@ def report(paths: tuple[Path, ...], out: Path) -> None:
         except TrialogError as error:
             say(f"Error: {error}", style="red")
     if summaries:
-        write_whole(out, render(summaries).encode(errors="backslashreplace"))
+        write_atomically(out, render(summaries).encode(errors="backslashreplace"))
         show(f"Wrote a report on {counted(len(summaries), 'trial')} to {one_line(out)}")
     sys.exit(0 if len(summaries) == len(wanted) else 2)

@@ -14,6 +14,7 @@ import trio
 from trialog._cli import early_server
 from trialog._cli.advice import next_steps
 from trialog._cli.options import (
+    PATH,
     current_code_option,
     device_option,
     fault_option,
@@ -23,7 +24,7 @@ from trialog._cli.options import (
 from trialog._cli.preemption import Preemption
 from trialog._cli.progress import showing
 from trialog._cli.status import summary
-from trialog._cli.test_run import rehearse
+from trialog._cli.test_run import try_each_part
 from trialog._cli.text import say, show
 from trialog._coordinator.runtime import open_coordinator
 from trialog._core.restore import what_is_saved
@@ -42,11 +43,11 @@ def _shared_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @click.command()
-@click.argument("config_file", metavar="CONFIG", type=click.Path(path_type=Path))
+@click.argument("config_file", metavar="CONFIG", type=PATH)
 @click.option(
     "--dir",
     "folder",
-    type=click.Path(path_type=Path),
+    type=PATH,
     help="The trial folder. [default: runs/NAME]",
 )
 @click.option("--test", is_flag=True, help="Try each part once, in a scratch folder.")
@@ -63,7 +64,7 @@ def run(
     if test and opening["faults"]:
         raise click.UsageError("--test injects no faults. Use `trialog chaos CONFIG --fault SPEC`.")
     if test:
-        trio.run(rehearse, Config.load(config_file, overrides), slots)
+        trio.run(try_each_part, Config.load(config_file, overrides), slots)
         return
     preemption = Preemption()
     config = Config.load(config_file, overrides)
@@ -72,7 +73,7 @@ def run(
 
 
 @click.command()
-@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@click.argument("folder", metavar="DIR", type=PATH)
 @_shared_options
 def resume(folder: Path, slots: SingleTrialSlots, **opening: Any) -> None:
     """Resume a trial with its recorded config."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from trialog._cli.options import PATH
 from trialog._cli.text import one_line, show
 from trialog._errors import ConfigError
 
@@ -14,7 +15,7 @@ _TRIAL, _CONFIG = "trial.py", "config.yaml"
 
 
 @click.command()
-@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@click.argument("folder", metavar="DIR", type=PATH)
 def init(folder: Path) -> None:
     """Write a starter trial and its config."""
     config = one_line(shlex.quote(str(write_starter(folder))))

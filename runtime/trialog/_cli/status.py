@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from trialog._cli.options import json_option
+from trialog._cli.options import PATH, json_option
 from trialog._cli.text import (
     counted,
     jsonable,
@@ -32,9 +32,7 @@ _MOST_HYPERPARAMETERS = 4
 
 
 @click.command()
-@click.argument(
-    "folders", metavar="DIR...", nargs=-1, required=True, type=click.Path(path_type=Path)
-)
+@click.argument("folders", metavar="DIR...", nargs=-1, required=True, type=PATH)
 @json_option
 def status(folders: tuple[Path, ...], as_json: bool) -> None:
     """Say where trials stand. Several are shown as one table, best first."""

@@ -13,11 +13,11 @@ from trialog._store.config import Config
 from trialog._store.opening import OpenOptions
 from trialog_wire.events import CheckpointDropped
 
-_MODE = RunMode(rehearsal=True, refuse_divergence=True)
+_MODE = RunMode(replaying=True, refuse_divergence=True)
 _KEEP_BOTH = {"checkpoint_storage.save_trial_latest": 2, "recovery.checkpoint_interval": 0}
 
 
-async def rehearse(config: Config, slots: SlotSpec) -> None:
+async def try_each_part(config: Config, slots: SlotSpec) -> None:
     """Train, validate, save and restore in a scratch folder, and print what passed.
 
     Raises `TrialFailed` if the second batch gives other weights after a restore than without.

@@ -8,11 +8,11 @@ from typing import Any
 
 from trialog._coordinator.log import AsyncLog
 from trialog._coordinator.platform import Platform
+from trialog._core.config.parsing import to_plain
 from trialog._errors import ConfigError, TrialogError
 from trialog._store.disk import writing
 from trialog._store.log import LogReader, LogWriter, create_log
 from trialog_wire.events import Event, Recorded
-from trialog_wire.values import UnstorableError, plain
 
 
 class Journal:
@@ -50,10 +50,7 @@ class Journal:
         if not isinstance(key, str):
             raise ConfigError(f"The key of a record is {key!r:.60}. Use text.")
         if key not in self._values:
-            try:
-                event = Recorded(plain(key, "The key"), plain(value, f"The record {key:.60}"))
-            except UnstorableError as error:
-                raise ConfigError(str(error)) from None
+            event = Recorded(to_plain(key, "The key"), to_plain(value, f"The record {key:.60}"))
             self._remember(self.log.append(event))
         await self.log.seal()
         return copy.deepcopy(self._values[key])
@@ -61,12 +58,12 @@ class Journal:
     async def close(self) -> None:
         """Close the journal. If only its file was deleted, put that back, to keep the decisions."""
 
-        def put_back() -> None:
+        def restore_if_deleted() -> None:
             if self._platform.disk.exists(self._lock_file):
-                self._writer.put_back()
+                self._writer.restore_if_deleted()
 
         with contextlib.suppress(TrialogError):
-            await self._platform.offload(put_back)
+            await self._platform.offload(restore_if_deleted)
         await self.log.close()
 
     def _remember(self, event: Event) -> None:

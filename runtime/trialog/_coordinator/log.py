@@ -207,7 +207,7 @@ class TrialLog(AsyncLog):
     def _leave_usable(self) -> None:
         """Mend a folder whose log or contents were deleted, so that it can be opened again."""
         if self.folder.disk.exists(self.folder.code(self.state.revision.code)):
-            self._writer.put_back()
+            self._writer.restore_if_deleted()
         self.folder.mark_leftovers()
 
     def sync_now(self) -> None:

@@ -22,7 +22,7 @@ def next_step(step: Workload) -> Workload:
     return Workload(step.kind, step.step_id + 1, step.num_batches, first, step.origin)
 
 
-def sequel(command: Command, result: Result, seconds: float) -> Execute | None:
+def next_in_burst(command: Command, result: Result, seconds: float) -> Execute | None:
     """The next step of a burst, which the worker runs unasked, or None if the burst is over.
 
     `seconds` is the time since the worker received the burst's request.

@@ -154,7 +154,7 @@ class Action(Enum):
     """End the workers, free the slots, and log `halt_status`."""
 
 
-class Transition(NamedTuple):
+class Decision(NamedTuple):
     """An action, and the goals that remain once it is done. If it fails, the same goal remains."""
 
     action: Action | None = None
@@ -163,38 +163,38 @@ class Transition(NamedTuple):
 
 def transition(
     goal: Goal, lifecycle: Lifecycle, state: State, workers: WorkerStatus | None
-) -> Transition:
+) -> Decision:
     """The one next thing to do toward a goal."""
     if action := _to_reach_end_of_log(goal, state, workers):
-        return Transition(action, (goal,))
+        return Decision(action, (goal,))
     match goal:
         case Goal.WORK if workers and workers.in_burst:
-            return Transition(Action.FOLLOW_BURST)
+            return Decision(Action.FOLLOW_BURST)
         case Goal.WORK:
-            return Transition(Action.INTERRUPT if lifecycle.is_interrupted else Action.ISSUE)
+            return Decision(Action.INTERRUPT if lifecycle.is_interrupted else Action.ISSUE)
         case Goal.PREPARE | Goal.CATCH_UP:
-            return Transition()
+            return Decision()
         case Goal.COMMIT:
-            return Transition(Action.FINISH_CHECKPOINT if workers else None)
+            return Decision(Action.FINISH_CHECKPOINT if workers else None)
         case Goal.SAVE:
-            return Transition(then=(Goal.COMMIT, Goal.SAVE_IF_NEEDED))
+            return Decision(then=(Goal.COMMIT, Goal.SAVE_IF_NEEDED))
         case Goal.SAVE_IF_NEEDED:
-            return Transition(then=() if state.saved else (Goal.SNAPSHOT, goal))
+            return Decision(then=() if state.saved else (Goal.SNAPSHOT, goal))
         case Goal.SNAPSHOT:
-            return Transition(Action.TAKE_CHECKPOINT)
+            return Decision(Action.TAKE_CHECKPOINT)
         case Goal.STOP if state.has_ended:
-            return Transition()
+            return Decision()
         case Goal.PAUSE | Goal.STOP:
             has_work = state.position != state.fresh and not (state.has_ended or state.invalid_hp)
-            return Transition(then=(Goal.SAVE, Goal.HALT) if has_work else (Goal.HALT,))
+            return Decision(then=(Goal.SAVE, Goal.HALT) if has_work else (Goal.HALT,))
         case Goal.PREEMPT | Goal.CLOSE_NOW:
-            return Transition(Action.TRY_TO_SAVE if workers else None, (Goal.HALT,))
+            return Decision(Action.TRY_TO_SAVE if workers else None, (Goal.HALT,))
         case Goal.CLOSE if workers:
-            return Transition(then=(Goal.COMMIT, Goal.PAUSE))
+            return Decision(then=(Goal.COMMIT, Goal.PAUSE))
         case Goal.CLOSE:
-            return Transition(then=(Goal.HALT,) if state.status == "running" else ())
+            return Decision(then=(Goal.HALT,) if state.status == "running" else ())
         case Goal.HALT:
-            return Transition(Action.HALT)
+            return Decision(Action.HALT)
         case _:
             assert_never(goal)
 
@@ -228,7 +228,7 @@ def halt_status(goal: Goal, state: State) -> Halt:
     return "completed" if is_done else "paused"
 
 
-class Recovery(NamedTuple):
+class RecoveryPlan(NamedTuple):
     """What becomes of workers that have failed, and then of their trial."""
 
     workers: Literal["keep", "shut down", "kill"]
@@ -246,22 +246,24 @@ def recovery(
     state: State,
     workers: WorkerStatus,
     single_attempt: bool = False,
-) -> Recovery:
+) -> RecoveryPlan:
     """What follows a failure of the workers, once it is in the log.
 
     `failure` is None if the workers did nothing wrong, and found their checkpoint damaged.
     """
     if failure is None:
-        return Recovery("kill", "retry")
+        return RecoveryPlan("kill", "retry")
     if failure.kind == "invalid_hp":
         can_save = state.invalid_hp != "at once" and workers.is_current(state) and workers.in_sync
-        return Recovery("keep" if can_save else "shut down", "end")
+        return RecoveryPlan("keep" if can_save else "shut down", "end")
     fate: Literal["shut down", "kill"] = "kill" if failure.kind in ("exit", "hang") else "shut down"
     if single_attempt:
-        return Recovery(fate, "end", "failed")
+        return RecoveryPlan(fate, "end", "failed")
     interrupts = lifecycle.evicted and failure.kind == "hang"
     if not (status := restarts.verdict(state.streak, state.settings)):
-        return Recovery(fate, "retry", delay=restarts.delay(state.streak), interrupts=interrupts)
+        return RecoveryPlan(
+            fate, "retry", delay=restarts.delay(state.streak), interrupts=interrupts
+        )
     if workers.revision < len(state.revisions) - 1 and restarts.blames_code(state, failure):
-        return Recovery(fate, "skip revision", interrupts=interrupts)
-    return Recovery(fate, "end", status)
+        return RecoveryPlan(fate, "skip revision", interrupts=interrupts)
+    return RecoveryPlan(fate, "end", status)

@@ -26,7 +26,9 @@ def extend(
         count=1 if is_progress else streak.count + 1,
         furthest=max(reached, streak.furthest),
         last=failure,
-        repeated=streak.count > 0 and streak.last is not None and same(streak.last, failure),
+        repeated=streak.count > 0
+        and streak.last is not None
+        and same_failure(streak.last, failure),
         saved=saved,
     )
 
@@ -38,7 +40,7 @@ def _is_catching_up(streak: FailureStreak, failure: Failure, saved: Position | N
     return failure.batch_idx is None or failure.batch_idx < streak.furthest
 
 
-def same(a: Failure, b: Failure) -> bool:
+def same_failure(a: Failure, b: Failure) -> bool:
     """Whether two failures have the same kind, type and batch.
 
     Their messages are not compared, since those may hold addresses or sizes of free memory.

@@ -19,32 +19,32 @@ class StreamIndex:
     def __init__(self) -> None:
         self.count = 0
         """How many of the log's events are indexed."""
-        self._stretches: dict[str, list[tuple[int, int]]] = {}
+        self._ranges: dict[str, list[tuple[int, int]]] = {}
         self._refusal: int | None = None
 
     def extend(self, events: Iterable[Event]) -> None:
         for event in events:
             if isinstance(event, WorkloadCompleted | WorkloadFailed):
                 if event.workload and event.workload.origin not in _NOT_STREAMS:
-                    self._add(self._stretches.setdefault(event.workload.origin, []), event.seq)
+                    self._add(self._ranges.setdefault(event.workload.origin, []), event.seq)
                 elif isinstance(event, WorkloadFailed) and event.failure.kind == "invalid_hp":
                     self._refusal = event.seq
             self.count = event.seq + 1
 
-    def stretches(self, name: str) -> list[tuple[int, int]]:
+    def ranges(self, name: str) -> list[tuple[int, int]]:
         """The first and last `seq` of each range that holds events of the stream `name`.
 
         The ranges also cover a later failure in which the trial refused its hyperparameters.
         """
-        found = list(self._stretches.get(name, ()))
+        found = list(self._ranges.get(name, ()))
         if self._refusal is not None and not (found and found[-1][1] > self._refusal):
             self._add(found, self._refusal)
         return found
 
     @staticmethod
-    def _add(stretches: list[tuple[int, int]], seq: int) -> None:
-        is_near = stretches and seq - stretches[-1][1] <= _WIDEST_GAP
-        stretches.append((stretches.pop()[0] if is_near else seq, seq))
+    def _add(ranges: list[tuple[int, int]], seq: int) -> None:
+        is_near = ranges and seq - ranges[-1][1] <= _WIDEST_GAP
+        ranges.append((ranges.pop()[0] if is_near else seq, seq))
 
 
 def check_name(name: object) -> None:

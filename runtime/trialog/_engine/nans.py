@@ -57,7 +57,7 @@ class NanDetector:
             if self._cause is None and not _finite([parameter, parameter.grad]):
                 self._cause = self._forward or self._gradient or self._in_update(name)
 
-    def verdict(self) -> Exception:
+    def error(self) -> Exception:
         """The error that names the cause. Call it in place of `end` once a loss is not finite."""
         after = f", after {self._last_module}" if self._last_module else ""
         loss = self._error_in(f"the computing of the loss{after}", self._last_stack)

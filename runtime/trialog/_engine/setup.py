@@ -19,10 +19,10 @@ class Observer:
 
     loads_in_process = False
 
-    def drew(self, batch_idx: int, indices: Any) -> None:
+    def before_load(self, batch_idx: int, indices: Any) -> None:
         """Called with a batch's sample indices just before the samples are loaded."""
 
-    def around(self, train_batch: Callable[..., Any], models: list[Any]) -> Callable[..., Any]:
+    def watching(self, train_batch: Callable[..., Any], models: list[Any]) -> Callable[..., Any]:
         """Return the function to call in place of `train_batch`."""
         return train_batch
 

@@ -58,7 +58,7 @@ class History:
         """
         if kind not in get_args(MetricKind):
             raise ConfigError(f"kind is {kind!r}. Use one of {', '.join(get_args(MetricKind))}.")
-        return MetricRows(kind, self._folder.log).of_all(self.events())
+        return MetricRows(kind, self._folder.log).for_log(self.events())
 
 
 def read(path: StrPath) -> History:
@@ -85,7 +85,7 @@ class MetricRows:
         self._shown = 0
         self._shown_before_cut = -1
 
-    def of_all(self, events: Iterable[Event]) -> Iterator[MetricRow]:
+    def for_log(self, events: Iterable[Event]) -> Iterator[MetricRow]:
         """Yield the rows of a whole log.
 
         The rows of a suspended step wait for the step's end, so that each names every metric of the
@@ -95,7 +95,7 @@ class MetricRows:
         for event in events:
             response = event.response if isinstance(event, Answer) else None
             if isinstance(response, Suspended):
-                held += self.of(event)
+                held += self.for_event(event)
                 continue
             if held and isinstance(event, Answer) and isinstance(response, Trained):
                 names = dict.fromkeys(batch_columns(event, self._log))
@@ -103,10 +103,10 @@ class MetricRows:
                     row["metrics"] = names | row["metrics"]
                 yield from held
                 held = []
-            yield from self.of(event)
+            yield from self.for_event(event)
         yield from held
 
-    def of(self, event: Event) -> Iterator[MetricRow]:
+    def for_event(self, event: Event) -> Iterator[MetricRow]:
         """Yield the rows that one more event adds."""
         if event.seq <= self._seq:  # A followed log lost its end, which is being written again.
             self._shown_before_cut = self._shown

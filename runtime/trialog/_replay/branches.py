@@ -64,4 +64,4 @@ def _open(
     coordinator: Coordinator, source: Folder, target: Folder, how: BranchOptions
 ) -> OpenTrial:
     write = functools.partial(write_branch, coordinator.opener, source, target, how)
-    return coordinator.open_branch(target, write, RunMode(rehearsal=True, refuse_divergence=True))
+    return coordinator.open_branch(target, write, RunMode(replaying=True, refuse_divergence=True))

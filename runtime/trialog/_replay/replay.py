@@ -145,20 +145,20 @@ async def _attempt(
     options: ReplayOptions,
 ) -> Replay:
     """Copy the trial into a scratch folder, run the copy once, and judge what it logged."""
-    copying, hunt_from = _extent(state, target, options)
+    copying, find_nan_from = _extent(state, target, options)
     failure = target.failure
     expected = None if failure or copying.end < state.steps_completed else state.saved
     rank = options.rank if options.rank is not None else failure.rank if failure else 0
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(_terminal_kept(console))
         scratch = await stack.enter_async_context(coordinator.scratch("trialog-replay-"))
-        probe = Probe(console, options.debug, rank, str(scratch), hunt_from=hunt_from)
+        probe = Probe(console, options.debug, rank, str(scratch), find_nan_from=find_nan_from)
         if failure:
             is_unplaced = target.in_loader and failure.batch_idx is None and not options.debug
             batch_idx = state.steps_completed if is_unplaced else failure.batch_idx
             probe = evolve(probe, batch_idx=batch_idx, stack=_stack(target, options))
         mode = RunMode(
-            rehearsal=True, refuse_divergence=failure is None, single_attempt=True, probe=probe
+            replaying=True, refuse_divergence=failure is None, single_attempt=True, probe=probe
         )
         copy = coordinator.folder(Path(scratch, "trial"))
         write = functools.partial(write_copy, coordinator.opener, source, copy, copying)
@@ -282,7 +282,7 @@ def _extent(
     state: State, target: _LoggedFailure, options: ReplayOptions
 ) -> tuple[CopyOptions, int | None]:
     """Return what to copy, and the batch from which to look for the source of a NaN."""
-    failure, done, hunt_from = target.failure, state.steps_completed, None
+    failure, done, find_nan_from = target.failure, state.steps_completed, None
     start = end = done
     if failure is None:
         start, end = 0, done if options.end is None else options.end
@@ -291,8 +291,8 @@ def _extent(
         if failure.type == _NON_FINITE:
             frequency = state.settings.optimizations.aggregation_frequency
             window = frequency if isinstance(frequency, int) else max(frequency)
-            hunt_from = max(failure.batch_idx - window, 0)
-            start, end = min(hunt_from, done), min(failure.batch_idx + 1, done)
+            find_nan_from = max(failure.batch_idx - window, 0)
+            start, end = min(find_nan_from, done), min(failure.batch_idx + 1, done)
     if max(options.start or 0, end) > done or (options.start or 0) > end:
         raise ConfigError(
             f"The log holds {done} batches, and this replay ends after {end}. "
@@ -304,7 +304,7 @@ def _extent(
         copying = evolve(
             copying, current_code="at the end" if target.workload else "from the start"
         )
-    return copying, hunt_from
+    return copying, find_nan_from
 
 
 def _judge(
@@ -345,7 +345,7 @@ def _judge(
 def _alike(now: Failure, logged: Failure, in_loader: bool) -> bool:
     if logged.message.startswith(_LOADER_DIED):
         return now.kind == "exit" if in_loader else now.message.startswith(_LOADER_DIED)
-    return restarts.same(now, logged)
+    return restarts.same_failure(now, logged)
 
 
 @contextlib.contextmanager

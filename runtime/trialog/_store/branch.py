@@ -11,7 +11,7 @@ from typing import Any, Literal
 from attrs import Factory, evolve, frozen
 
 from trialog._core.config.amendments import check_length
-from trialog._core.config.parsing import simplify, unparse
+from trialog._core.config.parsing import to_plain, unparse
 from trialog._core.restore import first_row, position_after, rows_between
 from trialog._core.state import Checkpoint, State
 from trialog._errors import ConfigError
@@ -23,7 +23,6 @@ from trialog._store.log import create_log
 from trialog._store.opening import TrialOpener, overridden
 from trialog_wire import events
 from trialog_wire.codec import same_bits
-from trialog_wire.frames import FORMAT
 from trialog_wire.workloads import Suspended, Trained
 
 At = int | Literal["best", "latest"] | None
@@ -86,11 +85,11 @@ def write_branch(opener: TrialOpener, source: Folder, target: Folder, how: Branc
         if how.current_code or settings.entrypoint != state.settings.entrypoint:
             code = target.record(opener.current_code(source, state, root, settings))
         parent, now = os.path.relpath(source.path, target.path), opener.now()
-        overrides = simplify(how.overrides)
+        overrides = to_plain(how.overrides)
         yield events.TrialForked(
             trial_id, unparse(settings), code, parent, overrides, batches, time=now
         )
-        yield events.TrialOpened(FORMAT, str(root), os.path.relpath(root, target.path), time=now)
+        yield target.opened_event(root, now)
         if linked:
             yield evolve(commit_of(linked), time=now)
 
@@ -118,7 +117,7 @@ def write_copy(opener: TrialOpener, source: Folder, target: Folder, how: CopyOpt
         assert state, "read_state has found the first event"
         for digest in {revision.code for revision in state.revisions} - {code}:
             target.record(read_recorded(source.disk, source.code(str(digest))))
-        yield events.TrialOpened(FORMAT, str(root), os.path.relpath(root, target.path))
+        yield target.opened_event(root)
         if code and code != state.revision.code:
             yield events.TrialAmended(unparse(state.settings), code)
         yield from (events.CheckpointDropped(each.uuid) for each in state.checkpoints)
@@ -141,14 +140,14 @@ def is_forked(source: Folder, target: Folder, how: BranchOptions) -> bool:
         fork is None
         or fork.parent != os.path.relpath(source.path, target.path)
         or (type(how.at) is int and how.at != fork.steps_completed)
-        or not same_bits(sorted(fork.overrides.items()), sorted(simplify(how.overrides).items()))
+        or not same_bits(sorted(fork.overrides.items()), sorted(to_plain(how.overrides).items()))
     ):
         raise ConfigError(
             f"{target.path} already holds a trial, which is not this fork of {source.path}. "
             "Choose a new folder."
         )
     with writing(target.path):
-        target.disk.sync_name(target.path)
+        target.disk.sync_parents(target.path)
     return True
 
 
@@ -202,14 +201,14 @@ def _link_nearest(
     while True:
         batches = latest(state)
         is_over = state.has_ended or state.status == "completed"
-        may_refer = temporary and is_over and not source.is_locked()
+        may_symlink = temporary and is_over and not source.is_locked()
         candidates = (
             each
             for each in reversed(state.checkpoints)
             if each.position >= state.fresh and 0 < each.position.batches <= batches
         )
         nearest = next((each for each in candidates if each.uuid not in unusable), None)
-        if nearest is None or not (problem := _link(source, target, nearest, may_refer)):
+        if nearest is None or not (problem := _link(source, target, nearest, may_symlink)):
             return state, nearest
         unusable.add(nearest.uuid)
         target.disk.remove(target.checkpoint(nearest.uuid))
@@ -219,11 +218,11 @@ def _link_nearest(
             warn_of_damage(source.checkpoint(nearest.uuid), drop)
 
 
-def _link(source: Folder, target: Folder, checkpoint: Checkpoint, may_refer: bool) -> str | None:
+def _link(source: Folder, target: Folder, checkpoint: Checkpoint, may_symlink: bool) -> str | None:
     """Link a checkpoint's files into `target`, and return what is wrong with them, if anything."""
     disk = target.disk
     original, linked = source.checkpoint(checkpoint.uuid), target.checkpoint(checkpoint.uuid)
-    link = disk.refer if may_refer else disk.link
+    link = disk.symlink if may_symlink else disk.link
     with storage_errors("use", linked):
         disk.ensure_folder(linked)
         for name in checkpoint.files:

@@ -14,7 +14,7 @@ from trialog._store.disk import Disk, File, remedy
 from trialog_wire.events import CheckpointCommitted, CheckpointDropped
 from trialog_wire.workloads import Failure
 
-REFUSED = "StorageError"
+DISK_ERROR = "StorageError"
 """The `Failure.type` of a read or write that the disk refused, which may work on another try."""
 _CHUNK = 8 << 20
 _ZIP_END, _ZIP_TAIL = b"PK\x05\x06", 22
@@ -64,7 +64,7 @@ def write_file(path: Path, fill: Callable[[HashingWriter], None]) -> str:
 def write_failure(path: Path, error: OSError) -> Failure:
     """Describe a checkpoint write that the disk refused, which is no fault of the worker's."""
     cause = f"Cannot write {path}: {error.strerror or error}."
-    return Failure("transient", REFUSED, f"{cause} To save the trial, {remedy(error, 'write')}.")
+    return Failure("transient", DISK_ERROR, f"{cause} To save the trial, {remedy(error, 'write')}.")
 
 
 def damage(disk: Disk, folder: Path, files: Mapping[str, str]) -> str | None:

@@ -17,7 +17,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.events import AliasEvent
 from ruamel.yaml.nodes import ScalarNode
 
-from trialog._core.config.parsing import override, parse, simplify, unparse
+from trialog._core.config.parsing import override, parse, to_plain, unparse
 from trialog._core.config.settings import Recovery, Settings
 from trialog._errors import ConfigError
 from trialog_wire.values import MAX_DEPTH, MAX_ITEMS
@@ -158,7 +158,7 @@ def _without_unstorable(values: Any, keys: Sequence[str]) -> Any:
     """
     if not keys:
         try:
-            simplify({"": values})
+            to_plain({"": values})
         except ConfigError:
             return None
     elif isinstance(values, Mapping) and keys[0] in values:

@@ -31,8 +31,8 @@ class File(Protocol):
 class Lock(Protocol):
     """A writer's exclusive lock. `lock.Lock` is the real one, and describes the methods."""
 
-    def retake(self) -> None: ...
-    def loosen(self) -> None: ...
+    def reacquire(self) -> None: ...
+    def unlock(self) -> None: ...
     def release(self) -> None: ...
 
 
@@ -121,7 +121,7 @@ class Disk:
             with contextlib.closing(self.open(target)) as file:
                 file.sync()
 
-    def refer(self, source: Path, target: Path) -> None:
+    def symlink(self, source: Path, target: Path) -> None:
         """Make a symbolic link, which never needs a copy. The source must outlive the link."""
         target.symlink_to(source)
 
@@ -146,7 +146,7 @@ class Disk:
             self.make_folder(path)
             self.sync_folder(path.parent)
 
-    def sync_name(self, path: Path) -> None:
+    def sync_parents(self, path: Path) -> None:
         """Sync every folder above `path`, which a killed process may have made and never synced."""
         self.sync_folder(path.parent)
         for ancestor in path.parent.parents:
@@ -198,7 +198,7 @@ reading = functools.partial(storage_errors, "read")
 writing = functools.partial(storage_errors, "write")
 
 
-def write_whole(out: Path, data: bytes) -> None:
+def write_atomically(out: Path, data: bytes) -> None:
     """Write an output file that the user has named, so that it appears complete or not at all."""
     disk, draft = Disk(), out.with_name(f".{out.name}.new")
     with writing(out):

@@ -182,6 +182,10 @@ class Folder:
                 if name not in kept and _ID.fullmatch(name):
                     self.disk.remove(self.checkpoint(name))
 
+    def opened_event(self, root: Path, time: float = 0.0) -> TrialOpened:
+        """The event that says that a writer has taken over, for a config in the folder `root`."""
+        return TrialOpened(FORMAT, str(root), os.path.relpath(root, self.path), time=time)
+
     def find_root(self, state: State) -> Path:
         """Find the config's folder: at its logged path, or else moved along with this folder."""
         if state.opened is None:

@@ -38,11 +38,11 @@ class Lock:
         with _guard:
             if self._path in _held:
                 raise TrialLocked(f"{what} is already open in this program. Use that handle.")
-            self.retake()
+            self.reacquire()
             _held[self._path] = self
 
-    def retake(self) -> None:
-        """Hold the lock again, if it was loosened, its file was removed or its lease ran out."""
+    def reacquire(self) -> None:
+        """Hold the lock again, if it was unlocked, its file was removed or its lease ran out."""
         if self._descriptor is not None and is_at(self._descriptor, self._path):
             try:
                 _set(self._descriptor, held=True)
@@ -51,7 +51,7 @@ class Lock:
                     raise self._refusal(error) from None
             return
         with _guard:
-            self.loosen()
+            self.unlock()
             descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
             try:
                 _set(descriptor, held=True)
@@ -60,8 +60,8 @@ class Lock:
                 raise self._refusal(error) from None
             self._descriptor = descriptor
 
-    def loosen(self) -> None:
-        """Unlock the file and close it. Until `retake`, only this process's openers are refused."""
+    def unlock(self) -> None:
+        """Unlock and close the file. Until `reacquire`, only this process's openers are refused."""
         with _guard:
             if self._descriptor is not None:
                 with contextlib.suppress(OSError):
@@ -78,7 +78,7 @@ class Lock:
 
     def release(self) -> None:
         with _guard:
-            self.loosen()
+            self.unlock()
             if _held.get(self._path) is self:
                 del _held[self._path]
 

@@ -183,7 +183,7 @@ class LogWriter:
         writer.recover()
         return writer
 
-    def put_back(self) -> None:
+    def restore_if_deleted(self) -> None:
         """If the log was deleted while it was open, restore its synced part from the descriptor."""
         if self._file is None or self._disk.exists(self.path):
             return
@@ -202,7 +202,7 @@ class LogWriter:
             with contextlib.suppress(OSError):  # Nothing that was synced can be lost here.
                 file.close()
         if not keep_lock:
-            self._lock.loosen()
+            self._lock.unlock()
 
     def close(self) -> None:
         self.close_descriptors(keep_lock=True)
@@ -218,7 +218,7 @@ class LogWriter:
             self._disk.sync_folder(self.path.parent)
             file.truncate(end)
         self._last_bytes = file.read_at(start := max(end - frames.SEAL_SIZE, 0), end - start)
-        self._disk.sync_name(self.path)
+        self._disk.sync_parents(self.path)
 
     def _write(self, body: bytes, time: float) -> None:
         end = self.end
@@ -263,7 +263,7 @@ class LogWriter:
             size, end, last = file.size(), self.end.offset, self._last_bytes
         if size != end or file.read_at(end - len(last), len(last)) != last:
             raise self._changed()
-        self._lock.retake()
+        self._lock.reacquire()
 
     def _changed(self) -> TrialLocked:
         return TrialLocked(

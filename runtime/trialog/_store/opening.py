@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,6 @@ from trialog._store.disk import Lock, writing
 from trialog._store.folder import Folder
 from trialog._store.log import LogWriter, create_log
 from trialog_wire import events
-from trialog_wire.frames import FORMAT
 
 _FORMAT_1_INTERVAL = 600
 """The default of `recovery.checkpoint_interval` in format 1."""
@@ -83,7 +81,7 @@ class TrialOpener:
             writer.recover()
             with writing(folder.scratch):  # Scratch files may fill the disk, so they go first.
                 folder.disk.remove(folder.scratch)
-            opened = events.TrialOpened(FORMAT, str(root), os.path.relpath(root, folder.path))
+            opened = folder.opened_event(root)
             for event in (opened, *_change_events(folder, state, settings, code, options.retry)):
                 state = apply(state, writer.append(event, self.now()))
             writer.sync()

@@ -89,7 +89,7 @@ class _Worker:
             self._write.start(self._activity, self._report)
 
     def _report(self, report: messages.Written | messages.WriteFailed) -> None:
-        self._protocol.remember(report)
+        self._protocol.keep_report(report)
         self._connection.send(report)
 
     def _try(self, command: messages.Command) -> messages.Result:
@@ -115,7 +115,7 @@ class _Worker:
                 if workload.kind is Workload.Kind.RUN_STEP:
                     self._ranks.vote_at_next_batch()
                     return self._driver.train(workload, suspend_at, self._should_suspend)
-                self._arrive(None)
+                self._wait_if_trapped(None)
                 return self._driver.validate(self._tick)
             case messages.Save():
                 return self._save(command)
@@ -137,7 +137,7 @@ class _Worker:
                     return messages.Damaged(damage)
             except OSError as error:
                 advice = storage_advice(error.filename or stored.path, error, "read")
-                raise DescribedError(Failure("transient", checkpoints.REFUSED, advice)) from None
+                raise DescribedError(Failure("transient", checkpoints.DISK_ERROR, advice)) from None
         settings = recorded(start.config)
         reproducibility = settings.reproducibility
         if start.probe:  # CUDA would otherwise raise a kernel's error in a later call or batch.
@@ -168,7 +168,7 @@ class _Worker:
         self._built = TrialDriver(
             trial_class, setup, start.replaying, stored.uuid if stored else None
         )
-        self._arrive(None)
+        self._wait_if_trapped(None)
         self._built.start(Path(stored.path) if stored else None)
         return messages.Ready(self._built.shape, versions, bool(self._built.hooks.on_any_rank))
 
@@ -183,11 +183,11 @@ class _Worker:
         self._tick()
         protocol = self._protocol
         if may_stop_here := bool(protocol.traps) or protocol.suspend_from is not None:
-            self._arrive(batch_idx)
+            self._wait_if_trapped(batch_idx)
         return self._ranks.agree_to_suspend(batch_idx, protocol.is_suspending, may_stop_here)
 
-    def _arrive(self, batch_idx: int | None) -> None:
-        if trapped := self._protocol.arrive(batch_idx):
+    def _wait_if_trapped(self, batch_idx: int | None) -> None:
+        if trapped := self._protocol.check_traps(batch_idx):
             self._connection.send(trapped)
             while self._protocol.is_trapped:
                 self._receive()

@@ -18,7 +18,7 @@ import torch
 
 from trialog._engine.nans import NanDetector
 from trialog._engine.setup import Observer
-from trialog._failures import DescribedError, is_ours, listed
+from trialog._failures import DescribedError, is_ours, plain_indices
 from trialog_wire import messages
 from trialog_wire.codec import pack
 
@@ -74,25 +74,25 @@ class Probe(Observer):
         if spec.batch_idx is None:
             self._break_on_entry()
 
-    def drew(self, batch_idx: int, indices: Any) -> None:
+    def before_load(self, batch_idx: int, indices: Any) -> None:
         if self._spec.batch_idx is not None and batch_idx >= self._spec.batch_idx:
             notes = Path(self._spec.notes, f"indices-{self._rank}-{batch_idx}")
-            notes.write_bytes(pack(listed(indices)))
+            notes.write_bytes(pack(plain_indices(indices)))
         if batch_idx == self._spec.batch_idx:
             self._break_on_entry()
 
-    def around(self, train_batch: Callable[..., Any], models: list[Any]) -> Callable[..., Any]:
+    def watching(self, train_batch: Callable[..., Any], models: list[Any]) -> Callable[..., Any]:
         spec = self._spec
 
         def observed(batch: Any, epoch_idx: int, batch_idx: int) -> Any:
-            if spec.hunt_from is not None and batch_idx >= spec.hunt_from:
+            if spec.find_nan_from is not None and batch_idx >= spec.find_nan_from:
                 self._detector = self._detector or NanDetector(models)
                 self._detector.begin(batch_idx)
             if batch_idx == spec.batch_idx:
                 self._break_on_entry()
             metrics = train_batch(batch=batch, epoch_idx=epoch_idx, batch_idx=batch_idx)
             if self._detector and batch_idx == spec.batch_idx and not _has_finite_loss(metrics):
-                raise self._detector.verdict()
+                raise self._detector.error()
             if self._detector:
                 self._detector.end()
             return metrics

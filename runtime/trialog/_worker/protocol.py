@@ -7,8 +7,8 @@ The caller owns the loop, so a training script can drive the protocol from insid
     send(protocol.answer(perform(protocol.command), now()))
 """
 
-from trialog._core.bursts import sequel
-from trialog._failures import DescribedError, injected
+from trialog._core.bursts import next_in_burst
+from trialog._failures import DescribedError, injected_failure
 from trialog_wire import messages
 from trialog_wire.workloads import Failure
 
@@ -43,7 +43,7 @@ class WorkerProtocol:
     @property
     def suspend_from(self) -> int | None:
         """The batch from which the step should be suspended, if the request names one."""
-        return self.command.pause_from if isinstance(self.command, messages.Execute) else None
+        return self.command.suspend_from if isinstance(self.command, messages.Execute) else None
 
     def is_working_on(self, message: messages.ToWorker) -> bool:
         """Whether a message only repeats the request that is under way."""
@@ -65,10 +65,10 @@ class WorkerProtocol:
             case messages.Act(action):
                 trap, self._trap, self.is_hung = self._trap, None, action == "hang"
                 if action in ("raise", "out-of-memory"):
-                    raise DescribedError(injected(action, trap.batch_idx if trap else None))
+                    raise DescribedError(injected_failure(action, trap.batch_idx if trap else None))
         return []
 
-    def arrive(self, batch_idx: int | None) -> messages.Trapped | None:
+    def check_traps(self, batch_idx: int | None) -> messages.Trapped | None:
         """Check whether a suspension or a trap is due, and return the message for a trap.
 
         Call this before a batch, or with None in a command that has no batches. If it returns a
@@ -85,7 +85,7 @@ class WorkerProtocol:
         """End the command, and return the reply to send. In a burst, the next step follows."""
         assert self.command, "only a command has a result"
         seconds = now - self._received_at
-        self.command = None if self.is_suspending else sequel(self.command, result, seconds)
+        self.command = None if self.is_suspending else next_in_burst(self.command, result, seconds)
         return self._reply(result)
 
     def answer_instead(self, failure: Failure) -> messages.Reply:
@@ -94,7 +94,7 @@ class WorkerProtocol:
         self._replies.pop()
         return self._reply(failure)
 
-    def remember(self, report: messages.Written | messages.WriteFailed) -> None:
+    def keep_report(self, report: messages.Written | messages.WriteFailed) -> None:
         """Keep the report on a checkpoint's write, to send it again. Any thread may call this."""
         self._report = report
 

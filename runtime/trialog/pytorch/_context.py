@@ -64,7 +64,7 @@ class PyTorchTrialContext:
         self._setup = parts.setup
         self._progress = parts.progress
         self._optimization = parts.optimization
-        self._distributed = DistributedContext(parts.calls)
+        self._distributed = DistributedContext(parts.collectives)
         self._measure_loader = measure_loader
         self._config = copy.deepcopy(unparse(parts.setup.settings))
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from trialog._engine.ranks.agreement import CheckedCalls
+    from trialog._engine.ranks.agreement import CheckedCollectives
 
 T = TypeVar("T")
 
@@ -11,8 +11,8 @@ T = TypeVar("T")
 class DistributedContext:
     """Tells a worker which rank it is, and exchanges values with the other ranks."""
 
-    def __init__(self, calls: "CheckedCalls") -> None:
-        self._calls, ranks = calls, calls.ranks
+    def __init__(self, collectives: "CheckedCollectives") -> None:
+        self._collectives, ranks = collectives, collectives.ranks
         self.rank, self.size = ranks.rank, ranks.size
         self.local_rank, self.local_size = ranks.local_rank, ranks.local_size
         self.cross_rank, self.cross_size = ranks.cross_rank, ranks.cross_size
@@ -43,7 +43,7 @@ class DistributedContext:
 
     def allgather(self, value: T) -> list[T]:
         """Return every rank's value, in order of rank. All ranks must call this."""
-        return self._calls.allgather(value)
+        return self._collectives.allgather(value)
 
     def gather(self, value: T) -> list[T] | None:
         """Return every rank's value on rank 0, and None on the others. All ranks must call this."""
@@ -52,4 +52,4 @@ class DistributedContext:
 
     def broadcast(self, value: T) -> T:
         """Return rank 0's value on every rank. All ranks must call this."""
-        return self._calls.broadcast(value)
+        return self._collectives.broadcast(value)

@@ -88,7 +88,7 @@ class _Watcher(BuiltInCallback):
         value = plain(metrics[record.metric], record.metric)
         if self._attachment.follows_rank_0:
             # An earlier callback may have edited the metrics, and differently on each rank.
-            value = self._parts.calls.broadcast(value)
+            value = self._parts.collectives.broadcast(value)
         if not isinstance(value, int | float | None):
             raise InvalidTrial(
                 f"{who} follows {record.metric}, which is {value!r:.60}. Make it a single number."

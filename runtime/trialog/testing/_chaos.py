@@ -69,7 +69,7 @@ class ChaosRunner:
         self._faulted = scratch / "shaken"
         self._watch = watch
 
-    async def run_in_peace(self) -> History:
+    async def run_baseline(self) -> History:
         """Run the trial without faults, as the baseline. Raises `TrialFailed` if it fails."""
         await self._run(self._baseline, FaultPlan(), "in peace")
         state = read(self._baseline).state
@@ -144,7 +144,7 @@ class ChaosRunner:
         for tries in itertools.count():
             try:
                 async with self._runtime.open(
-                    folder, opening, RunMode(rehearsal=True, faults=plan)
+                    folder, opening, RunMode(replaying=True, faults=plan)
                 ) as trial:
                     self._watch(label, trial)
                     if (await trial.run()).status != "preempted":
@@ -176,7 +176,7 @@ def assert_resumable(config: ConfigLike, runs: int = 5, seed: int = 0) -> None:
 
     async def search() -> Finding | None:
         async with open_chaos(checked, SingleTrialSlots(), lambda *_: None) as chaos:
-            await chaos.run_in_peace()
+            await chaos.run_baseline()
             for plan in chaos.plans(seed, runs):
                 if found := await chaos.examine(plan, "under faults"):
                     return found

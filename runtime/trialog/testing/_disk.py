@@ -93,11 +93,11 @@ class _Lock:
     holders: dict[Path, "_Lock"]
     path: Path
 
-    def retake(self) -> None:
+    def reacquire(self) -> None:
         if self.holders.setdefault(self.path, self) is not self:
             raise TrialLocked(f"{self.path} is in use by another process.")
 
-    def loosen(self) -> None:
+    def unlock(self) -> None:
         pass
 
     def release(self) -> None:
@@ -210,7 +210,7 @@ class MemoryDisk(Disk):
             raise _error(errno.ENOENT, source)
         self._link(target, node)
 
-    refer = link
+    symlink = link
 
     def remove(self, path: Path) -> None:
         if self.exists(path):

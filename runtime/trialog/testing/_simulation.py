@@ -285,7 +285,7 @@ class _SimulatedCoordinator(Coordinator):
     def _assemble(
         self, folder: Folder, writer: LogWriter, state: State, mode: RunMode
     ) -> TrialController:
-        if not mode.faults and not mode.rehearsal:
+        if not mode.faults and not mode.replaying:
             mode = evolve(mode, faults=self._machine.plan_for(folder.path, state))
         return super()._assemble(folder, writer, state, mode)
 

@@ -100,7 +100,7 @@ class SimulatedWorker:
                 first = workload.total_batches_processed
                 for trap in self.protocol.traps:
                     if trap is None or first <= trap < first + workload.num_batches:
-                        await self._arrive(trap)
+                        await self._wait_if_trapped(trap)
                 return messages.Done()
             case messages.Execute(Workload(Workload.Kind.RUN_STEP) as step, _, suspend_at):
                 return await self._train(step, suspend_at)
@@ -126,7 +126,7 @@ class SimulatedWorker:
             if damage := checkpoints.damage(self._disk, Path(stored.path), stored.files):
                 return messages.Damaged(damage)
             self._state = _State(*unpack(self._disk.read(Path(stored.path, "0"))))
-        await self._arrive(None)
+        await self._wait_if_trapped(None)
         self._built = recorded(start.config)
         return messages.Ready(Shape(_LOADER_LENGTH, True), {"device": "simulated"}, False)
 
@@ -140,7 +140,7 @@ class SimulatedWorker:
             while self._inbox:
                 await self._receive()
             if here != suspend_at:
-                await self._arrive(here)
+                await self._wait_if_trapped(here)
             if here == suspend_at or self.protocol.is_suspending:
                 return Suspended(len(state.losses), pack({"loss": state.losses}))
             report_at = here + 1 + quiet_batches
@@ -176,7 +176,7 @@ class SimulatedWorker:
         state.batches += count
 
     async def _validate(self) -> Validated:
-        await self._arrive(None)
+        await self._wait_if_trapped(None)
         await self._clock.sleep(self._model.batch_seconds)
         searcher = self._settings.searcher
         name = searcher.metric or "loss"
@@ -200,11 +200,11 @@ class SimulatedWorker:
         except OSError as error:
             failure = checkpoints.write_failure(folder, error)
             report = messages.WriteFailed(save.uuid, failure, save.attempt)
-        self.protocol.remember(report)
+        self.protocol.keep_report(report)
         self._send(report, True)
 
-    async def _arrive(self, batch_idx: int | None) -> None:
-        if trapped := self.protocol.arrive(batch_idx):
+    async def _wait_if_trapped(self, batch_idx: int | None) -> None:
+        if trapped := self.protocol.check_traps(batch_idx):
             self._send(trapped, False)
             while self.protocol.is_trapped:
                 await self._receive()

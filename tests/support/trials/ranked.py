@@ -83,7 +83,7 @@ class Awkward(pytorch.PyTorchTrial):
     """Nothing in it is random, and which parameters get a gradient depends on the samples."""
 
     def __init__(self, context):
-        group._ALONE_BYTES = 36
+        group._UNBUCKETED_BYTES = 36
         self.context = context
         self.maker = nn.ModuleDict(
             {
@@ -170,7 +170,7 @@ class Wide(Noisy):
     """Several buckets, a lazy layer that rank 0 never makes, and state that differs by rank."""
 
     def __init__(self, context):
-        group._BUCKET_BYTES, group._ALONE_BYTES = 512, 1024
+        group._BUCKET_BYTES, group._UNBUCKETED_BYTES = 512, 1024
         super().__init__(context)
         layers = nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 16), nn.Tanh(), nn.LazyLinear(1)
         self.side, self.late = context.wrap_model(nn.Sequential(*layers)), nn.LazyLinear(1)

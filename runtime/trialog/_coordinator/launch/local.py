@@ -131,7 +131,7 @@ class LocalLauncher:
                     await trio.lowlevel.wait_readable(server.control)
                     if not (data := server.control.recv(1 << 16)):
                         break
-                    forks.hear(data)
+                    forks.feed(data)
                     self._changed.notify()
         except ProtocolError as error:
             self._refusal = error

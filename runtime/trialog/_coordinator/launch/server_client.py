@@ -59,7 +59,7 @@ class ForkServerClient:
     def send(self, request: messages.ToServer) -> None:
         self._write(pack(TO_SERVER.encode(request)))
 
-    def hear(self, data: bytes) -> None:
+    def feed(self, data: bytes) -> None:
         """Handle bytes from the server. After a `ProtocolError`, the server cannot be used."""
         self._reports.feed(data)
         for report in self._decoded():

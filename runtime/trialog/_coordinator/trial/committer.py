@@ -22,7 +22,7 @@ from trialog_wire import events, messages
 from trialog_wire.workloads import Failure, Saved, Workload
 
 _QUICK_TRIES = 2
-_STALLED = Failure("transient", checkpoints.REFUSED, "The write of a checkpoint has stalled.")
+_STALLED = Failure("transient", checkpoints.DISK_ERROR, "The write of a checkpoint has stalled.")
 
 
 class Committer:
@@ -145,7 +145,7 @@ class Committer:
         else:
             outcome = await self._platform.offload(lambda: self._move_into_place(report)) or {}
         if isinstance(outcome, Failure):
-            if outcome.type != checkpoints.REFUSED:
+            if outcome.type != checkpoints.DISK_ERROR:
                 self._log.append(events.CheckpointFailed(write.uuid, outcome))
                 raise WorkerUnusable(outcome)
             await self._log.confirm()  # The cause may be that the whole folder is gone.

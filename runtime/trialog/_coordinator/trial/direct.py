@@ -91,8 +91,8 @@ class DirectCalls:
         log, index = self._log, self._index
         suspended = log.state.suspended
         await log.platform.offload(lambda: index.extend(log.read(index.count)))
-        stretches = (log.read(first, last + 1) for first, last in index.stretches(name))
-        for count, event in enumerate(itertools.chain.from_iterable(stretches), 1):
+        ranges = (log.read(first, last + 1) for first, last in index.ranges(name))
+        for count, event in enumerate(itertools.chain.from_iterable(ranges), 1):
             if count % 256 == 0:
                 await trio.lowlevel.checkpoint()
             match event:

@@ -10,7 +10,7 @@ from trialog_wire.messages import Probe
 class RunMode:
     """How a trial is run. It holds while the trial is open, and is not logged."""
 
-    rehearsal: bool = False
+    replaying: bool = False
     """The trial's work does not count, so its context says that it is replaying."""
     refuse_divergence: bool = False
     """The trial fails if catch-up gives other results than the log has."""

@@ -16,7 +16,7 @@ async def perform(session: WorkerSession, workload: Workload, more: int = 0) -> 
     if not session.workers.in_burst:
         await saving.between_workloads(session)
     session.log.append(events.WorkloadIssued(workload))
-    result = await session.execute(messages.Execute(workload, session.mode.rehearsal, more=more))
+    result = await session.execute(messages.Execute(workload, session.mode.replaying, more=more))
     if isinstance(result, Suspended):
         logged = session.position.batches - workload.total_batches_processed
         if result.batches_done > logged:

@@ -17,7 +17,7 @@ async def checkpoint(session: WorkerSession, workload: Workload, automatic: bool
     await wait_for_write(session)
     session.log.append(events.WorkloadIssued(workload))
     write = _new_write(session, automatic)
-    saved = await session.committer.snapshot(write, session.mode.rehearsal, workload)
+    saved = await session.committer.snapshot(write, session.mode.replaying, workload)
     session.log_answer(workload, saved)
     return saved
 

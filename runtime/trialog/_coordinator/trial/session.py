@@ -15,7 +15,7 @@ from trialog._coordinator.log import TrialLog
 from trialog._coordinator.platform import Platform
 from trialog._coordinator.trial.committer import Committer
 from trialog._coordinator.trial.mode import RunMode
-from trialog._coordinator.trial.worker_group import WorkerGroup, WorkerLost, WorkerUnusable
+from trialog._coordinator.trial.worker_group import WorkerGone, WorkerGroup, WorkerUnusable
 from trialog._core.bursts import next_step
 from trialog._core.checkpoint_timer import CheckpointTimer
 from trialog._core.lifecycle import Lifecycle, WorkerStatus
@@ -82,7 +82,9 @@ class WorkerSession:
             result = await self._result(workload, is_work=True)
         else:
             if (urgent := self.timer.urgent_save(self.log.state)) is not None:
-                command = evolve(command, more=0, pause_from=max(urgent, self.position.batches + 1))
+                command = evolve(
+                    command, more=0, suspend_from=max(urgent, self.position.batches + 1)
+                )
             result = await self.ask(command, workload)
         assert isinstance(result, WorkResult), result
         return result
@@ -109,7 +111,7 @@ class WorkerSession:
             while not isinstance(news := await self.workers.listen(math.inf), messages.Reply):
                 if isinstance(news, messages.Notice):
                     self.log.warn_once(news.text)
-        except WorkerLost as lost:
+        except WorkerGone as lost:
             if lost.failure.kind == "hang":
                 _log.warning("The worker hung as it shut down:\n%s", lost.failure.traceback)
             return
@@ -139,7 +141,7 @@ class WorkerSession:
             return None
         try:
             news = await self.workers.listen(seconds)
-        except WorkerLost as lost:
+        except WorkerGone as lost:
             self.log.append(events.WorkerLost(lost.failure))
             raise WorkerUnusable(lost.failure) from None
         match news:

@@ -26,7 +26,7 @@ async def start(session: WorkerSession, default_threads: int) -> None:
         str(folder.output),
         threads,
         stored,
-        replaying=session.mode.rehearsal or not session.status.is_current(state),
+        replaying=session.mode.replaying or not session.status.is_current(state),
         rendezvous=str(session.workers.scratch / "rendezvous"),
         probe=session.mode.probe,
         engine_scheme=state.engine_scheme,

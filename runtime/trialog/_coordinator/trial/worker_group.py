@@ -25,7 +25,7 @@ News = (
 )
 
 
-class WorkerLost(Exception):
+class WorkerGone(Exception):
     """A worker has exited, hung or sent what cannot be decoded. The log does not say so yet."""
 
     def __init__(self, failure: Failure) -> None:
@@ -137,7 +137,7 @@ class WorkerGroup:
         self._ranks[0].send(messages.Suspend(self._number))
 
     async def listen(self, seconds: float) -> News | None:
-        """Return the next news of the workers, or raise `WorkerLost`.
+        """Return the next news of the workers, or raise `WorkerGone`.
 
         This returns None after `seconds`, or if the notifier wakes it for another reason.
         """
@@ -147,14 +147,14 @@ class WorkerGroup:
             if news := self._handle(*self._inbox.popleft()):
                 return news
         if self._undecodable:
-            raise WorkerLost(self._undecodable)
+            raise WorkerGone(self._undecodable)
         if (lost := self._first_exit) and lost.exited:
-            raise WorkerLost(self._describe_exit(lost.exited, lost.index))
+            raise WorkerGone(self._describe_exit(lost.exited, lost.index))
         if trio.current_time() >= self._grace_ends:
             return self._merge_results()
         if self._silence >= self._hang_timeout:
             await self.kill(want_stack=True)
-            raise WorkerLost(self._describe_hang())
+            raise WorkerGone(self._describe_hang())
         return None
 
     async def kill(self, *, want_stack: bool = False) -> None:

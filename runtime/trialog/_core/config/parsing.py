@@ -56,7 +56,7 @@ def parse(values: Mapping[str, Any]) -> tuple[Settings, list[str]]:
     Raises `ConfigError` for an unknown key, a missing one or a bad value.
     """
     ignored: list[str] = []
-    known = _known_keys(simplify(values), Settings, "", ignored)
+    known = _known_keys(to_plain(values), Settings, "", ignored)
     known.setdefault("searcher", {})
     if isinstance(hyperparameters := known.get("hyperparameters"), dict):
         known["hyperparameters"] = _constants(hyperparameters, "hyperparameters")
@@ -80,22 +80,21 @@ def unparse(settings: Settings) -> dict[str, Any]:
     return values
 
 
-def simplify(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Copy a config as plain values that a log can store, or raise `ConfigError`."""
+def to_plain(value: object, name: str = "config") -> Any:
+    """Copy a caller's value in a form that a log can store, or raise `ConfigError`."""
     try:
-        simple: dict[str, Any] = plain(values, "config")
+        return plain(value, name)
     except UnstorableError as error:
         raise ConfigError(str(error)) from None
-    return simple
 
 
 def override(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Copy `values`, with a new value for each dotted key."""
     if not isinstance(overrides, Mapping):
         raise ConfigError(f"overrides is {overrides!r:.60}. Give a dict of dotted keys.")
-    result = simplify(values)
+    result: dict[str, Any] = to_plain(values)
     length_keys = [key for key, annotation in _keys() if annotation is Length]
-    for dotted, value in simplify(overrides).items():
+    for dotted, value in to_plain(overrides).items():
         *parents, last = str(dotted).split(".")
         section = result
         for depth, parent in enumerate(parents):
@@ -113,10 +112,9 @@ def override(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[st
 
 def parse_length(value: object, name: str) -> Length:
     """Read a length of at least 1, or raise a `ConfigError` that calls it `name`."""
+    value = to_plain(value, name)
     try:
-        return _length(plain(value, name), Length, least=1)
-    except UnstorableError as error:
-        raise ConfigError(str(error)) from None
+        return _length(value, Length, least=1)
     except ValueError as error:
         raise ConfigError(f"{name} {error}.") from None
 

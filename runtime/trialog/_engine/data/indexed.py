@@ -80,7 +80,7 @@ class IndexedData:
         pass
 
     def _observed(self, key: tuple[int, Any]) -> tuple[int, Any]:
-        self._setup.observer.drew(*key)
+        self._setup.observer.before_load(*key)
         return key
 
 

@@ -28,7 +28,7 @@ def require_alike(by_rank: Sequence[Sequence[str]], what: str, advice: str, refu
     _log.warning(message)
 
 
-class CheckedCalls:
+class CheckedCollectives:
     """The collectives that a trial's own code calls.
 
     Inside `refusing` or `voting`, a call that another rank will not join raises `InvalidTrial`

@@ -22,7 +22,7 @@ _LONGEST_STRIDE = 64
 _BUCKET_BYTES = 32 << 20
 # From this size up, a separate all-reduce is cheaper than copying a gradient into a bucket and
 # back.
-_ALONE_BYTES = 2 << 20
+_UNBUCKETED_BYTES = 2 << 20
 
 
 class Ranks:
@@ -165,9 +165,9 @@ class ProcessGroupRanks(Ranks):
         for i in irregular:
             flags[:, i] = grads[i] is not None
             grads[i] = torch.zeros_like(bucket[i]) if grads[i] is None else grads[i].to_dense()
-        self._average([*(grad for grad in grads if grad.nbytes < _ALONE_BYTES), flags])
+        self._average([*(grad for grad in grads if grad.nbytes < _UNBUCKETED_BYTES), flags])
         for grad in grads:
-            if grad.nbytes >= _ALONE_BYTES:
+            if grad.nbytes >= _UNBUCKETED_BYTES:
                 self._average([grad])
         for i in irregular:
             used, is_sparse = flags[:, i].tolist()

@@ -37,7 +37,7 @@ class TrialDriver:
         self._autotuning = Autotuning(setup)
         self._autotuning.guard_benchmark()
         self._parts = TrialParts.of(setup, replaying)
-        REGISTRY.allgather = self._parts.calls.allgather
+        REGISTRY.allgather = self._parts.collectives.allgather
         self._seeds = Seeds(setup.settings.reproducibility.experiment_seed, setup.device)
         self._trial = self._build(trial_class)
         self.progress = self._parts.progress

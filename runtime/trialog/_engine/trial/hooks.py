@@ -86,9 +86,9 @@ class Hooks:
         by_rank = self._unlike.get(hook)
         if by_rank and self._parts.setup.scheme.refuses_unlike_ranks:
             if [] in by_rank:
-                return self._parts.calls.refusing(hook, by_rank.index([]))
+                return self._parts.collectives.refusing(hook, by_rank.index([]))
             if hook != "on_trial_shutdown":  # At shutdown, another rank may already be gone.
-                return self._parts.calls.voting(hook)
+                return self._parts.collectives.voting(hook)
         return contextlib.nullcontext()
 
 

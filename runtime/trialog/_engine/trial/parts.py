@@ -7,7 +7,7 @@ from attrs import Factory, define, frozen
 
 from trialog._engine.metrics.reducers import Reducers
 from trialog._engine.metrics.tensorboard import open_writer
-from trialog._engine.ranks.agreement import CheckedCalls
+from trialog._engine.ranks.agreement import CheckedCollectives
 from trialog._engine.setup import EngineSetup, Progress
 from trialog._engine.state.modes import LastingModes, ModesByStep
 from trialog._engine.updates.optimization import Optimization
@@ -30,7 +30,7 @@ class TrialParts:
     optimization: Optimization
     reducers: Reducers
     modes: ModesByStep
-    calls: CheckedCalls
+    collectives: CheckedCollectives
     data_options: DataOptions = Factory(DataOptions)
     writers: list[Any] = Factory(list)
 
@@ -40,7 +40,7 @@ class TrialParts:
         progress = Progress(setup.initial_batch, replaying)
         modes = (LastingModes if setup.scheme.keeps_modes else ModesByStep)(optimization.models)
         reducers = Reducers(setup.ranks, setup.scheme)
-        return cls(setup, progress, optimization, reducers, modes, CheckedCalls(setup.ranks))
+        return cls(setup, progress, optimization, reducers, modes, CheckedCollectives(setup.ranks))
 
     def tensorboard_writer(self, folder: Path) -> Any:
         """The trial's one writer, which is opened in `folder` when it is first asked for."""

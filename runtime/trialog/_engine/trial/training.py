@@ -46,7 +46,7 @@ class Training:
         self._modes = parts.modes
         self._seed = seeds.own(setup.ranks.rank).stream("train")
         self._skipped = frozenset(setup.settings.skip_batches)
-        self._train_batch = setup.observer.around(trial.train_batch, parts.optimization.models)
+        self._train_batch = setup.observer.watching(trial.train_batch, parts.optimization.models)
         self.data = training_data(trial, parts, seeds)
         self._epochs = self._progress.epochs = epoch_boundaries(setup.settings, self.data)
         self.updates = UpdatePlan(setup.settings.optimizations.aggregation_frequency, self._epochs)

@@ -200,7 +200,7 @@ class RayLauncher:
         cause = "its fork server ended"
         try:
             while data := await cluster.result(node.agent.read.remote()):
-                node.forks.hear(data)
+                node.forks.feed(data)
                 node.changed.notify()
         except (RayError, ProtocolError) as error:
             cause = str(error)
