@@ -98,7 +98,7 @@ def _list(
     rows, is_empty = MetricRows(kind, folder.log), True
     events = _until_stdout_lost(_events(folder, follow, _wait))
     for row in (
-        (row for each in events for row in rows.for_event(each)) if follow else rows.for_log(events)
+        (row for each in events for row in rows.of(each)) if follow else rows.for_log(events)
     ):
         is_empty = False
         write(row)
@@ -120,7 +120,7 @@ def _to_tensorboard(folder: Folder, out: Path, kind: MetricKind, follow: bool) -
     with open_event_file(out, reader.log_id) as board:
         for event in _events(folder, follow, lambda: time.sleep(_POLL_SECONDS)):
             for each, rows in sources.items():
-                for row in rows.for_event(event):
+                for row in rows.of(event):
                     board.add(each, row, event.time)
             if follow:
                 board.flush()

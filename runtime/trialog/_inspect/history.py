@@ -95,7 +95,7 @@ class MetricRows:
         for event in events:
             response = event.response if isinstance(event, Answer) else None
             if isinstance(response, Suspended):
-                held += self.for_event(event)
+                held += self.of(event)
                 continue
             if held and isinstance(event, Answer) and isinstance(response, Trained):
                 names = dict.fromkeys(batch_columns(event, self._log))
@@ -103,10 +103,10 @@ class MetricRows:
                     row["metrics"] = names | row["metrics"]
                 yield from held
                 held = []
-            yield from self.for_event(event)
+            yield from self.of(event)
         yield from held
 
-    def for_event(self, event: Event) -> Iterator[MetricRow]:
+    def of(self, event: Event) -> Iterator[MetricRow]:
         """Yield the rows that one more event adds."""
         if event.seq <= self._seq:  # A followed log lost its end, which is being written again.
             self._shown_before_cut = self._shown
