@@ -20,7 +20,7 @@ from trialog._errors import (
 )
 
 if TYPE_CHECKING:
-    from trialog import aio, events, metrics, pytorch, sync, testing, workload  # noqa: F401
+    from trialog import aio, events, metrics, pytorch, sync, testing, tune, workload  # noqa: F401
     from trialog._blocking import load_weights, replay, run
     from trialog._inspect.history import History, read
     from trialog._store.config import Config

@@ -68,7 +68,13 @@ def replay(
     first_nan: bool = False,
     current_code: bool = False,
 ) -> replaying.Replay:
-    """`trialog replay`, where `start` is --from and `end` is --to. It changes nothing in `dir`."""
+    """Run the logged workloads of the trial in `dir` again, and compare. Nothing in `dir` changes.
+
+    By default that is the workload that failed, or with no failure, everything. `start` and `end`
+    choose a range of batches instead. `first_nan` looks for the cause of the first loss that was
+    not finite. `debug` opens a debugger, on `rank` if there are several. `current_code` runs the
+    code as it is now, in place of the recorded code.
+    """
     options = replaying.ReplayOptions(start, end, debug, rank, first_nan, current_code)
     return block_on(lambda: replaying.replay(dir, options, _relaying))
 

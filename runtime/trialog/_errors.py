@@ -1,4 +1,4 @@
-"""Every error that trialog raises on purpose."""
+"""trialog's own exceptions."""
 
 from trialog_wire.workloads import Failure
 

@@ -79,8 +79,9 @@ def _kind(error: BaseException) -> FailureKind:
     if isinstance(error, InvalidTrial | ConfigError | UnstorableError):
         return "misuse"
     message = str(error) if isinstance(error, RuntimeError) else ""
-    names = {kind.__name__ for kind in type(error).__mro__}  # Names avoid importing torch.
-    # Only torch's own allocator raises OutOfMemoryError. CUDA and its libraries say it in words.
+    # Classes are compared by name, since this module must not import torch.
+    names = {kind.__name__ for kind in type(error).__mro__}
+    # Only torch's own allocator raises OutOfMemoryError. CUDA's errors say so in their text.
     on_device = "AcceleratorError" in names or re.search(r"(?i)\b(cuda|hip)\b", message)
     if (
         names & {"MemoryError", "OutOfMemoryError"}

@@ -26,8 +26,11 @@ class Trial:
     """A handle on an open trial. Get one from `Runtime.open_trial`.
 
     Its calls run one at a time in the order made, and each returns once its result is on disk.
-    Any thread may make a call. Interrupting a call ends only the wait: a workload that has
-    been issued still completes.
+    Any thread may make a call. Interrupting a call ends only the wait: a workload that has been
+    issued still completes.
+
+    A call that needs a worker raises `TrialFailed` if the trial gives up, and `Preempted` if
+    `preempt` interrupts it. `run` reports a preemption in its outcome instead.
     """
 
     def __init__(self, portal: Portal, trial: TrialController) -> None:
@@ -84,10 +87,10 @@ class Trial:
         self._portal.call(self._trial.pursue, Goal.STOP)
 
     def preempt(self) -> None:
-        """Have the current call, or else the next, save the trial and free its slots.
+        """Have the current or next call that needs a worker save the trial and free its slots.
 
-        This returns at once, and the trial stops at its next batch boundary. It is safe from any
-        thread, and from a signal handler.
+        This returns at once. A step stops at its next batch boundary, and a validation at its end.
+        It is safe from any thread, and from a signal handler.
         """
         self._portal.soon(self._trial.preempt)
 

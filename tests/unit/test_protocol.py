@@ -69,14 +69,14 @@ def test_a_reply_that_cannot_be_sent_is_replaced_for_good():
 
 def test_a_planned_suspension_comes_before_a_trap():
     protocol = working(traps=[1], suspend_from=1)
-    assert (protocol.check_traps(0), protocol.is_suspending) == (None, False)
-    assert (protocol.check_traps(1), protocol.is_suspending) == (None, True)
+    assert (protocol.before_batch(0), protocol.is_suspending) == (None, False)
+    assert (protocol.before_batch(1), protocol.is_suspending) == (None, True)
 
 
 @pytest.mark.parametrize("action", ["go-on", "hang"])
 def test_a_trap_holds_the_worker_until_the_coordinator_acts(action):
     protocol = working(traps=[1])
-    assert [protocol.check_traps(0), protocol.check_traps(1)] == [None, Trapped(1)]
+    assert [protocol.before_batch(0), protocol.before_batch(1)] == [None, Trapped(1)]
     protocol.receive(Suspend(1), 0)
     assert protocol.is_trapped
     protocol.receive(Act(action), 0)
@@ -88,7 +88,7 @@ def test_a_trap_holds_the_worker_until_the_coordinator_acts(action):
 )
 def test_an_injected_error_has_the_batch_of_its_trap(action, kind):
     protocol = working(traps=[1])
-    protocol.check_traps(1)
+    protocol.before_batch(1)
     with pytest.raises(DescribedError) as raised:
         protocol.receive(Act(action), 0)
     assert (raised.value.failure.kind, raised.value.failure.batch_idx) == (kind, 1)

@@ -104,6 +104,7 @@ class TargetReached(Stamped):
     """A `run` got to its target. `validation_metrics` are the latest validation's, if any."""
 
     steps_completed: int
+    """The target, in batches."""
     validation_metrics: Metrics
 
 
@@ -190,7 +191,9 @@ class Diverged(Stamped):
     metric: str
     """The value's name: a metric's, `num_inputs`, `stop_requested`, or `digest` for the weights."""
     logged: Any
+    """The value that the log holds."""
     repeated: Any
+    """The value that the repeated work gave."""
 
 
 @frozen

@@ -19,7 +19,7 @@ class StoredCheckpoint:
 
 
 @frozen
-class Probe:
+class ProbeOptions:
     """What a replay asks a worker to observe, and where to open the debugger."""
 
     console: list[int]
@@ -55,7 +55,7 @@ class Start:
     replaying: bool
     rendezvous: str
     """A file at which the ranks find each other."""
-    probe: Probe | None = None
+    probe: ProbeOptions | None = None
     rank: int = 0
     engine_scheme: int = 1
 

@@ -42,7 +42,7 @@ class Trained:
     avg_metrics: Metrics
     """The mean of each batch metric, with what reducers and `trialog.metrics` added."""
     batch_metrics: bytes
-    """Each metric's list of values by name, packed as msgpack so that replay need not decode it."""
+    """Each metric's values, packed as msgpack. `History.metrics("batch")` gives them as rows."""
     num_inputs: int
     """How many samples the step trained on, over all ranks."""
     stop_requested: bool = False
@@ -113,6 +113,7 @@ class Failure:
     sample_indices: list[object] | None = None
     """The indices in the data set of the failing batch's samples, where they are known."""
     rank: int = 0
+    """The rank that failed."""
     traceback: str = ""
     """The traceback, or the stack of a crash or a hang, without trialog's own frames."""
     signal: int | None = None

@@ -24,7 +24,7 @@ _LONGEST_ROW = 2000
 _ROWS_AT_ONCE = 100
 
 
-class _Rate(progress.ProgressColumn):
+class _RateColumn(progress.ProgressColumn):
     def render(self, task: progress.Task) -> Text:
         return Text(f"{task.speed:.1f}/s" if task.speed else "", style="progress.data.speed")
 
@@ -41,7 +41,7 @@ class _Display:
         self.bar = progress.Progress(
             progress.BarColumn(bar_width=20),
             progress.MofNCompleteColumn(),
-            _Rate(),
+            _RateColumn(),
             progress.TimeRemainingColumn(compact=True),
             progress.TextColumn(
                 "{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)

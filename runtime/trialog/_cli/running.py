@@ -23,8 +23,8 @@ from trialog._cli.options import (
 )
 from trialog._cli.preemption import Preemption
 from trialog._cli.progress import showing
+from trialog._cli.smoke_test import try_each_part
 from trialog._cli.status import summary
-from trialog._cli.test_run import try_each_part
 from trialog._cli.text import say, show
 from trialog._coordinator.runtime import open_coordinator
 from trialog._core.restore import what_is_saved

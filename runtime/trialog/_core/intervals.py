@@ -45,7 +45,7 @@ def urgent_save(state: State, start: Position, saved: Position) -> int | None:
         return None
     if saved == start and state.lives.unsaved >= _REPEATED:
         return saved.batches
-    # A long batch or validation may fit in a life only if nothing has to be repeated before it.
+    # Save just before the work that keeps being killed, so that the next worker starts right at it.
     streak = state.streak
     is_killed_again = streak.count >= _REPEATED and streak.last and streak.last.kind == "exit"
     return streak.furthest if is_killed_again and saved.batches < streak.furthest else None

@@ -7,7 +7,7 @@ The machine looks at three things:
 - what the workers are doing: a `WorkerStatus`, or None while there are no workers
 
 `advance` takes in an `Input`, `transition` gives the one next `Action`, and `recovery` says what
-follows a failure. The coordinator's `Supervisor` only carries out what they say.
+follows a failure. Each call chooses its goals, and the `Supervisor` carries out the actions.
 """
 
 from enum import Enum, auto
@@ -44,7 +44,7 @@ class Lifecycle(NamedTuple):
     cancelled: bool = False
     """The caller of the current call no longer waits for it."""
     issued: bool = False
-    """A workload is in the log and unanswered, so it must finish even if the call is cancelled."""
+    """The call has begun a workload, which must finish even if the call is cancelled."""
     evicted: bool = False
     """The trial is idle, and is giving its slots to another."""
 
@@ -106,7 +106,7 @@ class Goal(Enum):
     """Run one workload, until it is answered or suspended."""
     PREPARE = auto()
     """Have workers of the latest revision at the end of the log."""
-    CATCH_UP = auto()
+    REACH_END = auto()
     """Have workers at the end of the log, of whichever revision ran the last workload."""
     COMMIT = auto()
     """Commit any checkpoint whose workload is answered, but whose files are not yet in place."""
@@ -114,7 +114,7 @@ class Goal(Enum):
     """Have a committed checkpoint of the end of the log."""
     SAVE_IF_NEEDED = auto()
     """The rest of `SAVE`, once no write is under way."""
-    SNAPSHOT = auto()
+    CHECKPOINT = auto()
     """Take one checkpoint at the end of the log, and commit it."""
     PAUSE = auto()
     """Save the trial and free its slots."""
@@ -135,7 +135,7 @@ class Action(Enum):
 
     START_WORKERS = auto()
     """Wait for slots, launch workers, and have them build the trial and restore a checkpoint."""
-    REPEAT_LOG = auto()
+    CATCH_UP = auto()
     """Have the workers run the logged workloads that follow their checkpoint."""
     HAND_OVER = auto()
     """Save and end the workers, so that those of the next revision can restore their state."""
@@ -172,15 +172,15 @@ def transition(
             return Decision(Action.FOLLOW_BURST)
         case Goal.WORK:
             return Decision(Action.INTERRUPT if lifecycle.is_interrupted else Action.ISSUE)
-        case Goal.PREPARE | Goal.CATCH_UP:
+        case Goal.PREPARE | Goal.REACH_END:
             return Decision()
         case Goal.COMMIT:
             return Decision(Action.FINISH_CHECKPOINT if workers else None)
         case Goal.SAVE:
             return Decision(then=(Goal.COMMIT, Goal.SAVE_IF_NEEDED))
         case Goal.SAVE_IF_NEEDED:
-            return Decision(then=() if state.saved else (Goal.SNAPSHOT, goal))
-        case Goal.SNAPSHOT:
+            return Decision(then=() if state.saved else (Goal.CHECKPOINT, goal))
+        case Goal.CHECKPOINT:
             return Decision(Action.TAKE_CHECKPOINT)
         case Goal.STOP if state.has_ended:
             return Decision()
@@ -202,13 +202,13 @@ def transition(
 def _to_reach_end_of_log(goal: Goal, state: State, workers: WorkerStatus | None) -> Action | None:
     """The next action for a goal that needs workers at the end of the log, until they are there."""
     needs_latest = goal is Goal.WORK or goal is Goal.PREPARE
-    needs_any = goal in (Goal.CATCH_UP, Goal.SNAPSHOT) or (goal is Goal.COMMIT and state.pending)
+    needs_any = goal in (Goal.REACH_END, Goal.CHECKPOINT) or (goal is Goal.COMMIT and state.pending)
     if not (needs_latest or needs_any):
         return None
     if workers is None:
         return Action.START_WORKERS
     if not workers.caught_up:
-        return Action.REPEAT_LOG
+        return Action.CATCH_UP
     is_there = workers.is_current(state) if needs_latest else workers.position == state.position
     return None if is_there else Action.HAND_OVER
 

@@ -10,7 +10,7 @@ import torch
 
 from trialog._engine.scheme import Scheme
 
-_LOW_32 = 0xFFFFFFFF  # torch's CPU generator and NumPy's global one read no more of a seed.
+_LOW_32 = 0xFFFFFFFF  # torch's CPU generator and NumPy's global one use only 32 bits of a seed.
 _ODD = 0x9E3779B1  # The multiplier is odd, so no two positions of a stream share a seed.
 
 

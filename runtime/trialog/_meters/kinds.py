@@ -7,7 +7,8 @@ from trialog._meters.numbers import to_numbers
 
 State = dict[str, Any]
 
-_MAX_UNREAD = 20_000  # Counts values and weights, each of which may hold device memory.
+# Tensors wait unread, to spare a sync of the device. This bounds the memory that they hold.
+_MAX_UNREAD = 20_000
 
 
 class Meter:

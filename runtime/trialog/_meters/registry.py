@@ -10,7 +10,7 @@ from trialog._meters.kinds import State
 DEFAULT = "default"
 
 
-class Reading(NamedTuple):
+class AggregateValues(NamedTuple):
     """The values of an aggregate, merged over all ranks."""
 
     values: dict[str, Any]
@@ -43,14 +43,14 @@ class Registry:
             del self.entries[entry]
             self._find_active()
 
-    def read_all_ranks(self, own: Aggregate) -> Reading:
+    def read_all_ranks(self, own: Aggregate) -> AggregateValues:
         """Merge an aggregate over the ranks, and read it. All ranks must call this.
 
         Sums and weights are merged first, and derived values are computed from the result.
         """
         states = self.allgather(own.state_dict())
         if not any(states):
-            return Reading({}, [])
+            return AggregateValues({}, [])
         merged = Aggregate()
         merged.merge(states, formulas(own))
         shown = [key for key in merged if not key.startswith("_")]
@@ -62,7 +62,7 @@ class Registry:
             found = theirs | found
         results = {key: found.get(key) or _read(merged, key) for key in shown}
         values = {key: value for key, (value, _) in results.items()}
-        return Reading(values, [key for key, (_, timed) in results.items() if timed])
+        return AggregateValues(values, [key for key, (_, timed) in results.items() if timed])
 
     def state_dict(self) -> dict[str, dict[str, State]]:
         return {name: meters.state_dict() for name, meters in self.named.items()}

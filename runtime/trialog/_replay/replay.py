@@ -27,7 +27,7 @@ from trialog._store.config import StrPath
 from trialog._store.folder import Folder
 from trialog_wire import events
 from trialog_wire.codec import unpack
-from trialog_wire.messages import Probe
+from trialog_wire.messages import ProbeOptions
 from trialog_wire.workloads import Failure, Workload
 
 Watching = Callable[[TrialController], contextlib.AbstractAsyncContextManager[object]]
@@ -127,7 +127,8 @@ async def replay_on(
     if in_loader:
         scouted = await attempt(evolve(target, in_loader=True), evolve(options, debug=False))
     elif failure and failure.type == _NON_FINITE and has_ranks and options.debug:
-        scouted = await attempt(target, evolve(options, debug=False))  # The log has no rank.
+        # The log does not say which rank's loss it was, so a first run finds the rank to debug.
+        scouted = await attempt(target, evolve(options, debug=False))
     if scouted is None or scouted.result != "reproduced":
         return await attempt(target, options)
     if options.debug:
@@ -152,7 +153,9 @@ async def _attempt(
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(_terminal_kept(console))
         scratch = await stack.enter_async_context(coordinator.scratch("trialog-replay-"))
-        probe = Probe(console, options.debug, rank, str(scratch), find_nan_from=find_nan_from)
+        probe = ProbeOptions(
+            console, options.debug, rank, str(scratch), find_nan_from=find_nan_from
+        )
         if failure:
             is_unplaced = target.in_loader and failure.batch_idx is None and not options.debug
             batch_idx = state.steps_completed if is_unplaced else failure.batch_idx
@@ -217,16 +220,17 @@ async def _repeat(
 ) -> None:
     """Catch up with the log and run on to the failure, or compare the weights with `expected`."""
     supervisor, workload = trial.supervisor, target.workload
-    await (supervisor.complete(workload) if workload else supervisor.pursue(Goal.CATCH_UP))
+    await (supervisor.run_to_end(workload) if workload else supervisor.pursue(Goal.REACH_END))
     failed_at = target.failure.batch_idx if target.failure else None
     if workload and workload.num_batches and failed_at is not None:
-        while trial.log.state.steps_completed <= failed_at:  # The log may trail a burst.
+        # A worker that dies in a burst loses its last answers, so the log may end before it failed.
+        while trial.log.state.steps_completed <= failed_at:
             workload = next_step(workload)
-            await supervisor.complete(workload)
+            await supervisor.run_to_end(workload)
     if target.in_loader and target.failure and target.failure.kind != "hang":
         # A loader child dies at a batch that it prefetches, which may be of a later step.
         kind = Workload.Kind.RUN_STEP
-        await supervisor.complete(next_workload(trial.log.state, kind, _MOST_PREFETCHED))
+        await supervisor.run_to_end(next_workload(trial.log.state, kind, _MOST_PREFETCHED))
     await supervisor.pursue(Goal.COMMIT)
     # No metric shows the last update, so the weights are compared too.
     if expected and (digest := (await trial.save()).digest) != expected.digest:

@@ -253,7 +253,7 @@ def _count_values(text: bytes | str) -> int:
     return count
 
 
-class _TooMany(Exception):
+class _TooManyNodes(Exception):
     pass
 
 
@@ -279,7 +279,7 @@ class _Composer(Composer):
         self._count += self._sizes[id(node)] if is_alias else 1
         self._sizes[id(node)] = self._count - before
         if self._count > MAX_ITEMS:
-            raise _TooMany
+            raise _TooManyNodes
         return node
 
     def compose_mapping_node(self, anchor: Any) -> Any:
@@ -313,7 +313,7 @@ def parse_value(data: bytes | str, source: str) -> Any:
         raise ConfigError(f"{source} is not valid YAML in UTF-8: {cause:.200}.") from None
     except RecursionError:
         raise _too_deep(source) from None
-    except _TooMany:
+    except _TooManyNodes:
         raise _too_many(source) from None
 
 

@@ -106,7 +106,8 @@ class TrialOpener:
         if folder.holds_trial():  # Another process got there first.
             return False
         with writing(folder.path):
-            folder.disk.sync_folder(folder.path)  # The lock file marks what follows as ours.
+            # After a crash, only the lock file shows that a folder with no log is a trial's.
+            folder.disk.sync_folder(folder.path)
             folder.disk.remove(folder.scratch)
         trial_id, digest = self.new_id(), folder.record(code)
         created = events.TrialCreated(

@@ -172,6 +172,7 @@ class Outcome:
     """How a call of `run` ended."""
 
     status: Status
+    """`completed`, `paused`, `stopped`, `preempted`, `invalid_hp` or `out_of_memory`."""
     steps_completed: int
     """The batch count at which the call ended."""
     metric: float | None

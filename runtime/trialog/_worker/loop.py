@@ -187,7 +187,7 @@ class _Worker:
         return self._ranks.agree_to_suspend(batch_idx, protocol.is_suspending, may_stop_here)
 
     def _wait_if_trapped(self, batch_idx: int | None) -> None:
-        if trapped := self._protocol.check_traps(batch_idx):
+        if trapped := self._protocol.before_batch(batch_idx):
             self._connection.send(trapped)
             while self._protocol.is_trapped:
                 self._receive()

@@ -56,7 +56,7 @@ class _Debugger(pdb.Pdb):
 class Probe(Observer):
     """Watches the trial as a replay asks. `on_stop` is called before the debugger opens."""
 
-    def __init__(self, spec: messages.Probe, rank: int, on_stop: Callable[[], None]) -> None:
+    def __init__(self, spec: messages.ProbeOptions, rank: int, on_stop: Callable[[], None]) -> None:
         self._spec = spec
         self._rank = rank
         self._on_stop = on_stop

@@ -68,7 +68,7 @@ class WorkerProtocol:
                     raise DescribedError(injected_failure(action, trap.batch_idx if trap else None))
         return []
 
-    def check_traps(self, batch_idx: int | None) -> messages.Trapped | None:
+    def before_batch(self, batch_idx: int | None) -> messages.Trapped | None:
         """Check whether a suspension or a trap is due, and return the message for a trap.
 
         Call this before a batch, or with None in a command that has no batches. If it returns a

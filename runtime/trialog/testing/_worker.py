@@ -204,7 +204,7 @@ class SimulatedWorker:
         self._send(report, True)
 
     async def _wait_if_trapped(self, batch_idx: int | None) -> None:
-        if trapped := self.protocol.check_traps(batch_idx):
+        if trapped := self.protocol.before_batch(batch_idx):
             self._send(trapped, False)
             while self.protocol.is_trapped:
                 await self._receive()

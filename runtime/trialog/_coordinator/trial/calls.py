@@ -41,7 +41,10 @@ class _Call:
 
 
 class CallQueue:
-    """The task of one open trial. A caller hears a result only once the log has it on disk."""
+    """Queues the calls on one open trial, and runs them one at a time in `serve`.
+
+    A call returns, or raises, only once the log has its events on disk.
+    """
 
     def __init__(
         self, supervisor: Supervisor, log: TrialLog, may_keep_lock: Callable[[], bool]
@@ -68,10 +71,10 @@ class CallQueue:
             if call in self._queue:
                 self._queue.remove(call)
             if call is self._active:
-                self._supervisor.interrupt(Input.CALL_CANCELLED)
+                self._supervisor.advance_and_wake(Input.CALL_CANCELLED)
             elif call.was_preempted:
                 # This caller was cancelled before it saw the preemption, so the next must see it.
-                self._supervisor.interrupt(Input.PREEMPTION_REQUESTED)
+                self._supervisor.advance_and_wake(Input.PREEMPTION_REQUESTED)
             else:
                 self._supervisor.notifier.notify()
             raise
@@ -120,7 +123,7 @@ class CallQueue:
 
     async def _run(self, call: _Call) -> None:
         self._active, is_close = call, call is self._closing
-        self._supervisor.note(Input.CALL_BEGAN)
+        self._supervisor.advance(Input.CALL_BEGAN)
         try:
             error, self._error_while_idle = self._error_while_idle, None
             if error and not is_close:
@@ -132,7 +135,7 @@ class CallQueue:
         except BaseException as error:  # A user's stream may raise anything.
             call.error = error
         self._active, call.was_preempted = None, self._supervisor.lifecycle.preempted
-        self._supervisor.note(Input.CALL_ENDED)
+        self._supervisor.advance(Input.CALL_ENDED)
         if not is_close:
             call.done.set()
 

@@ -31,7 +31,7 @@ async def catch_up(session: WorkerSession) -> None:
         await saving.rewrite_if_pending(session)
     if session.has_diverged:  # The log cannot rebuild these weights, so they must be saved.
         if session.position != session.timer.saved:
-            await saving.begin(session, automatic=False)
+            await saving.begin_save(session, automatic=False)
         await saving.wait_for_write(session)
     session.caught_up = True
 

@@ -50,20 +50,20 @@ class TrialController:
 
     async def train(self, num_batches: int) -> views.StepResult:
         count = parse_length({"batches": num_batches}, "num_batches").count
-        step = await self.calls.call(lambda: self._direct.perform(Workload.Kind.RUN_STEP, count))
+        step = await self.calls.call(lambda: self._direct.run_one(Workload.Kind.RUN_STEP, count))
         assert isinstance(step, Trained)
         rows = batch_rows(step.batch_metrics, count)
         return views.StepResult(step.avg_metrics, rows, step.num_inputs, step.stop_requested)
 
     async def validate(self) -> views.ValidationResult:
         kind = Workload.Kind.COMPUTE_VALIDATION_METRICS
-        done = await self.calls.call(lambda: self._direct.perform(kind))
+        done = await self.calls.call(lambda: self._direct.run_one(kind))
         assert isinstance(done, Validated)
         return views.ValidationResult(done.validation_metrics, done.num_inputs, done.stop_requested)
 
     async def checkpoint(self) -> views.SavedCheckpoint:
         async def checkpoint() -> views.SavedCheckpoint:
-            await self._direct.perform(Workload.Kind.CHECKPOINT_MODEL)
+            await self._direct.run_one(Workload.Kind.CHECKPOINT_MODEL)
             return await self.save()
 
         return await self.calls.call(checkpoint)
@@ -85,7 +85,7 @@ class TrialController:
         await self.calls.call(functools.partial(self.supervisor.pursue, goal))
 
     def preempt(self) -> None:
-        self.supervisor.interrupt(Input.PREEMPTION_REQUESTED)
+        self.supervisor.advance_and_wake(Input.PREEMPTION_REQUESTED)
 
     def progress(self) -> tuple[int, int | None, str]:
         """For a progress bar: the batches done, their total if known, and any other activity."""

@@ -29,10 +29,14 @@ class DirectCalls:
         self._log, self._supervisor = log, supervisor
         self._index = StreamIndex()
 
-    async def perform(
+    async def run_one(
         self, kind: Workload.Kind, num_batches: int = 0, origin: str = CALL
     ) -> Response:
-        """Run one workload. If a step is suspended, finish it: first, or as that very workload."""
+        """Run one workload, and return its response.
+
+        If a step is suspended and this call asks for the same one, the call goes on with that step.
+        Any other call finishes the step first, and only the log gets the step's response.
+        """
         self._require_alive()
         if kind is Workload.Kind.COMPUTE_VALIDATION_METRICS:
             await self._require_validation()
@@ -40,10 +44,10 @@ class DirectCalls:
             is_same = (step.kind, step.num_batches, step.origin) == (kind, num_batches, origin)
             due = self._log.state.suspended_until(0)
             if is_same and (due == step or origin != CALL):
-                return await self._supervisor.complete(step)
-            await self._supervisor.complete(due or step)
+                return await self._supervisor.run_to_end(step)
+            await self._supervisor.run_to_end(due or step)
         workload = next_workload(self._log.state, kind, num_batches, origin)
-        return await self._supervisor.complete(workload)
+        return await self._supervisor.run_to_end(workload)
 
     async def drive(self, stream: Iterable[object], name: str) -> Any:
         """Answer a stream from the log as far as that goes, and then from the workers."""
@@ -71,7 +75,7 @@ class DirectCalls:
             workload_streams.require_same(name, workload, asked)
         try:
             if response is None:
-                response = await self.perform(asked.kind, asked.num_batches, name)
+                response = await self.run_one(asked.kind, asked.num_batches, name)
             pending = self._log.state.pending
             if isinstance(response, Saved) and pending and pending.uuid == response.uuid:
                 self._require_alive()

@@ -3,7 +3,7 @@
 from attrs import Factory, frozen
 
 from trialog._core.faults import FaultPlan
-from trialog_wire.messages import Probe
+from trialog_wire.messages import ProbeOptions
 
 
 @frozen(kw_only=True)
@@ -16,5 +16,5 @@ class RunMode:
     """The trial fails if catch-up gives other results than the log has."""
     single_attempt: bool = False
     """A failed worker is not replaced, as in a replay."""
-    probe: Probe | None = None
+    probe: ProbeOptions | None = None
     faults: FaultPlan = Factory(FaultPlan)

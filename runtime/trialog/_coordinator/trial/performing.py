@@ -12,7 +12,7 @@ from trialog_wire.workloads import Response, Suspended, Workload
 async def perform(session: WorkerSession, workload: Workload, more: int = 0) -> Response | None:
     """Return the response, or None for a suspended step. `more` steps may follow in a burst."""
     if workload.kind is Workload.Kind.CHECKPOINT_MODEL:
-        return await saving.checkpoint(session, workload)
+        return await saving.issue_checkpoint(session, workload)
     if not session.workers.in_burst:
         await saving.between_workloads(session)
     session.log.append(events.WorkloadIssued(workload))

@@ -12,7 +12,9 @@ from trialog_wire import events, messages
 from trialog_wire.workloads import RUNTIME, Saved, Workload
 
 
-async def checkpoint(session: WorkerSession, workload: Workload, automatic: bool = False) -> Saved:
+async def issue_checkpoint(
+    session: WorkerSession, workload: Workload, automatic: bool = False
+) -> Saved:
     """Run a checkpoint workload. It is answered once the snapshot is taken, before the write."""
     await wait_for_write(session)
     session.log.append(events.WorkloadIssued(workload))
@@ -22,11 +24,11 @@ async def checkpoint(session: WorkerSession, workload: Workload, automatic: bool
     return saved
 
 
-async def begin(session: WorkerSession, *, automatic: bool) -> None:
+async def begin_save(session: WorkerSession, *, automatic: bool) -> None:
     """Take a snapshot that no caller asked for, and begin to write it."""
     if session.status.is_current(state := session.log.state):
         workload = next_workload(state, Workload.Kind.CHECKPOINT_MODEL, origin=RUNTIME)
-        await checkpoint(session, workload, automatic)
+        await issue_checkpoint(session, workload, automatic)
     else:  # A workload can be logged only at the end of the log, so this snapshot gets none.
         await _snapshot_unlogged(session, _new_write(session, automatic))
 
@@ -34,7 +36,7 @@ async def begin(session: WorkerSession, *, automatic: bool) -> None:
 async def save(session: WorkerSession, *, even_if_fresh: bool = False) -> None:
     """Return once a checkpoint of the workers' position is committed."""
     if session.position != session.timer.saved or even_if_fresh:
-        await begin(session, automatic=False)
+        await begin_save(session, automatic=False)
     await require_commit(session)
 
 
@@ -42,11 +44,11 @@ async def between_workloads(session: WorkerSession) -> None:
     """Do what the checkpoint timer asks for, and run the hooks of any new commit."""
     match session.timer.take_due(session.log.state, session.position):
         case "urgent save":
-            await begin(session, automatic=True)
+            await begin_save(session, automatic=True)
             # The worker may not live through another batch, so the write comes first.
             await session.committer.wait_for_write(may_stall=False)
         case "save":
-            await begin(session, automatic=True)
+            await begin_save(session, automatic=True)
         case "retry":
             await session.committer.write_again()
     await _run_commit_hooks(session)

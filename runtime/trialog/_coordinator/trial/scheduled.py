@@ -60,7 +60,7 @@ class ScheduleRunner:
         if self._state.shape is None:
             await self._supervisor.pursue(Goal.PREPARE)
         while workload := schedule.decide(self._state, target):
-            await self._supervisor.complete(workload, target)
+            await self._supervisor.run_to_end(workload, target)
         return await self._finish(target)
 
     async def _target(self, length: Length) -> int | None:
@@ -129,7 +129,7 @@ class ScheduleRunner:
         """Halt a trial that raised `InvalidHP`, after any checkpoint that the schedule wants."""
         try:
             if workload := schedule.decide(self._state, 0):
-                await self._supervisor.complete(workload)
+                await self._supervisor.run_to_end(workload)
             if self._state.invalid_hp != "at once":
                 await self._supervisor.pursue(Goal.COMMIT)
         except TrialEnded:

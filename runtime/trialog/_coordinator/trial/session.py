@@ -51,7 +51,7 @@ class WorkerSession:
         self.batches_seen = plan.start.batches
         """The batch count that they last reported, which may lie inside a step."""
         self.caught_up = self.has_diverged = self.has_callbacks = False
-        # Nothing would restore a timed checkpoint of workers that are never replaced.
+        # A single attempt never restarts its workers, so timed checkpoints would be wasted.
         self.timer = CheckpointTimer(plan.start, is_enabled=not mode.single_attempt)
         self.committer = Committer(platform, log, workers, self.timer, self.ask, self._listen)
         self._timed_until = 0.0
@@ -69,7 +69,7 @@ class WorkerSession:
     ) -> messages.Result:
         """Return the result of a command. A failure is logged against `workload`."""
         assert not self.workers.in_burst, "the worker is ahead of the log"
-        self.workers.ask(command)
+        self.workers.send(command)
         self._timed_until = trio.current_time()
         return await self._result(workload, is_work=isinstance(command, messages.Execute))
 
@@ -105,8 +105,9 @@ class WorkerSession:
     async def shut_down(self) -> None:
         """Let the shutdown hooks run. The trial's results stand even if those fail or hang."""
         self.timer.cancel_write()
-        self.workers.suspend()  # A step is still running if its checkpoint is what failed.
-        self.workers.ask(messages.Terminate())
+        # A checkpoint can fail during a step, and that step must stop before the hooks can run.
+        self.workers.suspend()
+        self.workers.send(messages.Terminate())
         try:
             while not isinstance(news := await self.workers.listen(math.inf), messages.Reply):
                 if isinstance(news, messages.Notice):
@@ -119,7 +120,11 @@ class WorkerSession:
             _log.warning("A shutdown hook failed:\n%s", news.result.traceback)
 
     async def _result(self, workload: Workload | None, *, is_work: bool) -> messages.Result:
-        """Wait for a result. Only a step or a validation (`is_work`) can be suspended or timed."""
+        """Wait for a result. `is_work` marks a step or a validation, whose time is counted.
+
+        Work is also asked to suspend when a checkpoint is due or the trial is preempted. Only a
+        step can do that, so a validation runs to its end.
+        """
         result = None
         while result is None:
             left = self.timer.seconds_until_due(self.log.state) if is_work else math.inf

@@ -34,7 +34,7 @@ class TrialEnded(Exception):
 
 
 class Supervisor:
-    """Owns one trial's slots and workers. Every decision is made in `_core/lifecycle.py`."""
+    """Owns one trial's slots and workers. Callers give it goals, and the lifecycle its actions."""
 
     def __init__(self, platform: Platform, slots: Slots, log: TrialLog, mode: RunMode) -> None:
         self._platform, self._slots, self._log, self._mode = platform, slots, log, mode
@@ -46,13 +46,13 @@ class Supervisor:
         self._waiting: trio.CancelScope | None = None
         self._broken_revisions: set[int] = set()
 
-    def note(self, received: Input) -> None:
+    def advance(self, received: Input) -> None:
         """Give the lifecycle an input from the trial's own task."""
         self.lifecycle = lifecycle.advance(self.lifecycle, received)
 
-    def interrupt(self, received: Input) -> None:
+    def advance_and_wake(self, received: Input) -> None:
         """Give the lifecycle an input from any other task, and wake the trial's."""
-        self.note(received)
+        self.advance(received)
         self.notifier.notify()
         if self._waiting and self.lifecycle.is_interrupted:
             self._waiting.cancel()
@@ -62,10 +62,10 @@ class Supervisor:
         if self._claim is None or not self._slots.is_wanted():
             return False
         self._slots.expect_release(self._claim)
-        self.note(Input.SLOTS_WANTED)
+        self.advance(Input.SLOTS_WANTED)
         return True
 
-    async def complete(self, workload: Workload, target: int = 0) -> Response:
+    async def run_to_end(self, workload: Workload, target: int = 0) -> Response:
         """Run a workload to its end, however often it is suspended, and return its response.
 
         `target` is the batch count that `run` is heading for. The workers may burst toward it.
@@ -74,7 +74,7 @@ class Supervisor:
             while (response := await self.pursue(Goal.WORK, workload, target)) is None:
                 pass
         finally:
-            self.note(Input.WORKLOAD_ENDED)
+            self.advance(Input.WORKLOAD_ENDED)
         return response
 
     async def pursue(
@@ -95,7 +95,7 @@ class Supervisor:
             except WorkerUnusable as unusable:
                 await self._recover(unusable.failure)
         if goal is Goal.PREEMPT:
-            self.note(Input.PREEMPTED)
+            self.advance(Input.PREEMPTED)
         return response
 
     async def halt(self, status: events.Halt) -> None:
@@ -128,13 +128,13 @@ class Supervisor:
             raise AssertionError(f"{action} needs workers")
         elif action is Action.ISSUE or action is Action.FOLLOW_BURST:
             assert workload, "the goal WORK comes with one"
-            self.note(Input.WORKLOAD_ISSUED)
+            self.advance(Input.WORKLOAD_ISSUED)
             if action is Action.FOLLOW_BURST:
                 return await perform(session, workload)
             self._log.set_running()
-            # The burst is sized only now, since new workers may have measured another epoch.
+            # New workers may have reported another epoch length, so the burst is sized only now.
             return await perform(session, workload, steps_after(state, workload, target))
-        elif action is Action.REPEAT_LOG:
+        elif action is Action.CATCH_UP:
             await catch_up(session)
         elif action is Action.HAND_OVER:
             await saving.save(session)
@@ -214,7 +214,7 @@ class Supervisor:
         if self._claim:
             self._slots.release(self._claim)
             self._claim = None
-            self.note(Input.SLOTS_FREED)
+            self.advance(Input.SLOTS_FREED)
 
     @contextlib.contextmanager
     def _interruptible(self) -> Iterator[None]:

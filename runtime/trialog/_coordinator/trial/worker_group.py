@@ -120,10 +120,11 @@ class WorkerGroup:
         """False once a failure has left some ranks waiting for others."""
         return not any(rank.is_stranded for rank in self._ranks)
 
-    def ask(self, command: messages.Command) -> None:
+    def send(self, command: messages.Command) -> None:
         """Send a command to all ranks. `listen` gives their merged reply."""
         if len(self._ranks) > 1 and isinstance(command, messages.Execute):
-            command = evolve(command, more=0)  # Each rank's clock would end the burst elsewhere.
+            # A burst ends by the worker's clock, so the ranks would end theirs at different steps.
+            command = evolve(command, more=0)
         self._number, self._index, self.in_burst = self._number + 1, 0, False
         self._asked = [rank for rank in self._ranks if not rank.is_stranded]
         self._silence, self._grace_ends = 0.0, math.inf
@@ -171,7 +172,7 @@ class WorkerGroup:
         patience = max(min(min(self._resend_at, self._hang_timeout) - self._silence, seconds), 0)
         began = trio.current_time()
         was_woken = await self.notifier.wait(min(began + patience, self._grace_ends))
-        # No more than the planned wait counts, since the whole job may have been stopped meanwhile.
+        # Only the planned wait counts, so that freezing the whole job with SIGSTOP is not a hang.
         self._silence += min(trio.current_time() - began, patience) if was_woken else patience
         if not was_woken:
             gap = min(7 * self._silence, self._hang_timeout / 4, _LONGEST_RESEND)
@@ -224,7 +225,8 @@ class WorkerGroup:
         """One reply for all ranks: a failure if there is one, or else rank 0's merged result."""
 
         def precedence(rank: _Rank) -> int:
-            if isinstance(rank.result, Failure):  # Another rank's may have caused a transient one.
+            # A transient failure comes second, since it may only be the effect of another failure.
+            if isinstance(rank.result, Failure):
                 return int(rank.result.kind == "transient")
             return 0 if isinstance(rank.result, messages.Damaged) else 2 + rank.is_busy
 

@@ -175,9 +175,10 @@ class ProcessGroupRanks(Ranks):
                 bucket[i].grad = grads[i].to_sparse(1) if is_sparse else grads[i]
 
     def _average(self, tensors: list[torch.Tensor]) -> None:
-        flat = torch._utils._flatten_dense_tensors(tensors)  # For one tensor, usually a view.
+        flat = torch._utils._flatten_dense_tensors(tensors)
         with self._waiting():
             dist.all_reduce(flat.div_(self.size))
+        # Flattening a single tensor usually gives a view, which needs no copy back.
         if flat.data_ptr() != tensors[0].data_ptr():
             torch._foreach_copy_(tensors, torch._utils._unflatten_dense_tensors(flat, tensors))
 

@@ -19,7 +19,7 @@ def modules_of(models: list[torch.nn.Module]) -> dict[str, torch.nn.Module]:
     }
 
 
-class ModesByStep:
+class ModesResetEachStep:
     """The rule of scheme 1: each step begins with `train()` on every model.
 
     It is also the base class, which defines the calls that the engine makes.
@@ -53,7 +53,7 @@ class ModesByStep:
         """Restore the modes from a whole checkpoint. Call this before its weights are loaded."""
 
 
-class LastingModes(ModesByStep):
+class PersistentModes(ModesResetEachStep):
     """The rule from scheme 2 on: a run of batches begins with the modes that the last one left.
 
     So whatever runs between them, such as a validation, has no lasting effect on modes, and it does

@@ -9,7 +9,7 @@ from trialog._engine.metrics.reducers import Reducers
 from trialog._engine.metrics.tensorboard import open_writer
 from trialog._engine.ranks.agreement import CheckedCollectives
 from trialog._engine.setup import EngineSetup, Progress
-from trialog._engine.state.modes import LastingModes, ModesByStep
+from trialog._engine.state.modes import ModesResetEachStep, PersistentModes
 from trialog._engine.updates.optimization import Optimization
 
 
@@ -29,7 +29,7 @@ class TrialParts:
     progress: Progress
     optimization: Optimization
     reducers: Reducers
-    modes: ModesByStep
+    modes: ModesResetEachStep
     collectives: CheckedCollectives
     data_options: DataOptions = Factory(DataOptions)
     writers: list[Any] = Factory(list)
@@ -38,7 +38,9 @@ class TrialParts:
     def of(cls, setup: EngineSetup, replaying: bool) -> Self:
         optimization = Optimization(setup.settings.optimizations, setup.ranks, setup.device)
         progress = Progress(setup.initial_batch, replaying)
-        modes = (LastingModes if setup.scheme.keeps_modes else ModesByStep)(optimization.models)
+        modes = (PersistentModes if setup.scheme.keeps_modes else ModesResetEachStep)(
+            optimization.models
+        )
         reducers = Reducers(setup.ranks, setup.scheme)
         return cls(setup, progress, optimization, reducers, modes, CheckedCollectives(setup.ranks))
 

@@ -56,7 +56,11 @@ class Training:
     def run(
         self, workload: Workload, suspend_at: int | None, should_suspend: Callable[[int], bool]
     ) -> Trained | Suspended:
-        """Run a step, or the rest of one. `should_suspend` is asked before each batch."""
+        """Run a step, or the rest of one.
+
+        `should_suspend` is asked before each batch, but is overruled while the step's metrics
+        cannot be saved.
+        """
         with self.logged.listening(alone=False):
             with self._modes.training():
                 suspended = self._run(workload, suspend_at, should_suspend)

@@ -56,7 +56,7 @@ def import_folders(folders: Iterable[Path]) -> list[Path]:
 def entrypoint_file(location: str, folders: Sequence[Path]) -> Path:
     """The entrypoint's file in the first folder that has it, or else in the very first folder."""
     files = [Path(os.path.normpath(folder / location)) for folder in folders]
-    if os.pardir in Path(location).parts:  # Such a path says itself how far up to look.
+    if os.pardir in Path(location).parts:  # A path with `..` is relative to the first folder.
         return files[0]
     return next(filter(os.path.isfile, files), files[0])
 

@@ -33,7 +33,8 @@ class WarningRelay:
         elif subject not in self._sent:
             self._sent.add(subject)
             if not self._send(json.dumps([subject, text]).encode() + b"\n"):
-                _log.warning("%s", text)  # From here, this reaches only the worker's output.
+                # The pipe cannot be used, so the warning goes to the worker's output instead.
+                _log.warning("%s", text)
 
     def deliver(self) -> None:
         """Pass on what other threads and processes have sent."""
