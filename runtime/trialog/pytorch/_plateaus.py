@@ -175,16 +175,17 @@ class ReduceLROnPlateau(_Watcher):
 
     def __trialog_attach__(self, parts: "TrialParts", prefixes: Sequence[str]) -> Attachment:
         super().__trialog_attach__(parts, prefixes)
-        self._optimizers = chosen_optimizers(self, parts, self._optimizer)
+        optimizers = chosen_optimizers(self, parts, self._optimizer)
         names = "factor", "patience", "min_delta", "cooldown", "min_lr"
         options = {name: getattr(self, f"_{name}") for name in names}
         metric, smaller = self._record.metric, self._record.smaller_is_better
-        options.update(metric=metric, smaller_is_better=smaller, optimizers=list(self._optimizers))
+        options.update(metric=metric, smaller_is_better=smaller, optimizers=list(optimizers))
         self._attachment = Attachment("ReduceLROnPlateau", metric, options)
         return self._attachment
 
     def _cut(self) -> None:
-        for group in (group for each in self._optimizers.values() for group in each.param_groups):
+        optimizers = chosen_optimizers(self, self._parts, self._optimizer).values()
+        for group in (group for each in optimizers for group in each.param_groups):
             if (rate := float(group["lr"])) > self._min_lr:
                 lower = float(max(rate * self._factor, self._min_lr))
                 is_tensor = torch.is_tensor(group["lr"])
