@@ -96,7 +96,7 @@ def test_an_unsaved_counter_is_found_with_the_one_fault_that_shows_it(chaos):
     line = f"'my trial.json' --set entrypoint=forgetful:UnsavedCounter --device cpu {faults}"
     report = chaos(line, code=1).stdout
     assert "Under preempt@batch=7, seen first differs at batch 7: 8, then 1.\n" in report
-    assert "a counter or other attribute that is in no state_dict" in report
+    assert "state that cannot be saved, which `trialog run --test` lists" in report
     assert repeat_line(report).endswith("--device cpu --fault preempt@batch=7")
     assert json.loads(chaos(f"{repeat_line(report)} --json", code=1).stdout) == {
         "runs": 1,
@@ -119,10 +119,10 @@ def test_an_unseeded_generator_is_found_to_need_no_fault(chaos):
     assert "--fault" not in repeat_line(report)
 
 
-def test_a_hook_that_changes_the_data_set_fails_the_assertion(chaos, project):
-    config = noisy(SHORT | {"entrypoint": "forgetful:ChangedDataSet"})
+def test_a_change_that_is_not_saved_fails_the_assertion(chaos, project):
+    config = noisy(SHORT | {"entrypoint": "forgetful:ChangedDataSet", "state.find": False})
     (project / "hook.json").write_text(json.dumps(config.to_dict()))
-    with pytest.raises(AssertionError, match="a hook that changes the data set") as caught:
+    with pytest.raises(AssertionError, match="is lost at a restore") as caught:
         testing.assert_resumable("hook.json")
     report = str(caught.value)
     assert report.startswith("Under preempt@batch=12, loss first differs at batch 12: ")

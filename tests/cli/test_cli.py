@@ -88,10 +88,10 @@ def test_a_failure_shows_the_users_traceback_and_a_fix_is_taken(runtime, undistu
 
 @pytest.mark.slow
 def test_the_test_option_finds_state_that_is_not_saved_and_leaves_no_folder(project):
-    forgetful = "--set", "entrypoint=varied:Forgetful"
+    forgetful = "--set", "entrypoint=varied:Forgetful", "--set", "state.find=false"
     result = cli("run", "first.json", "--test", *forgetful, cwd=project, code=1)
     assert "at batch 1" in result.stderr
-    assert "state_dict" in result.stderr
+    assert "state that could not be saved" in result.stderr
     assert "ok" not in result.stdout
     assert not (project / "runs").exists()
 

@@ -82,7 +82,6 @@ def test_benchmark_at_import_is_overruled_and_the_host_hears_of_it(runtime, tmp_
 def test_inductor_with_no_deterministic_mode_gets_a_notice(
     tmp_path, caplog, monkeypatch, config, options, notices
 ):
-    monkeypatch.delitem(sys.modules, "torch._inductor.compile_fx", raising=False)
     driver = Driver(Small, tmp_path, **options)
     driver.train(1)
     assert not caplog.messages

@@ -105,9 +105,13 @@ def test_a_metric_that_cannot_be_stored_is_named_and_never_logged(runtime, tmp_p
     assert (state.status, state.steps_completed, state.restarts) == ("failed", 4, 0)
 
 
-@pytest.mark.parametrize("value", ["object()", "random.Random()", "np.array([None])"])
-def test_state_that_cannot_be_saved_is_named_at_the_first_save(runtime, tmp_path, value):
-    config = noisy({"entrypoint": "varied:Keeps", "data.state": f"{{'odd': [{value}]}}"})
+@pytest.mark.parametrize(
+    ("value", "find"),
+    [("(n for n in ())", True), ("random.Random()", False), ("np.array([None])", False)],
+)
+def test_state_that_cannot_be_saved_is_named_at_the_first_save(runtime, tmp_path, value, find):
+    state = f"{{'odd': [{value}]}}"
+    config = noisy({"entrypoint": "varied:Keeps", "data.state": state, "state.find": find})
     with pytest.raises(trialog.TrialFailed, match=r"Cannot save trial\['kept'\]\['odd'\]\[0\]"):
         run(runtime, tmp_path, config)
     state = trialog.read(tmp_path).state

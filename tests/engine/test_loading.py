@@ -202,7 +202,9 @@ def test_loading_in_the_worker_seeds_the_devices_generator(tmp_path, monkeypatch
     )
 
     def is_seeded(_):
-        return torch.tensor([stand_in.initial_seed() == torch.initial_seed()])
+        return torch.tensor(
+            [torch.cuda.default_generators[0].initial_seed() == torch.initial_seed()]
+        )
 
     for dataset, workers in ((range(2), 0), (StreamOfThreads(), 0), (range(2), 1)):
         loader = data.DataLoader(dataset, collate_fn=is_seeded, num_workers=workers)

@@ -118,7 +118,7 @@ def test_the_states_of_generators_and_other_plain_values_come_back(runtime, scen
 def test_state_that_is_not_saved_is_reported_at_the_first_batch_that_differs(
     runtime, scene, tmp_path, caplog
 ):
-    config = scene.config(varied("Forgetful"))
+    config = scene.config(varied("Forgetful") | {"state.exclude": "trial.seen"})
     run(runtime, tmp_path / "calm", config)
     scene.cue(17, "die()")
     state = run(runtime, scene.folder, config)
@@ -129,7 +129,8 @@ def test_state_that_is_not_saved_is_reported_at_the_first_batch_that_differs(
 
 
 def test_a_strict_trial_fails_when_it_diverges_and_again_when_retried(runtime, scene):
-    config = scene.config(varied("Forgetful") | {"reproducibility.deterministic": "strict"})
+    overrides = {"reproducibility.deterministic": "strict", "state.find": False}
+    config = scene.config(varied("Forgetful") | overrides)
     scene.cue(17, "die()")
     for retry in (False, True):
         with pytest.raises(trialog.TrialFailed, match="at batch 12") as raised:

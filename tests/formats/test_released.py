@@ -20,8 +20,8 @@ NAMES = {
     "trialog.events": """CheckpointCommitted CheckpointDropped CheckpointFailed Diverged Event
         Failure FaultInjected Position Recorded Saved Shape Suspended TargetReached Trained
         TrialAmended TrialCreated TrialForked TrialHalted TrialOpened TrialResumed Validated
-        WorkerLost WorkerStarted Workload WorkloadCompleted WorkloadFailed WorkloadIssued
-        WorkloadRepeated WorkloadSuspended""",
+        WitnessTaken WorkerLost WorkerStarted Workload WorkloadCompleted WorkloadFailed
+        WorkloadIssued WorkloadRepeated WorkloadSuspended""",
     "trialog.metrics": """Meters aggregate get_meter get_meters get_smoothed_value
         get_smoothed_values load_state_dict log_derived log_scalar log_scalar_sum log_speed
         log_start_time log_stop_time reset reset_meter reset_meters state_dict""",

@@ -50,14 +50,14 @@ def test_current_code_takes_over_and_each_revision_repeats_its_own_batches(
 
 def test_a_fix_to_code_that_could_never_save_keeps_what_was_trained(runtime, undisturbed, project):
     unsavable = (
-        "    def state_dict(self): return {'odd': object()}\n"
+        "    def state_dict(self): return {'odd': (n for n in ())}\n"
         "    def load_state_dict(self, state): pass\n"
         "    def loss("
     )
     edit(project, "    def loss(", unsavable)
     with pytest.raises(trialog.TrialFailed, match="Cannot save"):
         run(runtime, project / "trial", noisy(root=project))
-    edit(project, "object()", "None")
+    edit(project, "(n for n in ())", "None")
     run(runtime, project / "trial", retry=True)
     assert results(project / "trial") == undisturbed
 

@@ -32,13 +32,13 @@ SINGLE = {"scheduling_unit": 1, "min_validation_period": 0, "min_checkpoint_peri
 @pytest.fixture
 def requests(monkeypatch):
     """The steps and validations that workers are asked for."""
-    asked, ask = [], WorkerGroup.ask
+    asked, send = [], WorkerGroup.send
 
     def noting(self, command):
         asked.extend([command] * isinstance(command, Execute))
-        ask(self, command)
+        send(self, command)
 
-    monkeypatch.setattr(WorkerGroup, "ask", noting)
+    monkeypatch.setattr(WorkerGroup, "send", noting)
     return asked
 
 

@@ -166,7 +166,7 @@ def test_a_life_with_room_for_little_more_than_a_batch_and_a_save_is_enough(vict
 
 
 def test_real_workers_that_each_train_one_batch_finish(runtime, undisturbed, scene):
-    second = "self.seen = getattr(self, 'seen', 0) + 1; self.seen < 2 or die()"
+    second = "os.seen = getattr(os, 'seen', 0) + 1; os.seen < 2 or die()"
     run(runtime, scene.folder, scene.config(), until=24)
     for batch_idx in range(30):
         scene.cue(batch_idx, *[second] * 9)

@@ -19,7 +19,7 @@ class Driver:
     """Runs a trial's engine with no worker. `config` has the top-level keys of a config."""
 
     def __init__(self, trial_class, folder, scheme=ENGINE_SCHEME, **config):
-        self._class, self._folder, self._scheme = trial_class, folder, scheme
+        self.trial_class, self._folder, self._scheme = trial_class, folder, scheme
         self._settings, _ = parse(LEAST | config)
         self._start(0, None)
 
@@ -27,7 +27,7 @@ class Driver:
         settings = self._settings
         setup = EngineSetup("id", settings, settings, torch.device("cpu"), self._folder, batches)
         setup = evolve(setup, engine_scheme=self._scheme)
-        self.engine = TrialDriver(self._class, setup, False, checkpoint and "uuid")
+        self.engine = TrialDriver(self.trial_class, setup, False, checkpoint and "uuid")
         self.engine.start(checkpoint)
         self.trial = self.engine._trial
 
@@ -65,8 +65,11 @@ class Driver:
 
     def state(self):
         """Return the engine's state as text, so that dtypes count and NaN equals itself."""
+        state = self.engine.snapshot().state
+        # Equal objects can have unequal pickles.
+        state["found"] = state["data"]["as_opened"] = state["data"]["pass"] = None
         with torch._tensor_str.printoptions(precision=20, threshold=10**6):
-            return repr(self.engine.snapshot().state)
+            return repr(state)
 
 
 def same_when_restored(trial_class, folder, batches, **config):

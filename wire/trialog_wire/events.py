@@ -189,11 +189,23 @@ class Diverged(Stamped):
 
     batch_idx: int
     metric: str
-    """The value's name: a metric's, `num_inputs`, `stop_requested`, or `digest` for the weights."""
+    """The value's name: a metric's, `num_inputs`, `stop_requested`, `digest` or `data`.
+
+    `digest` stands for the weights, and `data` for a batch that differs from its witness.
+    """
     logged: Any
     """The value that the log holds."""
     repeated: Any
     """The value that the repeated work gave."""
+
+
+@frozen
+class WitnessTaken(Stamped):
+    """Workers that were about to end hashed the next batch, for their successors to compare."""
+
+    position: Position
+    hashes: list[str]
+    """The hash of the batch's tensors and arrays on each rank, or an empty string for none."""
 
 
 @frozen
@@ -216,6 +228,8 @@ class CheckpointCommitted(Stamped):
     """How long the worker took to copy and write it, or 0 if that is not known."""
     automatic: bool = False
     """Whether it was taken only to limit the work that a failure would cost."""
+    has_live_graph: bool = False
+    """Whether it was taken while a backward pass was pending, and so may prove to be of no use."""
 
 
 @frozen
@@ -277,6 +291,7 @@ Event = (
     | WorkloadFailed
     | WorkloadRepeated
     | Diverged
+    | WitnessTaken
     | CheckpointCommitted
     | CheckpointFailed
     | CheckpointDropped

@@ -72,6 +72,8 @@ class Execute:
     """How many steps of the same size follow, to which the worker may go on unasked."""
     suspend_from: int | None = None
     """Suspend the step at the first chance once the trial has trained this many batches."""
+    witness: list[str] = Factory(list)
+    """The hash that the first batch should have on each rank, where one is known."""
 
 
 @frozen
@@ -88,6 +90,8 @@ class Save:
     """Numbers the writes of one launch, so that a late report is not taken for a later one's."""
     again: bool = False
     """Write the previous snapshot again, and take no new one."""
+    previous: str | None = None
+    """The folder of the latest checkpoint, whose files are linked where they are unchanged."""
 
 
 @frozen
@@ -99,11 +103,19 @@ class RunCommitHooks:
 
 
 @frozen
+class ListState:
+    """Say what has changed since the trial was built, and what a checkpoint leaves out."""
+
+
+@frozen
 class Terminate:
     """Run the shutdown hooks."""
 
+    witness_at: int | None = None
+    """Before that, fetch this batch and answer with its hash, if it is the next one."""
 
-Command = Start | Execute | Save | RunCommitHooks | Terminate
+
+Command = Start | Execute | Save | RunCommitHooks | ListState | Terminate
 
 
 @frozen
@@ -148,7 +160,11 @@ class Ready:
 
 @frozen
 class Damaged:
-    """The answer to `Start` if the checkpoint's files are not those that were committed."""
+    """The restored checkpoint is of no use.
+
+    It answers `Start` if the files are not those that were committed, and `Execute` if a backward
+    pass needs an autograd graph that the checkpoint could not hold.
+    """
 
     reason: str
 
@@ -157,8 +173,21 @@ class Damaged:
 class Done:
     """The answer to a command that has no result."""
 
+    witness: list[str] = Factory(list)
+    """After `Terminate`, the hash of the next batch on each rank, or an empty string for none."""
 
-Result = Ready | Damaged | Trained | Suspended | Validated | Saved | Done | Failure
+
+@frozen
+class StateListing:
+    """The answer to `ListState`."""
+
+    changed: dict[str, int]
+    """The size in bytes of each thing that has changed, by its path."""
+    left_out: dict[str, str]
+    """The reason for each thing that is not saved, by its path."""
+
+
+Result = Ready | Damaged | Trained | Suspended | Validated | Saved | Done | StateListing | Failure
 
 
 @frozen
@@ -208,6 +237,16 @@ class Written:
     """The hash of each file, by name."""
     attempt: int = 0
     seconds: float = 0.0
+    has_live_graph: bool = False
+
+
+@frozen
+class OtherData:
+    """The batch `batch_idx` has the hash `found`, and its witness had the hash `expected`."""
+
+    batch_idx: int
+    expected: str
+    found: str
 
 
 @frozen
@@ -228,7 +267,16 @@ class Undecodable:
 
 ToWorker = Request | Suspend | Act
 FromWorker = (
-    Hello | Reply | Progress | Trapped | Debugging | Notice | Written | WriteFailed | Undecodable
+    Hello
+    | Reply
+    | Progress
+    | Trapped
+    | Debugging
+    | Notice
+    | Written
+    | WriteFailed
+    | OtherData
+    | Undecodable
 )
 
 

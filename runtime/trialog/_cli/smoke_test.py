@@ -1,9 +1,12 @@
 """`trialog run --test`: runs each part of a trial once, and checks that a restore is exact."""
 
 import tempfile
+from collections.abc import Iterator
+
+from rich import filesize
 
 from trialog._cli.progress import showing
-from trialog._cli.text import metrics_line, show
+from trialog._cli.text import metrics_line, one_line, show
 from trialog._coordinator.runtime import open_coordinator
 from trialog._coordinator.trial.mode import RunMode
 from trialog._core.lifecycle import Goal
@@ -12,8 +15,10 @@ from trialog._errors import TrialFailed
 from trialog._store.config import Config
 from trialog._store.opening import OpenOptions
 from trialog_wire.events import CheckpointDropped
+from trialog_wire.messages import StateListing
 
 _MODE = RunMode(replaying=True, refuse_divergence=True)
+_MOST_ROWS = 40
 _KEEP_BOTH = {"checkpoint_storage.save_trial_latest": 2, "recovery.checkpoint_interval": 0}
 
 
@@ -35,6 +40,7 @@ async def try_each_part(config: Config, slots: SlotSpec) -> None:
             await trial.checkpoint()
             await trial.train(1)
             unbroken = await trial.checkpoint()
+            found = await trial.calls.call(trial.list_state)
             await trial.pursue(Goal.PAUSE)
             # With this checkpoint gone, the next worker restores the first and repeats the batch.
             trial.log.append(CheckpointDropped(unbroken.uuid))
@@ -42,7 +48,25 @@ async def try_each_part(config: Config, slots: SlotSpec) -> None:
     if restored.digest != unbroken.digest:
         raise TrialFailed(
             "Batch 1 gives other weights after a restore than without one. "
-            "Look for state that is in no state_dict, or a private random generator."
+            "Look for state that cannot be saved, such as any that a notice has named."
         )
     for part in (*passed, "a checkpoint", "a restore, and the next batch with the same bits"):
         show(f"ok  {part}")
+    for line in _state_lines(found):
+        show(line)
+
+
+def _state_lines(found: StateListing) -> Iterator[str]:
+    changed = sorted(found.changed.items(), key=lambda each: -each[1])
+    tables = {
+        "Found to change, and saved besides what is wrapped:": [
+            (path, filesize.decimal(size)) for path, size in changed
+        ],
+        "Left out:": list(found.left_out.items()),
+    }
+    for heading, rows in tables.items():
+        shown = [(one_line(path), one_line(about)) for path, about in rows[:_MOST_ROWS]]
+        width = max((len(path) for path, _ in shown), default=0)
+        yield from [heading] if rows else ()
+        yield from (f"    {path:<{width}}  {about}" for path, about in shown)
+        yield from [f"    and {len(rows) - len(shown)} more"] if rows[_MOST_ROWS:] else ()

@@ -76,7 +76,9 @@ def apply(state: State, event: events.Event) -> State:
             return _started(state, event)
         case events.Diverged(batch_idx):
             earlier = batch_idx if state.diverged_at is None else state.diverged_at
-            return state._replace(diverged_at=min(batch_idx, earlier))
+            return state._replace(diverged_at=min(batch_idx, earlier), witness=None)
+        case events.WitnessTaken():
+            return state._replace(witness=event)
         case events.FaultInjected(name):
             return state._replace(faults={**state.faults, name: state.faults.get(name, 0) + 1})
         case events.TargetReached():
@@ -199,6 +201,7 @@ def _committed(state: State, event: events.CheckpointCommitted) -> State:
         files=event.files,
         sizes=event.sizes,
         automatic=event.automatic,
+        has_live_graph=event.has_live_graph,
     )
     bisect.insort_right(kept, new, key=lambda each: each.position)
     costs = [each for each in (state.checkpoint_seconds, event.seconds) if each > 0]
@@ -262,7 +265,7 @@ def _started(state: State, event: events.WorkerStarted) -> State:
 
 
 def _amended(state: State, event: events.TrialAmended | events.TrialForked, trial_id: str) -> State:
-    old, new = state.settings, recorded(event.config)
+    old, new, state = state.settings, recorded(event.config), state._replace(witness=None)
     if state.status == "completed" and new.searcher.max_length != old.searcher.max_length:
         state = state._replace(status="paused")
     if event.code != state.revision.code or _builds_differently(old, new):

@@ -35,6 +35,8 @@ def expired(state: State) -> list[Checkpoint]:
     elif usable and usable[-1].automatic:
         keep += usable[-min(latest, _MOST_AUTOMATIC) :]
 
+    if usable and usable[-1].has_live_graph:
+        keep += [each for each in usable if not each.has_live_graph][-1:]
     if state.first_nan is not None:
         keep += [each for each in usable if each.position.batches < state.first_nan][-1:]
     kept = {each.uuid for each in keep}

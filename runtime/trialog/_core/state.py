@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from attrs import evolve, frozen
 
 from trialog._core.config.settings import Settings
-from trialog_wire.events import Halt, TargetReached, TrialForked, TrialOpened
+from trialog_wire.events import Halt, TargetReached, TrialForked, TrialOpened, WitnessTaken
 from trialog_wire.values import Metrics
 from trialog_wire.workloads import Failure, Position, Shape, Workload
 
@@ -38,6 +38,8 @@ class Checkpoint:
     automatic: bool = False
     """It was taken only to limit the work that a failure would cost."""
     sizes: Mapping[str, int] = {}
+    has_live_graph: bool = False
+    """A backward pass was pending, so a restore may find that it cannot go on from it."""
 
 
 @frozen
@@ -126,6 +128,8 @@ class State(NamedTuple):
     first_nan: int | None = None
     skipped_updates: int = 0
     diverged_at: int | None = None
+    witness: WitnessTaken | None = None
+    """The latest witness. It holds only while the trial is at its position."""
     failure: Failure | None = None
     killed_at: Position | None = None
     """Where the trial last failed because its workers were killed."""

@@ -23,6 +23,8 @@ class Scheme:
     """`cudnn.benchmark` stays off. Otherwise a trial that turns it on gets only a notice."""
     refuses_unlike_ranks: bool = False
     """Ranks that differ are refused even if the difference would not make them hang."""
+    finds_state: bool = False
+    """All that changes is saved, and epochs follow the loader, unless `state.find` is off."""
 
 
 SCHEMES = {
@@ -36,5 +38,6 @@ SCHEMES = {
         copies_indices=True,
         overrules_benchmark=True,
         refuses_unlike_ranks=True,
+        finds_state=True,
     ),
 }

@@ -40,6 +40,14 @@ class EngineSetup:
     ranks: Ranks = Factory(Ranks)
     observer: Observer = Factory(Observer)
     engine_scheme: int = ENGINE_SCHEME
+    code: str = ""
+    """The name of the recorded code."""
+    is_recorded: Callable[[str], object] = lambda _: False
+    """Whether the file at a path is a part of that code."""
+
+    @property
+    def finds_state(self) -> bool:
+        return self.scheme.finds_state and self.settings.state.find
 
     @property
     def scheme(self) -> Scheme:

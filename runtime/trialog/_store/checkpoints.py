@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import xxhash
+from attrs import evolve
 
 from trialog._core.state import Checkpoint
 from trialog._store.disk import Disk, File, remedy
@@ -118,6 +119,7 @@ def warn_of_damage(checkpoint: Path, drop: CheckpointDropped) -> None:
 def commit_of(checkpoint: Checkpoint) -> CheckpointCommitted:
     """Build the event that commits a checkpoint again, in its own log or in a branch's."""
     files, sizes = dict(checkpoint.files), dict(checkpoint.sizes)
-    return CheckpointCommitted(
+    commit = CheckpointCommitted(
         checkpoint.uuid, checkpoint.position, checkpoint.digest, files, sizes
     )
+    return evolve(commit, has_live_graph=checkpoint.has_live_graph)

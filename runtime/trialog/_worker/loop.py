@@ -1,5 +1,6 @@
 """The worker's main loop, which carries out one request at a time until the worker is killed."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -15,14 +16,15 @@ from trialog._engine import environment
 from trialog._engine.ranks.group import ProcessGroupRanks, Ranks
 from trialog._engine.seeding import Seeds
 from trialog._engine.setup import EngineSetup, Observer
-from trialog._engine.state import snapshot
+from trialog._engine.state import packs, snapshot
 from trialog._engine.trial.driver import TrialDriver
 from trialog._failures import DescribedError, describe
 from trialog._store import checkpoints
 from trialog._store.disk import Disk, storage_advice
+from trialog._store.packs import PackWriter
 from trialog._worker import lifetime
 from trialog._worker.activity import SharedActivity
-from trialog._worker.code.imports import deliver_warnings, load_entrypoint
+from trialog._worker.code.imports import deliver_warnings, is_recorded, load_entrypoint
 from trialog._worker.connection import Connection, NoticeHandler
 from trialog._worker.probe import Probe, ignore_breakpoint
 from trialog._worker.protocol import WorkerProtocol
@@ -35,6 +37,7 @@ from trialog_wire.workloads import Failure, Saved, Workload
 _LISTEN_SECONDS = 0.02
 _PROGRESS_SECONDS = 0.1
 _SECONDS_TO_CLEAR_SCREEN = 0.3
+_GRAPH_CUT = messages.Damaged("it was taken between a forward pass and its backward pass")
 _TOO_LARGE = Failure(
     "misuse",
     "InvalidTrial",
@@ -58,6 +61,7 @@ class _Worker:
         self._probe: Probe | None = None
         self._pid = os.getpid()
         self._write: BackgroundWrite | None = None
+        self._packer = PackWriter()
         self._has_buffers = False
         self._listen_at = self._report_at = 0.0
 
@@ -98,9 +102,11 @@ class _Worker:
         except (Exception, SystemExit) as error:
             if os.getpid() != self._pid:
                 raise
-            if self._probe:
+            if self._probe and not (self._built and self._built.was_graph_cut):
                 self._probe.examine(error)
             result = describe(error)
+        if isinstance(command, messages.Execute) and self._driver.was_graph_cut:
+            result = _GRAPH_CUT
         self._activity.set_batch(None)
         deliver_warnings()
         lifetime.flush_output()
@@ -114,6 +120,7 @@ class _Worker:
                 self._driver.progress.replaying = replaying
                 if workload.kind is Workload.Kind.RUN_STEP:
                     self._ranks.vote_at_next_batch()
+                    self._expect(command.witness)
                     return self._driver.train(workload, suspend_at, self._should_suspend)
                 self._wait_if_trapped(None)
                 return self._driver.validate(self._tick)
@@ -122,16 +129,18 @@ class _Worker:
             case messages.RunCommitHooks(uuid, path):
                 self._driver.run_commit_hooks(uuid, path)
                 return messages.Done()
-            case messages.Terminate():
-                return self._terminate()
+            case messages.ListState():
+                return messages.StateListing(*self._driver.list_state())
+            case messages.Terminate(witness_at):
+                return self._terminate(witness_at)
             case _:
                 assert_never(command)
 
     def _start(self, start: messages.Start) -> messages.Ready | messages.Damaged:
         stored = start.checkpoint
         if stored:
-            names = {snapshot.file_name(0), snapshot.file_name(start.rank)}
-            files = {name: sums for name, sums in stored.files.items() if name in names}
+            own = snapshot.file_name(0), snapshot.file_name(start.rank), packs.PREFIX
+            files = {name: sums for name, sums in stored.files.items() if name.startswith(own)}
             try:
                 if damage := checkpoints.damage(Disk(), Path(stored.path), files):
                     return messages.Damaged(damage)
@@ -162,6 +171,8 @@ class _Worker:
             self._ranks,
             self._probe or Observer(),
             start.engine_scheme,
+            Path(start.code).name,
+            is_recorded,
         )
         Seeds(reproducibility.experiment_seed, self._device).stream("import")(0)
         trial_class = load_entrypoint(settings.entrypoint, Path(start.root), Path(start.code))
@@ -171,6 +182,15 @@ class _Worker:
         self._wait_if_trapped(None)
         self._built.start(Path(stored.path) if stored else None)
         return messages.Ready(self._built.shape, versions, bool(self._built.hooks.on_any_rank))
+
+    def _expect(self, witness: list[str]) -> None:
+        """Have the next batch compared with this rank's part of a witness, if there is one."""
+        expected = witness[self._ranks.rank] if len(witness) == self._ranks.size else ""
+
+        def report(batch_idx: int, found: str) -> None:
+            self._connection.send(messages.OtherData(batch_idx, expected, found))
+
+        self._driver.expect(expected, report)
 
     def _stop_for_debugger(self) -> None:
         if os.getpid() == self._pid:
@@ -215,16 +235,21 @@ class _Worker:
         else:
             self._driver.progress.replaying, began = save.replaying, time.monotonic()
             snapshot, seconds = self._driver.snapshot(), time.monotonic() - began
-        self._write = BackgroundWrite(save, snapshot, self._ranks.rank, seconds)
+        self._write = BackgroundWrite(save, snapshot, self._ranks.rank, seconds, self._packer)
         return Saved(save.uuid, self._driver.progress.stop_requested)
 
-    def _terminate(self) -> messages.Done:
+    def _terminate(self, witness_at: int | None) -> messages.Done:
+        witness = ""
+        if self._built and witness_at is not None:
+            # A batch that cannot be loaded is for the next worker to report.
+            with contextlib.suppress(Exception):
+                witness = self._built.take_witness(witness_at)
         try:
             if self._built:
                 self._built.hooks.run("on_trial_shutdown", self._built.progress.batches)
         finally:
             lifetime.run_exit_handlers()
-        return messages.Done()
+        return messages.Done([witness])
 
 
 def _redirect_output(path: str) -> None:

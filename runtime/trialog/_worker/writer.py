@@ -2,14 +2,16 @@
 
 import contextlib
 import errno
+import itertools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from trialog._engine.state import snapshot
+from trialog._engine.state import packs, snapshot
 from trialog._failures import describe
 from trialog._store import checkpoints
+from trialog._store.packs import PackWriter
 from trialog._worker.activity import SharedActivity
 from trialog_wire import messages
 
@@ -17,15 +19,21 @@ Report = messages.Written | messages.WriteFailed
 
 
 class BackgroundWrite:
-    """One attempt to write one rank's file of a checkpoint, in a thread of its own."""
+    """One attempt to write one rank's files of a checkpoint, in a thread of its own."""
 
     def __init__(
-        self, save: messages.Save, snapshot: snapshot.Snapshot, rank: int, copy_seconds: float
+        self,
+        save: messages.Save,
+        snapshot: snapshot.Snapshot,
+        rank: int,
+        copy_seconds: float,
+        packer: PackWriter,
     ) -> None:
         self.snapshot = snapshot
         self.copy_seconds = copy_seconds
         self._save = save
         self._rank = rank
+        self._packer = packer
         self._file: checkpoints.HashingWriter | None = None
         self._given_up = False
 
@@ -51,7 +59,13 @@ class BackgroundWrite:
         save, began = self._save, time.monotonic()
         path = Path(save.path) / snapshot.file_name(self._rank)
         try:
-            files = {path.name: checkpoints.write_file(path, self._fill)}
+            self.snapshot.wait()
+            previous = Path(save.previous) if save.previous else None
+            places: dict[int, tuple[object, ...]] = {}
+            packed = packs.pack(self.snapshot.groups, places)
+            wanted = itertools.takewhile(lambda _: not self._given_up, packed)
+            files = self._packer.write(wanted, path.parent, previous)
+            files[path.name] = checkpoints.write_file(path, lambda file: self._fill(file, places))
             digest = "" if self._rank else snapshot.digest(self.snapshot.state)
         except OSError as error:
             failure = checkpoints.write_failure(path, error)
@@ -59,11 +73,15 @@ class BackgroundWrite:
             failure = describe(error)
         else:
             seconds = self.copy_seconds + time.monotonic() - began
-            return messages.Written(save.uuid, digest, files, save.attempt, seconds)
-        with contextlib.suppress(OSError):  # If the disk is full, the log needs this space.
-            path.unlink()
+            return messages.Written(
+                save.uuid, digest, files, save.attempt, seconds, self.snapshot.has_live_graph
+            )
+        for each in (path, *path.parent.glob(f"{packs.PREFIX}*")):
+            with contextlib.suppress(OSError):  # If the disk is full, the log needs this space.
+                each.unlink()
         return messages.WriteFailed(save.uuid, failure, save.attempt)
 
-    def _fill(self, file: checkpoints.HashingWriter) -> None:
+    def _fill(self, file: checkpoints.HashingWriter, packed: Mapping[int, object]) -> None:
         self._file = file
-        self.snapshot.write(file)
+        if not self._given_up:
+            self.snapshot.write(file, packed)

@@ -6,9 +6,9 @@ from typing import Any
 class PyTorchCallback:
     """The base of callbacks. Override the hooks that you need, and see `build_callbacks`.
 
-    Whatever a hook changes that bears on results must go in a `state_dict`. Hooks run again when
-    lost batches are repeated, so skip effects outside the trial if `context.is_replaying()`. They
-    run on every rank, unless their docstring names rank 0.
+    Whatever a hook changes is found and saved. Hooks run again when lost batches are repeated, so
+    skip effects outside the trial if `context.is_replaying()`. They run on every rank, unless
+    their docstring names rank 0.
     """
 
     def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None:
@@ -73,7 +73,7 @@ class PyTorchCallback:
         """Runs before a worker ends, unless it is killed. Callbacks run in reverse order."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state that checkpoints keep under this callback's name."""
+        """Return any state that trialog cannot find. It is kept under this callback's name."""
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -16,9 +16,9 @@ from trialog.pytorch._metrics import Reducer
 class PyTorchTrial(abc.ABC):
     """The base of trials: a model, its data and how to train one batch. trialog runs the loop.
 
-    A subclass must define `__init__`, `build_training_data_loader` and `train_batch`. To resume
-    with the same bits, it must keep whatever changes in a wrapped object or a `state_dict`, and
-    draw random numbers from the global generators. docs/trial.md has all the rules.
+    A subclass must define `__init__`, `build_training_data_loader` and `train_batch`. Whatever
+    it changes is found and saved, and a notice names what cannot be. docs/trial.md has the rules
+    for resuming with the same bits.
     """
 
     @abc.abstractmethod
@@ -87,10 +87,10 @@ class PyTorchTrial(abc.ABC):
         return data_length(batch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state that changes and bears on results, other than the wrapped objects'.
+        """Return any state that trialog cannot find by itself, such as the place in a file.
 
-        It may hold tensors, arrays, numbers, text and plain containers of those. This method must
-        change nothing. Define both it and `load_state_dict`, or neither.
+        It may hold anything that pickles. This method must change nothing. Define both it and
+        `load_state_dict`, or neither.
         """
         return {}
 

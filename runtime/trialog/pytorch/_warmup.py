@@ -1,11 +1,11 @@
 """The built-in callback that warms up the learning rate."""
 
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from trialog._core.config.lengths import FixedEpochs
 from trialog._errors import InvalidTrial
 from trialog.pytorch._built_in import Attachment, BuiltInCallback, chosen_optimizers, require_number
 
@@ -54,7 +54,7 @@ class LearningRateWarmup(BuiltInCallback):
         return start + (1 - start) * done / length if done < length else 1.0
 
     def __trialog_attach__(self, parts: "TrialParts", prefixes: Sequence[str]) -> Attachment:
-        if self._epochs and not isinstance(parts.progress.epochs, FixedEpochs):
+        if self._epochs and parts.progress.epochs and parts.progress.epochs.start(1) == sys.maxsize:
             raise InvalidTrial(
                 "LearningRateWarmup counts epochs, but the training data has no length. "
                 "Give it updates instead, or set records_per_epoch."

@@ -35,10 +35,9 @@ _NEVER_REPEATS = (
     "data that changes, and an operator with no deterministic form."
 )
 _LOSES_STATE = (
-    "Something that the trial depends on is lost at a restore. The usual causes are a counter or "
-    "other attribute that is in no state_dict, a private random generator whose state is not "
-    "saved, and a hook that changes the data set: save the change in the callback's state_dict, "
-    "and make it again in load_state_dict."
+    "Something that the trial depends on is lost at a restore. The usual causes are state that "
+    "cannot be saved, which `trialog run --test` lists, and state in a loader process or in a "
+    "library's globals. Keep it in another form, or save it in a state_dict."
 )
 
 

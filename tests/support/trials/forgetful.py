@@ -1,5 +1,6 @@
 """Trials that make the usual mistakes which keep a resumed run from giving the same bits."""
 
+import itertools
 import random
 
 from noisy import Noisy
@@ -8,11 +9,10 @@ from trialog import pytorch
 
 
 class UnsavedCounter(Noisy):
-    seen = 0
+    counts = (each for each in itertools.count(1))
 
     def train_batch(self, batch, epoch_idx, batch_idx):
-        self.seen += 1
-        return super().train_batch(batch, epoch_idx, batch_idx) | {"seen": self.seen}
+        return super().train_batch(batch, epoch_idx, batch_idx) | {"seen": next(self.counts)}
 
 
 class PrivateGenerator(Noisy):

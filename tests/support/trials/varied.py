@@ -29,7 +29,7 @@ class TellsThreads(Cued):
 
 
 class Forgetful(Cued):
-    """Its loss depends on a counter that no checkpoint holds."""
+    """Its loss depends on a counter that is in no `state_dict`."""
 
     seen = 0
 

@@ -59,8 +59,8 @@ def _report(session: WorkerSession, difference: events.Diverged) -> None:
     message = (
         f"The trial does not repeat itself: at batch {difference.batch_idx}, "
         f"{difference.metric} was {difference.logged!r:.80} and is now "
-        f"{difference.repeated!r:.80}. The usual causes are state that is in no state_dict, "
-        "a private random generator, and changed data or hardware."
+        f"{difference.repeated!r:.80}. The usual causes are state that could not be saved, "
+        "and changed data or hardware."
     )
     strict = session.log.state.settings.reproducibility.deterministic == "strict"
     if strict or session.mode.refuse_divergence:

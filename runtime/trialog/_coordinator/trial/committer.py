@@ -118,6 +118,20 @@ class Committer:
         checkpoints.warn_of_damage(path, drop)
         await self._drop([drop])
 
+    async def drop_unusable(self, checkpoint: Checkpoint, reason: str) -> None:
+        """Log that an intact checkpoint is of no use, and with it each that followed from it."""
+        self._timer.cancel_write()
+        logging.getLogger("trialog").warning(
+            "The checkpoint after %d batches is of no use, since %s. The trial catches up from an "
+            "earlier one.",
+            checkpoint.position.batches,
+            reason,
+        )
+        kept = self._log.state.checkpoints
+        later = [it for it in kept if it.position >= checkpoint.position and it.has_live_graph]
+        unusable = [it for it in kept if it.uuid == checkpoint.uuid or it in later]
+        await self._drop([events.CheckpointDropped(each.uuid, reason) for each in unusable])
+
     async def _wait_to_try_again(self, is_urgent: Callable[[], bool]) -> bool:
         """Back off after a failed write. Return False if it is time to give up."""
         if (failures := self._timer.failures) > self._log.state.settings.max_restarts:
@@ -129,7 +143,11 @@ class Committer:
 
     def _next_try(self, write: PendingWrite, replaying: bool) -> messages.Save:
         self._attempt += 1
-        return messages.Save(write.uuid, str(self._draft()), replaying, self._attempt)
+        kept = self._log.state.checkpoints
+        previous = str(self._log.folder.checkpoint(kept[-1].uuid)) if kept else None
+        return messages.Save(
+            write.uuid, str(self._draft()), replaying, self._attempt, False, previous
+        )
 
     def _draft(self) -> Path:
         """The folder that the current try is written into, until it is committed."""
@@ -163,6 +181,7 @@ class Committer:
                 outcome,
                 report.seconds,
                 write.automatic,
+                report.has_live_graph,
             )
         )
         self._timer.write_committed()

@@ -18,6 +18,7 @@ from trialog._core.lifecycle import Goal, Input
 from trialog._errors import ConfigError
 from trialog._store import views
 from trialog_wire.codec import batch_rows
+from trialog_wire.messages import ListState, StateListing
 from trialog_wire.workloads import Trained, Validated, Workload
 
 Until = int | Mapping[str, int] | None
@@ -73,6 +74,14 @@ class TrialController:
         await self.supervisor.pursue(Goal.SAVE)
         assert self.log.state.saved, "the goal SAVE ends with one"
         return views.checkpoint_view(self.log.state.saved, self.log.folder)
+
+    async def list_state(self) -> StateListing:
+        """What the workers have found to change. Only the trial's task may ask."""
+        await self.supervisor.pursue(Goal.PREPARE)
+        assert self.supervisor.session, "the goal PREPARE ends with workers"
+        listing = await self.supervisor.session.ask(ListState())
+        assert isinstance(listing, StateListing), listing
+        return listing
 
     async def drive(self, stream: Iterable[object], name: str = "main") -> Any:
         workload_streams.check_name(name)

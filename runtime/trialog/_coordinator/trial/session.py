@@ -15,7 +15,12 @@ from trialog._coordinator.log import TrialLog
 from trialog._coordinator.platform import Platform
 from trialog._coordinator.trial.committer import Committer
 from trialog._coordinator.trial.mode import RunMode
-from trialog._coordinator.trial.worker_group import WorkerGone, WorkerGroup, WorkerUnusable
+from trialog._coordinator.trial.worker_group import (
+    GraphCut,
+    WorkerGone,
+    WorkerGroup,
+    WorkerUnusable,
+)
 from trialog._core.bursts import next_step
 from trialog._core.checkpoint_timer import CheckpointTimer
 from trialog._core.lifecycle import Lifecycle, WorkerStatus
@@ -24,6 +29,12 @@ from trialog_wire import events, messages
 from trialog_wire.workloads import Failure, Response, Suspended, Trained, Validated, Workload
 
 WorkResult = Trained | Suspended | Validated
+
+_OTHER_DATA = (
+    "The data has changed: batch %d is not the one that would have come next before the trial was "
+    "paused. The usual causes are a data set that was made anew, a stream whose state lacks its "
+    "shuffle buffer, and state in a loader process. The trial goes on with the new data."
+)
 
 _log = logging.getLogger("trialog")
 
@@ -85,7 +96,14 @@ class WorkerSession:
                 command = evolve(
                     command, more=0, suspend_from=max(urgent, self.position.batches + 1)
                 )
+            witness = self.log.state.witness
+            if witness and witness.position == self.position == self.log.state.position:
+                command = evolve(command, witness=witness.hashes)
             result = await self.ask(command, workload)
+        if isinstance(result, messages.Damaged):
+            assert self.plan.checkpoint, "only a restore cuts a graph"
+            await self.committer.drop_unusable(self.plan.checkpoint, result.reason)
+            raise GraphCut
         assert isinstance(result, WorkResult), result
         return result
 
@@ -102,12 +120,17 @@ class WorkerSession:
         self.log.append(events.WorkloadFailed(workload, failure))
         raise WorkerUnusable(failure)
 
-    async def shut_down(self) -> None:
-        """Let the shutdown hooks run. The trial's results stand even if those fail or hang."""
+    async def shut_down(self, *, will_resume: bool = False) -> None:
+        """Let the shutdown hooks run. The trial's results stand even if those fail or hang.
+
+        If the trial `will_resume`, the workers first hash the next batch, as a witness.
+        """
+        is_current = self.status.is_current(self.log.state) and self.workers.in_sync
+        takes_witness = will_resume and is_current and not self.mode.replaying
         self.timer.cancel_write()
         # A checkpoint can fail during a step, and that step must stop before the hooks can run.
         self.workers.suspend()
-        self.workers.send(messages.Terminate())
+        self.workers.send(messages.Terminate(self.position.batches if takes_witness else None))
         try:
             while not isinstance(news := await self.workers.listen(math.inf), messages.Reply):
                 if isinstance(news, messages.Notice):
@@ -118,6 +141,8 @@ class WorkerSession:
             return
         if isinstance(news.result, Failure):
             _log.warning("A shutdown hook failed:\n%s", news.result.traceback)
+        elif isinstance(news.result, messages.Done) and any(news.result.witness):
+            self.log.append(events.WitnessTaken(self.position, news.result.witness))
 
     async def _result(self, workload: Workload | None, *, is_work: bool) -> messages.Result:
         """Wait for a result. `is_work` marks a step or a validation, whose time is counted.
@@ -156,6 +181,9 @@ class WorkerSession:
                 self.batches_seen = batches
             case messages.Notice(text):
                 self.log.warn_once(text)
+            case messages.OtherData(batch_idx, expected, found) if self.log.state.witness:
+                self.log.append(events.Diverged(batch_idx, "data", expected, found))
+                _log.warning(_OTHER_DATA, batch_idx)
             case messages.Written() | messages.WriteFailed():
                 self.committer.receive(news)
         self.log.sync_soon()

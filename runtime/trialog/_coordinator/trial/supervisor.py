@@ -17,7 +17,12 @@ from trialog._coordinator.trial.mode import RunMode
 from trialog._coordinator.trial.performing import perform
 from trialog._coordinator.trial.session import WorkerSession
 from trialog._coordinator.trial.startup import start
-from trialog._coordinator.trial.worker_group import Interrupted, WorkerGroup, WorkerUnusable
+from trialog._coordinator.trial.worker_group import (
+    GraphCut,
+    Interrupted,
+    WorkerGroup,
+    WorkerUnusable,
+)
 from trialog._core import lifecycle
 from trialog._core.lifecycle import Action, Goal, Input, Lifecycle
 from trialog._core.restore import restore_plan
@@ -92,6 +97,8 @@ class Supervisor:
                 if action:
                     response = await self._carry_out(action, goal, workload, target)
                 goals[:1] = then
+            except GraphCut:
+                await self._go_back_before_graph()
             except WorkerUnusable as unusable:
                 await self._recover(unusable.failure)
         if goal is Goal.PREEMPT:
@@ -100,14 +107,14 @@ class Supervisor:
 
     async def halt(self, status: events.Halt) -> None:
         """End the workers, free the slots, and log the status."""
-        await self.release()
+        await self.release(will_resume=status in ("paused", "preempted"))
         self._log.set_status(status)
 
-    async def release(self, *, run_hooks: bool = True) -> None:
+    async def release(self, *, run_hooks: bool = True, will_resume: bool = False) -> None:
         """End the workers and free the slots."""
         try:
             if self.session and run_hooks:
-                await self.session.shut_down()
+                await self.session.shut_down(will_resume=will_resume)
         finally:
             try:
                 await self._kill_workers()
@@ -158,6 +165,14 @@ class Supervisor:
         except WorkerUnusable as unusable:
             with contextlib.suppress(Interrupted):
                 await self._recover(unusable.failure)
+
+    async def _go_back_before_graph(self) -> None:
+        assert self.session, "only workers restore"
+        plan = self.session.plan
+        if plan.revision and plan.start == self._log.state.revisions[plan.revision].since:
+            # The earlier revision could only hand over at the same place again.
+            self._broken_revisions.add(plan.revision - 1)
+        await self._recover(None)
 
     async def _recover(self, failure: Failure | None) -> None:
         assert self.session, "only workers fail"

@@ -21,7 +21,12 @@ _GRACE = 1.0
 """How long the other ranks may take to follow one that has failed."""
 
 News = (
-    messages.Reply | messages.Progress | messages.Notice | messages.Written | messages.WriteFailed
+    messages.Reply
+    | messages.Progress
+    | messages.Notice
+    | messages.Written
+    | messages.WriteFailed
+    | messages.OtherData
 )
 
 
@@ -40,6 +45,10 @@ class WorkerUnusable(Exception):
 
     def __init__(self, failure: Failure | None = None) -> None:
         self.failure = failure
+
+
+class GraphCut(WorkerUnusable):
+    """The workers needed an autograd graph that their checkpoint lacks, so that was dropped."""
 
 
 class Interrupted(Exception):
@@ -203,7 +212,11 @@ class WorkerGroup:
                 parts = [each.written for each in self._ranks if each.written]
                 if len(parts) == len(self._ranks) and all(p.attempt == attempt for p in parts):
                     files = {name: sums for each in parts for name, sums in each.files.items()}
-                    return evolve(parts[0], files=files, seconds=max(p.seconds for p in parts))
+                    seconds, is_live = (
+                        max(p.seconds for p in parts),
+                        any(p.has_live_graph for p in parts),
+                    )
+                    return evolve(parts[0], files=files, seconds=seconds, has_live_graph=is_live)
             case messages.WriteFailed(failure=failure):
                 return evolve(message, failure=evolve(failure, rank=rank.index))
             case messages.Undecodable(reason):
@@ -213,7 +226,7 @@ class WorkerGroup:
                     "the coordinator again if trialog was upgraded while it ran."
                 )
                 self._undecodable = Failure("misuse", "ProtocolError", text, rank=rank.index)
-            case messages.Notice():
+            case messages.Notice() | messages.OtherData():
                 return message
             case messages.Hello():
                 rank.send(rank.request)
@@ -237,6 +250,11 @@ class WorkerGroup:
         assert result is not None, "some rank has answered"
         if isinstance(result, Failure):
             result = evolve(result, rank=chosen.index)
+        elif isinstance(result, messages.Done):
+            answers = [
+                each.result for each in self._ranks if isinstance(each.result, messages.Done)
+            ]
+            result = messages.Done([each for answer in answers for each in answer.witness])
         return messages.Reply(self._number, result)
 
     def _receiver(self, rank: _Rank) -> Callable[[messages.FromWorker | messages.Exited], None]:

@@ -23,6 +23,7 @@ _ANY_TIME = (
     "max_restarts",
     "recovery",
     "skip_batches",
+    "state.exclude",
 )
 _UNTIL_VALIDATED = ("searcher.metric", "searcher.smaller_is_better")
 _ABSENT = "(not set)"

@@ -10,6 +10,7 @@ import attrs
 import cattrs
 
 from trialog._core.config.lengths import global_batch_size, needs_batch_size
+from trialog._core.config.paths import parse_path
 from trialog._core.config.settings import (
     Batches,
     Count,
@@ -17,6 +18,7 @@ from trialog._core.config.settings import (
     Globs,
     Interval,
     Length,
+    Paths,
     Positive,
     Seconds,
     Settings,
@@ -257,6 +259,13 @@ def _globs(value: Any, _: object) -> tuple[str, ...]:
     return tuple(check(each, str) for each in (value if isinstance(value, list) else [value]))
 
 
+def _paths(value: Any, _: object) -> tuple[str, ...]:
+    check = _checked(
+        "a list of paths", lambda each: isinstance(each, str) and bool(parse_path(each))
+    )
+    return tuple(check(each, str) for each in (value if isinstance(value, list) else [value]))
+
+
 def _listed(value: object) -> object:
     return list(value) if isinstance(value, tuple) else value
 
@@ -285,6 +294,7 @@ def _make_converter() -> cattrs.Converter:
         Batches: _batches,
         Frequency: _frequency,
         Globs: _globs,
+        Paths: _paths,
     }
     for annotation, hook in hooks.items():
         converter.register_structure_hook(annotation, hook)
@@ -294,7 +304,7 @@ def _make_converter() -> cattrs.Converter:
         _checked("a mapping of names to values", lambda value: isinstance(value, dict)),
     )
     converter.register_unstructure_hook(Length, lambda length: {length.unit: length.count})
-    for annotation in (Batches, Frequency, Globs, Interval):
+    for annotation in (Batches, Frequency, Globs, Interval, Paths):
         converter.register_unstructure_hook(annotation, _listed)
     return converter
 

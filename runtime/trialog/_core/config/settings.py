@@ -9,6 +9,7 @@ Positive = NewType("Positive", int)
 Batches = NewType("Batches", tuple[int, ...])
 Frequency = int | tuple[int, ...]
 Globs = NewType("Globs", tuple[str, ...])
+Paths = NewType("Paths", tuple[str, ...])
 Seconds = NewType("Seconds", float)
 
 Interval = float | Literal["auto"]
@@ -73,6 +74,12 @@ class Recovery:
     on_nan: Literal["warn", "fail"] = "warn"
 
 
+@frozen
+class StateSettings:
+    find: bool = True
+    exclude: Paths = Paths(())
+
+
 @frozen(kw_only=True)
 class Settings:
     """A checked config. docs/config.md says what each key means."""
@@ -97,3 +104,4 @@ class Settings:
     reproducibility: Reproducibility = Reproducibility()
     max_restarts: Count = Count(5)
     recovery: Recovery = Recovery()
+    state: StateSettings = StateSettings()

@@ -13,6 +13,8 @@ from trialog._engine.data.order import BatchOrder
 from trialog._engine.data.threads import iterating_on_one_thread, on_all_threads, on_one_thread
 from trialog._engine.seeding import Seeder, Seeds
 from trialog._engine.setup import EngineSetup
+from trialog._engine.state.finding import FoundState
+from trialog._engine.state.found import generators
 from trialog._errors import InvalidTrial
 from trialog._failures import DescribedError, describe
 
@@ -25,12 +27,12 @@ class Batch(NamedTuple):
 
 
 class IndexedData:
-    """Training data whose every batch follows from its index, so that it has no state."""
+    """Training data whose every batch follows from its index, with no state and equal epochs."""
 
     def __init__(
         self, loader: DataLoader[Any], seeds: Seeds, setup: EngineSetup, shard: bool
     ) -> None:
-        self._setup = setup
+        self._setup, self.loader = setup, loader
         seed = seeds.own(setup.ranks.rank).for_loading("fetch", setup.scheme)
         self._fetcher = _Fetcher(loader, seed, setup, frozenset(setup.settings.skip_batches))
         self._indices: Iterator[Any] | None = None
@@ -65,13 +67,17 @@ class IndexedData:
                 self._indices = self._order.endless(
                     batch_idx, self._pass_length, -(-in_order // self._pass_length)
                 )
-            epoch = epochs.containing(batch_idx)
-            self._until = epochs.start(epoch + 1)
-            keys = zip(range(batch_idx, self._until), self._indices, strict=False)
-            by_epoch = self._setup.scheme.seeds_children_by_epoch
-            place = (epoch, batch_idx - epochs.start(epoch)) if by_epoch else (0, 0)
-            self._batches = self._fetcher.load(map(self._observed, keys), *place)
+            self._until = epochs.start(epochs.containing(batch_idx) + 1)
+            self._load(batch_idx, self._indices, epochs)
         return next(self._batches)
+
+    def _load(self, batch_idx: int, indices: Iterator[Any], epochs: EpochBoundaries) -> None:
+        """Start to load the batches from `batch_idx` up to `_until`."""
+        epoch = epochs.containing(batch_idx)
+        keys = zip(range(batch_idx, self._until), indices, strict=False)
+        by_epoch = self._setup.scheme.seeds_children_by_epoch
+        place = (epoch, batch_idx - epochs.start(epoch)) if by_epoch else (0, 0)
+        self._batches = self._fetcher.load(map(self._observed, keys), *place)
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -101,10 +107,15 @@ class ValidationData:
         self._order = BatchOrder(loader, seed, setup, shard)
         self._fetcher = _Fetcher(loader, seeds.for_loading("validation fetch", setup.scheme), setup)
 
+    def follow(self, found: FoundState) -> None:
+        """Seed the generators that the data set and the collator own, from now on."""
+        found.find_generators(self._fetcher.owned, (self._loader.dataset, self._loader.collate_fn))
+
     @contextlib.contextmanager
     def whole(self) -> Iterator[DataLoader[Any]]:
         """The loader itself, seeded and ready for one validation."""
         self._order.reseed(0)
+        self._fetcher.seed_owned(0)
         with contextlib.ExitStack() as stack:
             if self._on_one_thread:
                 stack.enter_context(iterating_on_one_thread(self._loader))
@@ -143,6 +154,10 @@ class _Fetcher(Dataset[Batch | DescribedError | None]):
         self._skipped = skipped
         self._in_process = setup.observer.loads_in_process
         self._call = on_one_thread if setup.scheme.loads_on_one_thread else on_all_threads
+        self.owned: generators.Owned = []
+
+    def seed_owned(self, position: int) -> None:
+        generators.seed(self.owned, self._seed, position)
 
     def __getitem__(self, key: tuple[int, Any] | None) -> Batch | DescribedError | None:
         return None if key is None else self._call(self._fetch, key)
@@ -153,6 +168,8 @@ class _Fetcher(Dataset[Batch | DescribedError | None]):
             return Batch(indices, None)
         dataset = self._loader.dataset
         self._seed(position)
+        if self.owned:
+            self.seed_owned(position)
         try:
             if self._loader.batch_sampler is None:
                 samples = dataset[indices]
@@ -176,7 +193,10 @@ class _Fetcher(Dataset[Batch | DescribedError | None]):
     def load(
         self, keys: Iterable[tuple[int, Any]], epoch: int = 0, done: int = 0
     ) -> Iterator[Batch]:
-        """Yield the batch for each key. `done` batches of the epoch came before the first key."""
+        """The batch for each key. `done` batches of the epoch came before the first key.
+
+        Any loader processes are forked before this returns.
+        """
         loader = self._loader
         results: Iterable[Batch | DescribedError | None] = map(self.__getitem__, keys)
         pin_memory = loader.pin_memory and torch.cuda.is_initialized()
@@ -197,11 +217,15 @@ class _Fetcher(Dataset[Batch | DescribedError | None]):
                 generator=torch.Generator().manual_seed(self._seed.private(epoch, 0)),
                 prefetch_factor=loader.prefetch_factor,
             )
-        for result in results:
-            if isinstance(result, DescribedError):
-                raise result
-            if result is not None:
-                yield result
+        return _batches(iter(results))
+
+
+def _batches(results: Iterator[Batch | DescribedError | None]) -> Iterator[Batch]:
+    for result in results:
+        if isinstance(result, DescribedError):
+            raise result
+        if result is not None:
+            yield result
 
 
 def make_repeatable(loader: DataLoader[Any]) -> None:

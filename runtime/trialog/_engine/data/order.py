@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data
 
@@ -16,14 +17,11 @@ _CHUNK = 256
 # A position has 32 bits: the pass in the low 20, and the chunk in the rest.
 _PASSES = 1 << 20
 _CHUNKS = 1 << 12
-_MEMORYLESS = (
-    data.BatchSampler,
-    data.SequentialSampler,
-    data.RandomSampler,
-    data.SubsetRandomSampler,
-    data.WeightedRandomSampler,
-    data.DistributedSampler,
-)
+_PLAIN = (data.BatchSampler, data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
+"""Samplers whose order follows from a few numbers."""
+_MEMORYLESS = (*_PLAIN, data.SubsetRandomSampler, data.WeightedRandomSampler)
+_NUMBERS = (int, np.integer, type(None))
+_DATA_SETS = ("data_source", "dataset")
 
 
 class BatchOrder:
@@ -39,15 +37,62 @@ class BatchOrder:
     ) -> None:
         """`length` is the number of batches in a pass. It matters only with several passes."""
         ranks, self._scheme = setup.ranks, setup.scheme
-        self._layers = layers_of(loader)
-        self._sampler = self._layers[0]
-        self._seed = seed
-        shard &= not any(isinstance(each, data.DistributedSampler) for each in self._layers)
+        self._loader, self._seed = loader, seed
+        self.draw_from(layers_of(loader), generators_of(loader))
+        shard &= not any(isinstance(each, data.DistributedSampler) for each in self.layers)
         self.rank, self.size = (ranks.rank, ranks.size) if shard else (0, 1)
-        self._drops_last = bool(getattr(self._sampler, "drop_last", False))
-        self._generators = generators_of(loader)
-        self._memoryless = all(type(layer) in _MEMORYLESS for layer in self._layers)
         self._last_chunk = max(length - 1, 0) // _CHUNK
+
+    def draw_from(self, layers: list[Any], generators: dict[torch.Generator, int]) -> None:
+        """Use these samplers, outermost first, and their generators with a seed for each."""
+        self.layers, self._sampler, self._generators = layers, layers[0], generators
+        self._drops_last = bool(getattr(self._sampler, "drop_last", False))
+        self._memoryless = all(type(layer) in _MEMORYLESS for layer in layers)
+        self.is_plain = all(type(layer) in _PLAIN for layer in layers)
+
+    def rescan(self) -> None:
+        """Look at the loader's samplers again, since a hook may have replaced one."""
+        generators = {each: self._generators.get(each, 0) for each in generators_of(self._loader)}
+        self.draw_from(layers_of(self._loader), generators)
+
+    def batches(self) -> int:
+        """How many batches the sampler says that a pass has."""
+        return len(self._sampler)
+
+    def samples(self, batches: int) -> int:
+        """About how many indices there are in this many batches."""
+        size = getattr(self._sampler, "batch_size", None)
+        return batches * (size if type(size) is int else 1)
+
+    def settings(self, number: int) -> list[dict[str, Any]]:
+        """All that the pass `number` of plain samplers follows from, as plain values."""
+        self.reseed(number)
+        found = []
+        for layer in self.layers:
+            attributes = vars(layer)
+            found.append(
+                {
+                    "class": type(layer).__name__,
+                    "numbers": {k: it for k, it in attributes.items() if isinstance(it, _NUMBERS)},
+                    "sizes": {k: len(attributes[k]) for k in _DATA_SETS if k in attributes},
+                    "seed": self._generators.get(attributes.get("generator")),
+                }
+            )
+        return found
+
+    def frozen(self, settings: list[dict[str, Any]]) -> "BatchOrder":
+        """An order with samplers of its own, which are made from `settings`."""
+        layers = [object.__new__(getattr(data, each["class"])) for each in settings]
+        generators = {}
+        for layer, inner, saved in zip(layers, [*layers[1:], None], settings, strict=True):
+            sizes = {name: range(size) for name, size in saved["sizes"].items()}
+            vars(layer).update(saved["numbers"], **sizes, sampler=inner)
+            if saved["seed"] is not None:
+                layer.generator = torch.Generator()
+                generators[layer.generator] = saved["seed"]
+        order = copy.copy(self)
+        order.draw_from(layers, generators)
+        return order
 
     def own_length(self, batches: int) -> int:
         """How many of a pass's batches this rank takes."""
@@ -60,7 +105,7 @@ class BatchOrder:
         """
         # A sampler of the user's own may keep state, which drawing its earlier passes rebuilds.
         first, skip = divmod(start, pass_length) if self._memoryless else (0, start)
-        passes = (self._own_pass(n, n < sorted_passes) for n in itertools.count(first))
+        passes = (self.own_pass(n, n < sorted_passes) for n in itertools.count(first))
         return itertools.islice(itertools.chain.from_iterable(passes), skip, None)
 
     def one_pass(self, number: int) -> Iterator[Any]:
@@ -79,7 +124,7 @@ class BatchOrder:
     def reseed(self, number: int) -> None:
         """Seed the generators and call `set_epoch`, ready for the pass `number`."""
         self._seed_chunk(number, 0)
-        for layer in self._layers:
+        for layer in self.layers:
             if hasattr(layer, "set_epoch"):
                 layer.set_epoch(number)
 
@@ -105,7 +150,7 @@ class BatchOrder:
         for generator, own_seed in self._generators.items():
             generator.manual_seed(seed.private(position, own_seed))
 
-    def _own_pass(self, number: int, in_order: bool) -> Iterator[Any]:
+    def own_pass(self, number: int, in_order: bool) -> Iterator[Any]:
         """Yield this rank's batches of one pass.
 
         The ranks take batches in turn. A short last round is filled with the first batches of the

@@ -19,6 +19,9 @@ from trialog._engine.data.order import generators_of, layers_of
 from trialog._engine.data.threads import on_all_threads, on_one_thread
 from trialog._engine.seeding import Seeds
 from trialog._engine.setup import EngineSetup
+from trialog._engine.state.finding import FoundState
+from trialog._engine.state.found import generators
+from trialog._engine.state.found.steering import Steering
 from trialog._errors import InvalidTrial
 
 _END = object()
@@ -51,7 +54,7 @@ class StreamedData:
                 "a stream. Set it to 0."
             )
         self._ranks = setup.ranks
-        self._loader = loader
+        self.loader = loader
         self._seed = seeds.own(setup.ranks.rank).for_loading("stream", setup.scheme)
         self._call = on_one_thread if setup.scheme.loads_on_one_thread else on_all_threads
         self._stateful = _is_stateful(loader)
@@ -59,6 +62,12 @@ class StreamedData:
         self._batches: Iterator[Any] | None = None
         self._pass = self._taken = 0
         self._saved: Any = None
+        self._found: FoundState | None = None
+        self._steering: Steering | None = None
+        self._next_batch = setup.initial_batch
+        self._collators: generators.Owned = []
+        self.owned: generators.Owned = []
+        self.as_opened: dict[str, Any] | None = None
         self.passes = DiscoveredEpochs()
         self.length = min(setup.ranks.allgather(_length(loader)))
         if isinstance(loader, DataLoader):
@@ -66,7 +75,32 @@ class StreamedData:
             if shard and setup.ranks.size > 1:
                 _require_sharded(loader)
             if self._stateful and _has_state(loader.dataset):
-                loader.worker_init_fn = functools.partial(_save_generators, loader.worker_init_fn)
+                loader.worker_init_fn = functools.partial(
+                    _save_generators, loader.worker_init_fn, self._collators
+                )
+
+    def follow(self, found: FoundState, epochs: EpochBoundaries) -> None:
+        """Call this once the trial is built, and before anything is restored."""
+        self._found = found
+        found.find_generators(self._collators, [getattr(self.loader, "collate_fn", None)])
+        self._steering = found.watch(self._with_state()) if self._stateful else None
+
+    def reopen(self) -> None:
+        self._batches = self._call(self._open, self._next_batch - self._taken)
+        if self._steering:
+            self._steering.after_fetch()
+
+    def rebuild_samplers(self) -> None:
+        pass
+
+    def restored_by_itself(self) -> list[object]:
+        return self._with_state() if self._stateful and self.as_opened is not None else []
+
+    def _with_state(self) -> list[object]:
+        parts = [getattr(self.loader, "dataset", None)]
+        if not type(self.loader).__iter__.__module__.startswith("torchdata."):
+            parts.append(self.loader)
+        return [each for each in parts if _has_state(each)]
 
     def fetch(self, batch_idx: int, epochs: EpochBoundaries) -> Batch | None:
         """Return the next batch, or None at the end of an epoch of unknown length.
@@ -82,28 +116,36 @@ class StreamedData:
         elif batch is _END:
             self._end_pass()
             return self.fetch(batch_idx, epochs)
-        self._taken += 1
+        self._taken, self._next_batch = self._taken + 1, batch_idx + 1
         return Batch(None, batch)
 
     def state_dict(self) -> dict[str, Any]:
         is_open = self._stateful and self._batches is not None
-        loader = self._loader.state_dict() if is_open else self._saved
+        loader = self.loader.state_dict() if is_open else self._saved
         starts = self.passes.starts
-        return {"pass": self._pass, "taken": self._taken, "starts": starts, "loader": loader}
+        place = {"pass": self._pass, "taken": self._taken, "starts": starts}
+        return place | {"loader": loader, "as_opened": self.as_opened}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._pass, self._taken, self._saved = state["pass"], state["taken"], state["loader"]
-        self.passes.starts = state["starts"]
+        self.passes.starts, self.as_opened = state["starts"], state.get("as_opened")
 
     def _next(self, batch_idx: int) -> Any:
+        if self._steering:
+            self._steering.before_fetch()
         if self._batches is None:
+            if self._found and not self._taken:
+                self.as_opened = self._found.capture_data()
             self._batches = self._open(batch_idx - self._taken)
         self._seed(2 * batch_idx + 1)
-        return next(self._batches, _END)
+        batch = next(self._batches, _END)
+        if self._steering:
+            self._steering.after_fetch()
+        return batch
 
     def _open(self, first: int) -> Iterator[Any]:
         """Open the pass that began at batch `first`, and move to the current place in it."""
-        loader, saved, self._saved = self._loader, self._saved, None
+        loader, saved, self._saved = self.loader, self._saved, None
         self._seed(2 * first)
         parts = [getattr(loader, "dataset", None)]
         for part in parts + (layers_of(loader) if isinstance(loader, DataLoader) else []):
@@ -119,8 +161,8 @@ class StreamedData:
         if self._taken:
             warnings.warn(
                 f"The training data has no state, so {self._taken} batches are read again to find "
-                "its place. To avoid that, give the data set state_dict and load_state_dict, and "
-                "use torchdata's StatefulDataLoader.",
+                "its place. To avoid that, give the data set a state_dict that holds its place and "
+                "all that it has buffered, and use torchdata's StatefulDataLoader.",
                 stacklevel=1,
             )
         for batch_idx in range(first, first + self._taken):
@@ -157,8 +199,10 @@ def _is_stateful(loader: Any) -> bool:
     return _has_state(loader)
 
 
-def _save_generators(start_child: Callable[[int], None] | None, child: int) -> None:
-    """In a loader process, add the global generators to the data set's saved state.
+def _save_generators(
+    start_child: Callable[[int], None] | None, owned: generators.Owned, child: int
+) -> None:
+    """In a loader process, add the global generators and `owned` to the data set's saved state.
 
     A loader process is seeded only once a pass, so seeding cannot restore them in mid-pass.
     """
@@ -168,8 +212,9 @@ def _save_generators(start_child: Callable[[int], None] | None, child: int) -> N
     save, load = info.dataset.state_dict, info.dataset.load_state_dict
 
     def state_dict() -> dict[str, Any]:
-        generators = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        return {"own": save(), "generators": generators}
+        shared = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        of_collator = [generators.state_of(each) for each, _ in owned]
+        return {"own": save(), "generators": shared, "collator": of_collator}
 
     def load_state_dict(state: dict[str, Any]) -> None:
         load(state["own"])
@@ -177,6 +222,8 @@ def _save_generators(start_child: Callable[[int], None] | None, child: int) -> N
         random.setstate(of_python)
         np.random.set_state(of_numpy)
         torch.set_rng_state(of_torch)
+        for (each, _), saved in zip(owned, state.get("collator", ()), strict=False):
+            generators.set_state(each, saved)
 
     vars(info.dataset).update(state_dict=state_dict, load_state_dict=load_state_dict)
 

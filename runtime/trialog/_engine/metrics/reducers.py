@@ -9,7 +9,7 @@ from trialog._engine.metrics.columns import storable
 from trialog._engine.ranks.agreement import require_alike
 from trialog._engine.ranks.group import Ranks
 from trialog._engine.scheme import Scheme
-from trialog._engine.state.snapshot import is_savable
+from trialog._engine.state.snapshot import is_plain
 from trialog._errors import InvalidTrial
 from trialog.pytorch._reducers import Collector, MetricReducer
 from trialog_wire.values import Metrics
@@ -94,7 +94,7 @@ class Reducers:
             for index, each in enumerate(self._all)
             if each.for_training and hasattr(each.reducer, "state_dict")
         }
-        return {index: state for index, state in states.items() if is_savable(state)}
+        return {index: state for index, state in states.items() if is_plain(state)}
 
     def load_state_dict(self, states: dict[int, Any]) -> None:
         self.reset()

@@ -7,6 +7,7 @@ import torch
 import xxhash
 
 from trialog._core.config.settings import Settings
+from trialog._engine.state.found import memory
 from trialog._engine.state.snapshot import tensor_digest
 from trialog_wire.codec import pack
 
@@ -28,7 +29,9 @@ class NonPersistentBuffers:
         values = {name: at[key] for name, at, key in _places(modules)}
         return {"inputs": self._inputs, "as_built": self._as_built, "values": values}
 
-    def restore(self, modules: Modules, saved: dict[str, Any], device: torch.device) -> None:
+    def restore(
+        self, modules: Modules, saved: dict[str, Any], device: torch.device, in_place: bool
+    ) -> None:
         forked = saved["inputs"] != self._inputs
         for name, at, key in _places(modules):
             rebuilt = forked and saved["as_built"].get(name) != self._as_built.get(name)
@@ -38,7 +41,15 @@ class NonPersistentBuffers:
             if built is None or value is None:
                 at[key] = None if value is None else value.to(device)
             elif not torch.nn.parameter.is_lazy(value):
-                built.data = value.to(built.device)
+                set_elements(built, value, in_place)
+
+
+def set_elements(tensor: torch.Tensor, value: torch.Tensor, in_place: bool) -> None:
+    """Give a tensor saved elements. With `in_place`, its views get them too, if they fit."""
+    if in_place and memory.fits(tensor, value):
+        memory.copy_into(tensor, value)
+    else:
+        tensor.data = value.to(tensor.device)
 
 
 def _places(modules: Modules) -> Iterator[tuple[str, dict[str, torch.Tensor | None], str]]:

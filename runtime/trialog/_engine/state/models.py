@@ -1,35 +1,43 @@
 """Gathers and restores the state of a trial's models, optimizers and schedulers."""
 
+import contextlib
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import attrs
 import torch
 
-from trialog._core.config.settings import Settings
 from trialog._engine.setup import EngineSetup
-from trialog._engine.state.buffers import NonPersistentBuffers
+from trialog._engine.state.buffers import NonPersistentBuffers, set_elements
+from trialog._engine.state.found import memory
+from trialog._engine.state.found.pouring import pour
 from trialog._engine.state.modes import modules_of
-from trialog._engine.state.snapshot import decode, file_name, read
+from trialog._engine.state.snapshot import Load, Objects, decode, is_plain, read
 from trialog._engine.updates.optimization import AccumulationWindow, Optimization, parameters_of
 from trialog._errors import InvalidTrial
 
 _FOR_TORCH = ("models_state_dict", "tensors", "unlisted")
 
+Namer = Callable[[torch.Tensor], str]
+"""Gives the path of a tensor that is in no wrapped model."""
+_Tensors = dict[str, tuple[torch.Tensor, bool]]
+
 
 class ModelState:
     """Saves and restores everything that a trial has registered with `Optimization`."""
 
-    def __init__(self, optimization: Optimization, settings: Settings) -> None:
-        self._parts = optimization
-        self._non_persistent = NonPersistentBuffers(self._modules(), settings)
-        self._as_built = copy.deepcopy(self._options())
+    def __init__(self, optimization: Optimization, setup: EngineSetup) -> None:
+        self._parts, self._in_place = optimization, setup.finds_state
+        self._non_persistent = NonPersistentBuffers(self._modules(), setup.settings)
+        self._copy = _plain_copy if self._in_place else copy.deepcopy
+        self._as_built = self._copy(self._options())
 
-    def gather(self) -> dict[str, Any]:
+    def gather(self, name_of: Namer) -> dict[str, Any]:
         """The state for a checkpoint. It refers to the live tensors, and does not copy them."""
         parts, scaler = self._parts, self._parts.precision.scaler
+        modules, tensors = self._modules(), self._tensors()
         return {
             "models_state_dict": [model.state_dict() for model in parts.models],
             "model_names": parts.model_names,
@@ -41,29 +49,55 @@ class ModelState:
             "tensors": {
                 name: {"value": None if covered else tensor, "trains": tensor.requires_grad}
                 | {"grad": tensor.grad if tensor.is_leaf else None}
-                for name, (tensor, covered) in self._tensors().items()
+                for name, (tensor, covered) in tensors.items()
             },
-            "unlisted": self._non_persistent.gather(self._modules()),
-            "modes": {name: module.training for name, module in self._modules().items()},
+            "unlisted": self._non_persistent.gather(modules),
+            "modes": {name: module.training for name, module in modules.items()},
+            "order": self._order(tensors, name_of),
         }
 
-    def restore(self, saved: dict[str, Any], device: torch.device) -> None:
+    def restore(self, saved: dict[str, Any], device: torch.device, name_of: Namer) -> None:
         parts = self._parts
+        if self._in_place and "order" in saved:
+            self._reorder(saved["order"], name_of)
         for model, state in _pairs("models", parts.models, saved["models_state_dict"]):
             model.load_state_dict(state)
         optimizers = _pairs("optimizers", parts.optimizers, saved["optimizers_state_dict"])
-        for optimizer, state in optimizers:
-            _load_optimizer(optimizer, state)
-        self._restore_options(saved)
+        with contextlib.ExitStack() as stack:
+            for optimizer, state in optimizers:
+                if self._in_place:
+                    stack.enter_context(_keeping_containers(optimizer))
+                _load_optimizer(optimizer, state)
+            self._restore_options(saved)
         parts.window = AccumulationWindow(**saved["window"])
         if parts.precision.scaler and saved["scaler_state_dict"]:
             parts.precision.load_state_dict(saved["scaler_state_dict"], parts.window.trained > 0)
         for name, (tensor, _) in self._tensors().items():
             if name in saved["tensors"]:
-                _restore_tensor(tensor, **saved["tensors"][name])
+                _restore_tensor(tensor, self._in_place, **saved["tensors"][name])
         for name, module in self._modules().items():
             module.training = saved["modes"].get(name, module.training)
-        self._non_persistent.restore(self._modules(), saved["unlisted"], device)
+        self._non_persistent.restore(self._modules(), saved["unlisted"], device, self._in_place)
+
+    def _order(self, tensors: _Tensors, name_of: Namer) -> list[list[list[str]]]:
+        """The names of the parameters in each group of each optimizer."""
+        names = {id(each): name for name, (each, covered) in tensors.items() if covered}
+        return [
+            [
+                [names.get(id(p)) or name_of(p) for p in group["params"]]
+                for group in each.param_groups
+            ]
+            for each in self._parts.optimizers
+        ]
+
+    def _reorder(self, saved: list[list[list[str]]], name_of: Namer) -> None:
+        """Put parameters in their saved order, which differs by worker if they came from a set."""
+        built = self._order(self._tensors(), name_of)
+        for optimizer, *of_optimizer in zip(self._parts.optimizers, saved, built, strict=False):
+            for group, then, now in zip(optimizer.param_groups, *of_optimizer, strict=False):
+                if then != now and sorted(then) == sorted(set(now)):
+                    by_name = dict(zip(now, group["params"], strict=True))
+                    group["params"][:] = [by_name[name] for name in then]
 
     def _options(self) -> dict[str, Any]:
         groups = [
@@ -79,23 +113,22 @@ class ModelState:
         An option that this revision builds with a different value overrides the saved one.
         """
         parts, then, now = self._parts, saved["as_built"], self._as_built
-        for optimizer, *built in zip(parts.optimizers, then["groups"], now["groups"], strict=True):
+        for optimizer, *built in zip(parts.optimizers, then["groups"], now["groups"], strict=False):
             for group, old, new in zip(optimizer.param_groups, *built, strict=False):
                 rate = group.get("lr")
                 group.update(_merge({key: group[key] for key in old if key in group}, old, new))
                 if rate is not None:
                     group["lr"] = _rebased(rate, _base_rate(old), _base_rate(new))
         states = _pairs("schedulers", parts.schedulers, saved["lr_schedulers_state_dict"])
-        for (each, state), old, new in zip(
-            states, then["schedulers"], now["schedulers"], strict=True
-        ):
-            merged = _merge(state, old, new)
+        as_built = zip(then["schedulers"], now["schedulers"], strict=False)
+        for each, state in states:
+            merged = _merge(state, *next(as_built, (None, None)))
             if "_last_lr" in merged and not _equal(then["groups"], now["groups"]):
                 groups = each.scheduler.optimizer.param_groups
                 merged["_last_lr"] = [group["lr"] for group in groups]
-            each.scheduler.load_state_dict(copy.deepcopy(merged))
+            each.scheduler.load_state_dict(self._copy(merged))
 
-    def _tensors(self) -> dict[str, tuple[torch.Tensor, bool]]:
+    def _tensors(self) -> _Tensors:
         """Each parameter once, by name, and whether a model's `state_dict` holds its value."""
         found: dict[int, tuple[str, torch.Tensor, bool]] = {}
         for prefix, module in self._modules().items():
@@ -124,23 +157,51 @@ def own_part(state: dict[str, Any], models: list[Any], keys: Iterable[str]) -> d
     return own | {"models_state_dict": rest}
 
 
-def read_state(checkpoint: Path, setup: EngineSetup) -> dict[str, Any]:
+def read_state(checkpoint: Path, setup: EngineSetup, load: Load | None) -> dict[str, Any]:
     """Read and decode this rank's state from a checkpoint.
 
     After a fork to another number of ranks, every rank takes rank 0's state.
     """
-    state, ranks = read(checkpoint), setup.ranks
-    if ranks.rank and ranks.size == state["ranks"]:
-        own = read(checkpoint, file_name(ranks.rank))
-        own_models = own.pop("models_state_dict")
-        for whole, rest in zip(state["models_state_dict"], own_models, strict=True):
-            whole.update(rest)
-        state |= own
-    # What torch copies into place by itself stays on the host, to spare the device's memory.
-    return {
-        key: decode(each, "cpu" if key in _FOR_TORCH else setup.device)
-        for key, each in state.items()
-    }
+
+    def decoded(state: dict[str, Any]) -> dict[str, Any]:
+        objects = Objects(load) if load else None
+        # What torch copies into place by itself stays on the host, to spare the device's memory.
+        return {
+            key: decode(each, "cpu" if key in _FOR_TORCH else setup.device, objects)
+            for key, each in state.items()
+        }
+
+    ranks = setup.ranks
+    if not ranks.rank or ranks.size != read(checkpoint, wants="ranks".__eq__)["ranks"]:
+        return decoded(read(checkpoint))
+    own = decoded(read(checkpoint, ranks.rank))
+    own_models = own.pop("models_state_dict")
+    state = decoded(read(checkpoint, wants=lambda key: key not in own))
+    for whole, rest in zip(state["models_state_dict"], own_models, strict=True):
+        whole.update(rest)
+    return state | own
+
+
+def saved_addresses(state: dict[str, Any]) -> set[int]:
+    """Where the elements lie of the parameters and buffers that a gathered state holds."""
+    tensors = [each for model in state["models_state_dict"] for each in model.values()]
+    tensors += [each["value"] for each in state["tensors"].values()]
+    tensors += state["unlisted"]["values"].values()
+    return {it.data_ptr() for it in tensors if torch.is_tensor(it) and memory.is_dense(it)}
+
+
+def pack_labels(optimization: Optimization) -> dict[int, str]:
+    """Labels by address, which keep frozen weights and buffers apart from trained weights."""
+    trained = {id(p) for each in optimization.optimizers for p in parameters_of(each)}
+    labels = {}
+    for module in (each for model in optimization.models for each in model.modules()):
+        for label, tensors in (("frozen", module._parameters), ("buffers", module._buffers)):
+            for each in tensors.values():
+                if each is None or not memory.is_dense(each):
+                    continue
+                if not (id(each) in trained and each.requires_grad):
+                    labels[each.data_ptr()] = label
+    return labels
 
 
 def _pairs(kind: str, built: list[Any], saved: list[Any]) -> list[tuple[Any, Any]]:
@@ -162,6 +223,25 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> 
             optimizer.state[parameter] = _uncast(optimizer.state[parameter], saved)
 
 
+@contextlib.contextmanager
+def _keeping_containers(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Undo the replacing of an optimizer's dicts, lists and tensors, which a trial may hold."""
+    names = [name for name in ("param_groups", "state") if name in vars(optimizer)]
+    before = {name: vars(optimizer)[name] for name in names}
+    yield
+    for name in names:
+        vars(optimizer)[name] = pour(before[name], vars(optimizer)[name])
+
+
+def _plain_copy(value: Any) -> Any:
+    """A copy of containers and tensors, which refers to the same other objects."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain_copy, value))
+    if type(value) is dict:
+        return {key: _plain_copy(each) for key, each in value.items()}
+    return copy.deepcopy(value) if is_plain(value) else value
+
+
 def _uncast(loaded: Any, saved: Any) -> Any:
     """Undo the conversions that an optimizer's `load_state_dict` made to the `saved` state."""
     if torch.is_tensor(loaded) and torch.is_tensor(saved):
@@ -175,15 +255,22 @@ def _uncast(loaded: Any, saved: Any) -> Any:
 
 
 def _restore_tensor(
-    tensor: torch.Tensor, value: torch.Tensor | None, trains: bool, grad: torch.Tensor | None
+    tensor: torch.Tensor,
+    in_place: bool,
+    value: torch.Tensor | None,
+    trains: bool,
+    grad: torch.Tensor | None,
 ) -> None:
     if torch.nn.parameter.is_lazy(tensor):
         return
     if value is not None:
-        tensor.data = value.to(tensor.device)
+        set_elements(tensor, value, in_place)
     if tensor.is_leaf:
         tensor.requires_grad_(trains)
-        tensor.grad = None if grad is None else grad.to(tensor.device)
+        if in_place and grad is not None and tensor.grad is not None:
+            set_elements(tensor.grad, grad, in_place)
+        else:
+            tensor.grad = None if grad is None else grad.to(tensor.device)
 
 
 def _base_rate(group: dict[str, Any]) -> Any:

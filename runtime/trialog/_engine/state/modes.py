@@ -116,7 +116,7 @@ class PersistentModes(ModesResetEachStep):
         """Restore the saved modes, except those that this revision's `train()` sets differently."""
         if state := saved.get("training_modes"):
             self._gave_notice = state["notice"]
-            self._lasting = {
+            self._lasting = state["lasting"] | {
                 name: state["lasting"].get(name, built)
                 if state["as_built"].get(name, built) == built
                 else built

@@ -1,10 +1,13 @@
-"""Copies a trial's state to the host, in a form that loads without running pickled code."""
+"""Copies a trial's state to the host, in a form that loads without running pickled code.
+
+A value that is not plain is kept as the bytes of its pickle, which only a restore unpickles.
+"""
 
 import collections
 import contextlib
 import mmap
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,8 @@ import torch
 import xxhash
 from attrs import frozen
 
+from trialog._engine.state import packs
+from trialog._engine.state.found import memory
 from trialog._errors import InvalidTrial
 
 _TAG = "trialog:"
@@ -21,6 +26,10 @@ _BULK_BYTES = 1 << 20
 _POPULATE = getattr(mmap, "MAP_POPULATE", 0)
 _ATOMS = (type(None), bool, float, complex, str, torch.dtype, torch.device, torch.Size)
 _MAPS = (dict, collections.OrderedDict, collections.Counter)
+
+Dump = Callable[[Any, str], tuple[bytes, list[torch.Tensor]]]
+"""Pickles a value under a top-level key, or raises `ValueError` with what it holds."""
+Load = Callable[[bytes, list[torch.Tensor]], Any]
 
 
 def file_name(rank: int) -> str:
@@ -35,10 +44,20 @@ class Snapshot:
     copied: "torch.cuda.Event | None"
     """The event that marks the end of the copies from the GPU."""
 
-    def write(self, file: Any) -> None:
+    groups: packs.Groups
+    has_live_graph: bool = False
+    """Whether it cuts an autograd graph that may still see a backward pass."""
+
+    def wait(self) -> None:
+        """Wait until the copy is complete."""
         if self.copied:
             self.copied.synchronize()
-        torch.save(self.state, file)
+
+    def write(self, file: Any, packed: Mapping[int, object] | None = None) -> None:
+        """Write the state. `packed` has the place of each tensor that is in a pack, by its id."""
+        self.wait()
+        state = _mapped(self.state, lambda it: packed.get(id(it), it)) if packed else self.state
+        torch.save(state, file)
 
 
 class Snapshotter:
@@ -49,6 +68,11 @@ class Snapshotter:
         self._spare: dict[str, torch.Tensor] = {}
         self._mapped: dict[int, list[mmap.mmap]] | None = collections.defaultdict(list)
         self._copies: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._groups: dict[str, list[torch.Tensor]] = {}
+        self._labels: Mapping[int, str] = {}
+        self._dump: Dump | None = None
+        self._pickled: dict[int, Any] = {}
+        self._key = ""
 
     def preallocate(self, tensors: Iterable[torch.Tensor]) -> None:
         """Map memory for copies of these tensors in the background, before the first snapshot."""
@@ -64,24 +88,32 @@ class Snapshotter:
                     # fault again.
                     mapped[size].append(mmap.mmap(-1, size, mmap.MAP_SHARED | _POPULATE))
 
-    def take(self, state: dict[str, Any]) -> Snapshot:
-        """Copy and encode `state`. Raises `InvalidTrial` for a value that cannot be saved."""
+    def take(
+        self, state: dict[str, Any], labels: Mapping[int, str] = {}, dump: Dump | None = None
+    ) -> Snapshot:
+        """Copy and encode `state`. Raises `InvalidTrial` for a value that cannot be saved.
+
+        Tensors are grouped for packing by their top-level key, unless `labels` has their address.
+        """
+        self._labels, self._dump, self._groups = labels, dump, {}
         if not torch.cuda.is_initialized():
-            return Snapshot(self._copy_all(state), None)
+            return Snapshot(self._copy_all(state), None, self._groups)
         # The copies run on a side stream, so the host does not wait. Later GPU work waits for them.
         compute, side = torch.cuda.current_stream(), torch.cuda.Stream()
         side.wait_stream(compute)
         with torch.cuda.stream(side):
             copied = self._copy_all(state)
         compute.wait_stream(side)
-        return Snapshot(copied, side.record_event())
+        return Snapshot(copied, side.record_event(), self._groups)
 
     def _copy_all(self, state: dict[str, Any]) -> dict[str, Any]:
-        self._spare, self._buffers = self._buffers, {}
+        self._spare, self._buffers, copied = self._buffers, {}, {}
         try:
-            return {key: self._copy(value, key, 0) for key, value in state.items()}
+            for self._key, value in state.items():
+                copied[self._key] = self._copy(value, self._key, 0)
+            return copied
         finally:
-            self._spare, self._copies, self._mapped = {}, {}, None
+            self._spare, self._copies, self._pickled, self._mapped = {}, {}, {}, None
 
     def _copy(self, value: Any, path: str, depth: int) -> Any:
         kind = type(value)
@@ -111,19 +143,38 @@ class Snapshotter:
             if isinstance(value, np.generic):
                 return (f"{_TAG}scalar", value.dtype.str, value.tobytes().hex())
             return (f"{_TAG}array", value.dtype.str, value.shape, self._array(value, path))
-        raise _unsavable(path, f"is of type {kind.__name__}")
+        return self._object(value, path)
+
+    def _object(self, value: Any, path: str) -> Any:
+        if self._dump is None:
+            raise _unsavable(path, f"is of type {type(value).__name__}")
+        if id(value) not in self._pickled:
+            try:
+                data, tensors = self._dump(value, self._key)
+            except ValueError as error:
+                raise InvalidTrial(
+                    f"Cannot save {path}: it holds {error}. Leave that out of state_dict, and "
+                    "make it again on loading."
+                ) from None
+            encoded = f"{_TAG}object", len(self._pickled), self._copy([data, tensors], path, 0)
+            self._pickled[id(value)] = value, encoded
+        return self._pickled[id(value)][1]
 
     def _array(self, array: Any, path: str) -> torch.Tensor:
         buffer = self._buffer(path, torch.empty(array.nbytes, dtype=torch.uint8, device="meta"))
         buffer.numpy()[:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        self._groups.setdefault(self._key, []).append(buffer)
         return buffer
 
     def _tensor(self, value: torch.Tensor, path: str) -> Any:
         if torch.nn.parameter.is_lazy(value):
             return (f"{_TAG}lazy",)
-        value = value.detach()
+        whole, value = value, value.detach()
         if type(value) is not torch.Tensor:
-            raise _unsavable(path, f"is of type {type(value).__name__}")
+            # A model copies its weights into place, so their class does not matter.
+            if not (self._dump and self._key == "models_state_dict" and memory.is_dense(value)):
+                return self._object(whole, path)
+            value = memory.plain(value)
         if value.layout is not torch.strided or value.is_quantized:
             copied = value.to("cpu", copy=True)
         else:
@@ -132,6 +183,7 @@ class Snapshotter:
             if identity not in self._copies:
                 buffer = self._buffer(path, value).copy_(value, non_blocking=True)
                 self._copies[identity] = value, buffer
+                self._groups.setdefault(self._labels.get(identity[0], self._key), []).append(buffer)
             copied = self._copies[identity][1]
         return copied if value.is_cpu else (f"{_TAG}device", copied)
 
@@ -146,7 +198,8 @@ class Snapshotter:
         return buffer
 
 
-def is_savable(value: object) -> bool:
+def is_plain(value: object) -> bool:
+    """Whether a value can be saved with no pickle."""
     try:
         Snapshotter().take({"": value})
     except InvalidTrial:
@@ -154,13 +207,48 @@ def is_savable(value: object) -> bool:
     return True
 
 
-def read(folder: Path, name: str = file_name(0)) -> dict[str, Any]:
-    snapshot: dict[str, Any] = torch.load(folder / name, "cpu", weights_only=True)
-    return snapshot
+def read(folder: Path, rank: int = 0, wants: Callable[[str], bool] = bool) -> dict[str, Any]:
+    """The top-level keys of a rank's snapshot that the caller `wants`, still encoded."""
+    snapshot: dict[str, Any] = torch.load(folder / file_name(rank), "cpu", weights_only=True)
+    wanted = {key: each for key, each in snapshot.items() if wants(key)}
+    return (
+        _mapped(wanted, packs.Unpacker(folder)) if any(folder.glob(f"{packs.PREFIX}*")) else wanted
+    )
 
 
-def decode(value: Any, device: torch.device | str = "cpu") -> Any:
-    """Undo the encoding of a snapshot. Tensors that were on an accelerator go to `device`."""
+def _mapped(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """A copy of an encoded state, with `replace` applied to each tensor and tuple."""
+    kind = type(value)
+    if kind in _MAPS:
+        copied: Any = kind({key: _mapped(item, replace) for key, item in value.items()})
+        if hasattr(value, "_metadata"):
+            copied._metadata = value._metadata
+        return copied
+    if kind is tuple or kind is torch.Tensor:
+        value = replace(value)
+        if type(value) is not kind:
+            return value
+    return kind(_mapped(item, replace) for item in value) if kind in (list, tuple) else value
+
+
+class Objects:
+    """Unpickles the values of a snapshot that are not plain, each once."""
+
+    def __init__(self, load: Load) -> None:
+        self._load = load
+        self._loaded: dict[int, Any] = {}
+
+    def get(self, number: int, encoded: Any, device: torch.device | str) -> Any:
+        if number not in self._loaded:
+            self._loaded[number] = self._load(*decode(encoded, device))
+        return self._loaded[number]
+
+
+def decode(value: Any, device: torch.device | str = "cpu", objects: Objects | None = None) -> Any:
+    """Undo the encoding of a snapshot. Tensors that were on an accelerator go to `device`.
+
+    With no `objects`, nothing is unpickled, and a value that is not plain comes back as None.
+    """
     kind = type(value)
     if kind is tuple and value and type(value[0]) is str and value[0].startswith(_TAG):
         tagged: Any = (value[0].removeprefix(_TAG), *value[1:])
@@ -168,22 +256,26 @@ def decode(value: Any, device: torch.device | str = "cpu") -> Any:
             case "device", tensor:
                 return tensor.to(device)
             case "deque", items, longest:
-                return collections.deque(decode(items, device), longest)
+                return collections.deque(decode(items, device, objects), longest)
             case "bytes", data:
                 return data.numpy().tobytes()
             case "scalar", dtype, data:
                 return np.ndarray((), dtype, bytes.fromhex(data))[()]
             case "array", dtype, shape, data:
                 return np.ndarray(shape, dtype, data.numpy())
+            case "object", number, encoded:
+                return objects and objects.get(number, encoded, device)
             case ("lazy",):
                 return torch.nn.UninitializedParameter()
     if kind in _MAPS:
-        decoded: Any = kind({decode(key): decode(item, device) for key, item in value.items()})
+        decoded: Any = kind(
+            {decode(k, "cpu", objects): decode(it, device, objects) for k, it in value.items()}
+        )
         if hasattr(value, "_metadata"):
             decoded._metadata = value._metadata
         return decoded
     if kind in (list, tuple, set):
-        return kind(decode(item, device) for item in value)
+        return kind(decode(item, device, objects) for item in value)
     return value
 
 

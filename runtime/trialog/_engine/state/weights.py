@@ -15,7 +15,7 @@ _WAY_OUT = "Read the weights in Python with trialog.load_weights, and save them 
 
 def read_weights(checkpoint: Path, model: str | None) -> dict[str, Any]:
     """The `state_dict` of the named model, or of the first. Raises `ConfigError` if unknown."""
-    saved = snapshot.read(checkpoint)
+    saved = snapshot.read(checkpoint, wants=("model_names", "models_state_dict").__contains__)
     names = saved["model_names"]
     if model is not None and model not in names:
         known = ", ".join(name for name in names if name) or "none"

@@ -7,13 +7,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from attrs import evolve
 from torch.utils._pytree import tree_leaves
 
 from trialog._engine.autotuning import Autotuning
+from trialog._engine.data.steered import SteeredData
+from trialog._engine.data.streamed import StreamedData
 from trialog._engine.seeding import Seeds
 from trialog._engine.setup import EngineSetup
-from trialog._engine.state import snapshot
-from trialog._engine.state.models import ModelState, own_part, read_state
+from trialog._engine.state import finding, snapshot
+from trialog._engine.state.finding import FoundState
+from trialog._engine.state.found.graph import OWNED_GENERATORS
+from trialog._engine.state.found.libraries import OwnCode
+from trialog._engine.state.models import (
+    ModelState,
+    own_part,
+    pack_labels,
+    read_state,
+    saved_addresses,
+)
 from trialog._engine.trial.evaluation import Evaluation
 from trialog._engine.trial.hooks import Hooks
 from trialog._engine.trial.parts import TrialParts
@@ -25,6 +37,7 @@ from trialog.pytorch._trial import PyTorchTrial, defines
 from trialog_wire.workloads import Shape, Suspended, Trained, Validated, Workload
 
 _BY_RANK = ("training_modes", "callbacks", "trial", "reducers", "meters", "data", "stopped_trial")
+_OF_THE_WRAPPED = ("optimizers_state_dict", "lr_schedulers_state_dict", "as_built")
 
 
 class TrialDriver:
@@ -39,12 +52,15 @@ class TrialDriver:
         self._parts = TrialParts.of(setup, replaying)
         REGISTRY.allgather = self._parts.collectives.allgather
         self._seeds = Seeds(setup.settings.reproducibility.experiment_seed, setup.device)
-        self._trial = self._build(trial_class)
+        if setup.finds_state:
+            finding.before_build()
+        self._trial, self._context = self._build(trial_class)
+        self._found: FoundState | None = None
         self.progress = self._parts.progress
         callbacks = self._trial.build_callbacks()
         self._join_measuring()
         self.hooks = Hooks(callbacks, self._seeds, self._parts)
-        self._state = ModelState(self._parts.optimization, setup.settings)
+        self._state = ModelState(self._parts.optimization, setup)
         self.hooks.run("on_trial_startup", 0, setup.initial_batch, uuid)
         self._join_measuring()
         self._seeds.stream("build training data")(0)
@@ -59,16 +75,42 @@ class TrialDriver:
         """Restore a checkpoint, or start afresh if there is none, and run `on_training_start`."""
         optimization = self._parts.optimization
         self._parts.modes.start()
+        found = self._found = self._anchor() if self._setup.finds_state else None
         if checkpoint is not None:
-            self._restore(read_state(checkpoint, self._setup))
+            self._restore(read_state(checkpoint, self._setup, found.load_value if found else None))
         optimization.follow(self._training.updates)
         optimization.replicas.rescan()
         if checkpoint is None:
             optimization.replicas.sync_from_rank_0()
+        if found:
+            found.before_start_hooks()
         self.hooks.run("on_training_start", 0)
+        if found:
+            has_hooks = bool(self.hooks.listeners("on_training_start"))
+            found.finish_start(self._data, has_start_hooks=has_hooks)
         self._parts.reducers.check(training=True)
         if all(self._setup.ranks.allgather(self._evaluation is not None)):
             self._parts.reducers.check(training=False)
+
+    @property
+    def was_graph_cut(self) -> bool:
+        """Whether a backward pass has needed a graph that the restored checkpoint lacks."""
+        return bool(self._found and self._found.was_graph_cut)
+
+    def expect(self, witness: str, on_other_data: Callable[[int, str], None]) -> None:
+        """Have the next batch's hash compared with `witness`, and reported if it differs."""
+        self._training.expect(witness, on_other_data)
+
+    def take_witness(self, batches: int) -> str:
+        """The hash of the next batch, or the empty string. After this the worker can only end."""
+        has_data_open = self._setup.initial_batch < batches == self.progress.batches
+        return self._training.take_witness() if self._found and has_data_open else ""
+
+    def list_state(self) -> tuple[dict[str, int], dict[str, str]]:
+        """The size of each thing that has changed since the build, and why others are left out."""
+        if self._found is None:
+            return {}, {}
+        return self._found.listing(saved_addresses(self._state.gather(self._name_of)), self._data)
 
     def train(
         self, workload: Workload, suspend_at: int | None, should_suspend: Callable[[int], bool]
@@ -107,7 +149,7 @@ class TrialDriver:
     def snapshot(self) -> snapshot.Snapshot:
         """Copy this rank's state. The copy is valid until the next call."""
         training = self._training
-        state = self._state.gather() | {
+        state = self._state.gather(self._name_of) | {
             "callbacks": {name: each.state_dict() for name, each in self.hooks.callbacks.items()},
             "trial": self._trial.state_dict(),
             "ranks": self._setup.ranks.size,
@@ -118,10 +160,21 @@ class TrialDriver:
             "data": training.data.state_dict(),
             "stopped_trial": self._setup.trial_id if self.progress.stop_requested else None,
         }
+        optimization, found = self._parts.optimization, self._found
+        addresses = saved_addresses(state) if found else ()
         if self._setup.ranks.rank:
-            return self._snapshots.take(own_part(state, self._parts.optimization.models, _BY_RANK))
-        self.hooks.run("on_checkpoint_save_start", self.progress.batches, state)
-        return self._snapshots.take(state)
+            state = own_part(state, optimization.models, _BY_RANK)
+        else:
+            self.hooks.run("on_checkpoint_save_start", self.progress.batches, state)
+        if found is None:
+            return self._snapshots.take(state, pack_labels(optimization))
+        gathered = found.gather(addresses, self._data)
+        taken = self._snapshots.take(
+            state | {"found": gathered.state},
+            gathered.labels | pack_labels(optimization),
+            lambda value, key: found.dump_value(value, copies=key not in _OF_THE_WRAPPED),
+        )
+        return evolve(taken, has_live_graph=gathered.has_live_graph)
 
     def run_commit_hooks(self, uuid: str, path: str) -> None:
         """Run the hooks that follow the commit of a checkpoint."""
@@ -130,7 +183,39 @@ class TrialDriver:
             self.hooks.run("on_checkpoint_write_end", self.progress.batches, path)
         self.hooks.run("on_checkpoint_upload_end", self.progress.batches, uuid)
 
-    def _build(self, trial_class: Any) -> PyTorchTrial:
+    @property
+    def _data(self) -> SteeredData | StreamedData:
+        data = self._training.data
+        assert isinstance(data, SteeredData | StreamedData), "the trial finds its state"
+        return data
+
+    def _name_of(self, tensor: torch.Tensor) -> str:
+        return self._found.name_of(tensor) if self._found else ""
+
+    def _anchor(self) -> FoundState:
+        """Walk the built trial, so that its later changes can be found."""
+        data, evaluation, optimization = self._data, self._evaluation, self._parts.optimization
+        optimization.replicas.rescan()  # Its hooks then count as built.
+        roots = {
+            "train_loader": data.loader,
+            OWNED_GENERATORS: data.owned,
+            "validation_loader": evaluation and evaluation.loaders,
+            "trial": self._trial,
+            "callbacks": self.hooks.callbacks,
+            "config": self._context.get_experiment_config(),
+            "context": self._context,
+            "distributed": self._context.distributed,
+            "replicas": optimization.replicas,
+        }
+        own = OwnCode(type(self._trial).__mro__, self._setup.is_recorded)
+        found = FoundState(roots, own, optimization, self._setup)
+        data.follow(found, self._training.updates.epochs)
+        if evaluation:
+            evaluation.follow(found)
+        self._training.has_live_graph = found.has_live_graph
+        return found
+
+    def _build(self, trial_class: Any) -> tuple[PyTorchTrial, PyTorchTrialContext]:
         _require_trial_class(trial_class, self._setup.settings.entrypoint)
         # The object exists before `__init__` runs, so that `__init__` can ask for a length that
         # needs the trial's own loader.
@@ -143,7 +228,7 @@ class TrialDriver:
             raise InvalidTrial(
                 "Define both state_dict and load_state_dict in the trial, or neither."
             )
-        return trial
+        return trial, context
 
     def _measure_loader(self, trial: PyTorchTrial) -> int:
         """The length of the training data, which may be asked for before that data is built."""
@@ -165,10 +250,12 @@ class TrialDriver:
         progress = self.progress
         progress.batch_idx = progress.batches - 1 if progress.batches else None
         self.hooks.run("on_checkpoint_load_start", progress.batches, saved)
+        if self._found and "found" in saved:
+            self._found.restore_structure(saved["found"])
         if saved["data"]:
             self._training.data.load_state_dict(saved["data"])
         self._parts.modes.restore(saved)
-        self._state.restore(saved, self._setup.device)
+        self._state.restore(saved, self._setup.device, self._name_of)
         for name, callback in self.hooks.callbacks.items():
             if name in saved["callbacks"]:
                 callback.load_state_dict(saved["callbacks"][name])
@@ -176,6 +263,10 @@ class TrialDriver:
                 warnings.warn(f"The checkpoint has no state for the callback {name}.", stacklevel=1)
         if saved["trial"] != {}:
             self._trial.load_state_dict(saved["trial"])
+        if self._found:
+            loaded = (saved["trial"], *saved["callbacks"].values())
+            edits = self.hooks.listeners("on_checkpoint_load_start")
+            self._found.note_loaded(by_author=bool(edits) or any(each != {} for each in loaded))
         self._training.step.load_state_dict(saved["step"])
         self._parts.reducers.load_state_dict(saved["reducers"])
         ranks = self._setup.ranks

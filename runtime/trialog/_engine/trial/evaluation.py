@@ -10,6 +10,7 @@ from trialog._engine.data.indexed import ValidationData
 from trialog._engine.metrics.columns import MetricColumns, as_metrics, reduce_all, storable
 from trialog._engine.metrics.logged import LoggedMetrics
 from trialog._engine.seeding import Seeds
+from trialog._engine.state.finding import FoundState
 from trialog._engine.trial.hooks import Hooks
 from trialog._engine.trial.parts import TrialParts
 from trialog._errors import InvalidTrial
@@ -33,6 +34,7 @@ class Evaluation:
         reproducibility = setup.settings.reproducibility
         seed = reproducibility.validation_seed
         seeds = Seeds(reproducibility.experiment_seed if seed is None else seed, setup.device)
+        self.loaders = loaders
         self._trial = trial
         self._parts = parts
         self._hooks = hooks
@@ -67,6 +69,10 @@ class Evaluation:
     def prefixes(self) -> list[str]:
         """The prefix of each set's metrics: `NAME/`, or the empty string for an unnamed set."""
         return list(self._sets)
+
+    def follow(self, found: FoundState) -> None:
+        for each in self._sets.values():
+            each.follow(found)
 
     @torch.no_grad()
     def run(self, tick: Tick) -> Validated:

@@ -8,6 +8,7 @@ import torch
 from trialog._core.config.updates import UpdatePlan
 from trialog._engine.data.indexed import Batch
 from trialog._engine.data.training import TrainingData, epoch_boundaries, open_training_data
+from trialog._engine.data.witness import batch_hash
 from trialog._engine.metrics.columns import as_metrics, average
 from trialog._engine.metrics.logged import LoggedMetrics, declared
 from trialog._engine.metrics.step import StepMetrics
@@ -20,6 +21,8 @@ from trialog.pytorch._batches import to_device
 from trialog.pytorch._trial import PyTorchTrial
 from trialog_wire.codec import batch_rows, pack
 from trialog_wire.workloads import Failure, Suspended, Trained, Workload
+
+_MOST_BATCHES_TO_BACKWARD = 64
 
 
 def training_data(trial: PyTorchTrial, parts: TrialParts, seeds: Seeds) -> TrainingData:
@@ -52,6 +55,26 @@ class Training:
         self.updates = UpdatePlan(setup.settings.optimizations.aggregation_frequency, self._epochs)
         self.step, self.logged = StepMetrics(), LoggedMetrics()
         self._declared = declared()
+        self._witness: str | None = None
+        self._on_other_data: Callable[[int, str], None] = lambda *_: None
+        self.has_live_graph: Callable[[], bool] = bool
+        self._waited_for_backward = 0
+
+    def expect(self, witness: str, on_other_data: Callable[[int, str], None]) -> None:
+        """Have the next batch's hash compared with `witness`, and reported if it differs."""
+        self._witness, self._on_other_data = witness, on_other_data
+
+    def take_witness(self) -> str:
+        """Fetch the next batch, and return its hash. After this the worker can only end.
+
+        The result is empty if a hook would run first, since that may change the batch.
+        """
+        batch_idx, epochs = self._progress.batches, self._epochs
+        begins = batch_idx == epochs.start(epochs.containing(batch_idx))
+        if begins and "on_training_epoch_start" in self._hooks.on_any_rank:
+            return ""
+        fetched = self.data.fetch(batch_idx, epochs)
+        return batch_hash(fetched.data) if fetched else ""
 
     def run(
         self, workload: Workload, suspend_at: int | None, should_suspend: Callable[[int], bool]
@@ -78,6 +101,7 @@ class Training:
                 and may_suspend
                 and (may_suspend := reducers.can_be_saved())
                 and self.logged.can_be_saved(batch_idx - first, self._declared)
+                and not self._awaits_backward()
             ):
                 self._merge(first)
                 return Suspended(step.rows, pack(step.columns))
@@ -87,11 +111,24 @@ class Training:
             self._batch(batch_idx)
         return None
 
+    def _awaits_backward(self) -> bool:
+        """Whether to train on before a suspension, so that a pending graph need not be cut."""
+        if not self._setup.finds_state or self._waited_for_backward >= _MOST_BATCHES_TO_BACKWARD:
+            return False
+        is_pending = not self._optimization.went_backward and self.has_live_graph()
+        awaits = any(self._setup.ranks.allgather(is_pending))
+        self._waited_for_backward = self._waited_for_backward + 1 if awaits else 0
+        return awaits
+
     def _batch(self, batch_idx: int) -> None:
         indices, epochs = None, self._epochs
         self._progress.batch_idx = batch_idx
         try:
             epoch, (indices, batch) = self._fetch(batch_idx)
+            if self._witness:
+                if (found := batch_hash(batch)) != self._witness:
+                    self._on_other_data(batch_idx, found)
+                self._witness = None
             skipped = batch_idx in self._skipped
             self.step.own.add({} if skipped else self._train(batch, epoch, batch_idx))
             self._progress.batches = batch_idx + 1
@@ -105,11 +142,13 @@ class Training:
         while True:
             epoch = self._epochs.containing(batch_idx)
             self._modes.before_batch()
-            if batch_idx == self._epochs.start(epoch):
+            if begins := batch_idx == self._epochs.start(epoch):
                 self._hooks.run("on_training_epoch_start", batch_idx, epoch)
                 self._modes.before_batch()
                 self._optimization.replicas.rescan()
             if fetched := self.data.fetch(batch_idx, self._epochs):
+                if begins and self._setup.finds_state:  # Only now is the epoch's length known.
+                    self._optimization.follow(self.updates)
                 return epoch, fetched
             self._optimization.end_epochs(epoch, epoch + 1)
             self._end_epoch(batch_idx - 1, epoch)

@@ -33,14 +33,17 @@ class Optimization:
 
     def __init__(self, settings: Optimizations, ranks: Ranks, device: torch.device) -> None:
         self._settings = settings
-        self._averaged: dict[int, bool] = {}
         self._plan: UpdatePlan | None = None
         self._updating = False
         self._due = 0
         self.models: list[torch.nn.Module] = []
         self.model_names: list[str | None] = []
         self.optimizers: list[torch.optim.Optimizer] = []
+        self.averaged: list[bool] = []
+        """For each optimizer, whether its accumulated gradients are averaged."""
         self.schedulers: list[LRScheduler] = []
+        self.went_backward = False
+        """Whether the latest batch called `backward`."""
         self.precision = Precision(settings.precision, device)
         self.replicas = Replicas(ranks, self.models, self.optimizers)
         self.window = AccumulationWindow()
@@ -59,11 +62,11 @@ class Optimization:
             raise InvalidTrial(
                 f"wrap_optimizer takes a torch.optim.Optimizer, not {type(optimizer).__name__}."
             )
-        if id(optimizer) in self._averaged:
+        if any(each is optimizer for each in self.optimizers):
             raise InvalidTrial("An optimizer was wrapped twice. Wrap each one once.")
         self.optimizers.append(optimizer)
         default = self._settings.average_aggregated_gradients
-        self._averaged[id(optimizer)] = default if averaged is None else averaged
+        self.averaged.append(default if averaged is None else averaged)
 
     def add_scheduler(self, wrapped: LRScheduler) -> None:
         if (optimizer := getattr(wrapped.scheduler, "optimizer", None)) is not None:
@@ -83,12 +86,14 @@ class Optimization:
 
     def begin_batch(self, batch_idx: int) -> None:
         self.window.trained += 1
+        self.went_backward = False
         self._updating = batch_idx >= self._due
         self.replicas.begin_batch(self._updating)
 
     def backward(
         self, loss: torch.Tensor, gradient: Any, retain_graph: bool, create_graph: bool
     ) -> None:
+        self.went_backward = True
         if scaler := self.precision.automatic:
             loss = scaler.scale(loss)
         retain_graph = retain_graph or create_graph
@@ -101,7 +106,7 @@ class Optimization:
         self, optimizer: torch.optim.Optimizer, clip: ClipGrads | None, zero: bool, scaler: Any
     ) -> bool:
         """Average, clip, step and zero if this batch ends a window. Return whether it stepped."""
-        self._require_wrapped(optimizer, "The optimizer given to step_optimizer")
+        index = self._require_wrapped(optimizer, "The optimizer given to step_optimizer")
         if not zero and self._settings.aggregation_frequency not in (1, (1,)):
             raise InvalidTrial(
                 "auto_zero_grads=False cannot go with an aggregation_frequency above 1. "
@@ -111,7 +116,7 @@ class Optimization:
             return False
         self.precision.require_scaled()
         self.replicas.before_step(optimizer)
-        if self.window.trained > 1 and self._averaged[id(optimizer)]:
+        if self.window.trained > 1 and self.averaged[index]:
             grads = [each.grad for each in parameters_of(optimizer) if each.grad is not None]
             for grad in grads:
                 grad.div_(self.window.trained)
@@ -151,9 +156,12 @@ class Optimization:
         _step_all(self.schedulers, Mode.STEP_EVERY_EPOCH, range(first, upcoming))
         self.window.epochs = max(first, upcoming)
 
-    def _require_wrapped(self, optimizer: object, what: str) -> None:
-        if id(optimizer) not in self._averaged:
-            raise InvalidTrial(f"{what} is not wrapped. Pass it to context.wrap_optimizer first.")
+    def _require_wrapped(self, optimizer: object, what: str) -> int:
+        """The index of an optimizer among the wrapped ones."""
+        for index, each in enumerate(self.optimizers):
+            if each is optimizer:
+                return index
+        raise InvalidTrial(f"{what} is not wrapped. Pass it to context.wrap_optimizer first.")
 
 
 def _zero_grad(optimizer: torch.optim.Optimizer) -> None:

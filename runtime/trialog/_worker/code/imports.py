@@ -97,6 +97,11 @@ def load_entrypoint(entrypoint: str, root: Path, code: Path) -> object:
         raise ConfigError(f"{location} defines no {attribute}. Correct the entrypoint.") from None
 
 
+def is_recorded(path: str) -> bool:
+    """Whether the file at `path` stands for one of the recorded code."""
+    return bool(_Overlay.current and _Overlay.current.recording.name_of(path))
+
+
 def deliver_warnings() -> None:
     """On the main thread, pass on what the trial's other threads and processes have warned of."""
     if _Overlay.current:

@@ -1,0 +1,167 @@
+"""Found state, as a driver and its training data use it."""
+
+import logging
+from collections.abc import Container, Iterable
+from typing import Any, NamedTuple, Protocol
+
+import xxhash
+from torch.utils.hooks import RemovableHandle
+
+from trialog._engine.setup import EngineSetup
+from trialog._engine.state.found import generators, memory, notices
+from trialog._engine.state.found.libraries import OwnCode
+from trialog._engine.state.found.names import name_of
+from trialog._engine.state.found.pickling import Unsavable
+from trialog._engine.state.found.resuming import Resume
+from trialog._engine.state.found.steering import Steering
+from trialog._engine.state.found.tracker import Tracker
+from trialog._engine.updates.optimization import Optimization
+from trialog_wire.codec import pack
+
+# A hook's number is a part of its path, so every worker counts from the same ones in each stage.
+_HOOKS_OF_BUILD, _HOOKS_OF_LOADING, _HOOKS_OF_TRAINING = 1 << 20, 1 << 22, 1 << 24
+
+
+class Data(Protocol):
+    """What found state needs of the training data."""
+
+    as_opened: dict[str, Any] | None
+    """The changes to the loader as of the start of its pass, if the pass depends on them."""
+
+    def restored_by_itself(self) -> list[object]:
+        """The objects whose state the data brings back in its own way."""
+
+    def rebuild_samplers(self) -> None:
+        """Bring the samplers to their state without a checkpoint's help."""
+
+    def reopen(self) -> None:
+        """Open the current pass again, at the place that was restored."""
+
+
+class Gathered(NamedTuple):
+    """Found state for a checkpoint. It refers to the live tensors."""
+
+    state: dict[str, Any]
+    labels: dict[int, str]
+    """The attribute that each tensor lies in, by address, since those tend to change together."""
+    has_live_graph: bool
+
+
+def before_build() -> None:
+    RemovableHandle.next_id = _HOOKS_OF_BUILD
+
+
+class FoundState:
+    """Saves and restores all that a trial has changed since it was built."""
+
+    def __init__(
+        self, roots: dict[str, Any], own: OwnCode, wrapped: Optimization, setup: EngineSetup
+    ) -> None:
+        settings = setup.settings
+        self._tracker = Tracker(roots, own, wrapped, settings.state.exclude)
+        self._data_config = xxhash.xxh3_64_hexdigest(pack(settings.data))
+        seed = settings.reproducibility.experiment_seed
+        inputs = [settings.hyperparameters, settings.data, seed, settings.entrypoint, setup.code]
+        self._inputs = xxhash.xxh3_64_hexdigest(pack(inputs))
+        self._resume: Resume | None = None
+        self._stored: dict[str, Any] = {}
+        self.is_forked = False
+        """Whether the restored checkpoint is of another config or code."""
+        self.dump_value, self.load_value = self._tracker.dump_value, self._tracker.load_value
+        self.capture_data = self._tracker.capture_data
+        RemovableHandle.next_id = _HOOKS_OF_LOADING
+
+    @property
+    def was_graph_cut(self) -> bool:
+        """Whether a backward pass has reached a graph that the restored checkpoint lacks."""
+        return self._tracker.tripwire.was_reached
+
+    def restore_structure(self, stored: dict[str, Any]) -> None:
+        """Begin a restore. Call this before the `state_dict`s of what was wrapped are loaded."""
+        self._stored, self.is_forked = stored, stored["inputs"] != self._inputs
+        self._resume = Resume(self._tracker, stored, self.is_forked)
+        self._resume.restore_structure()
+
+    def note_loaded(self, *, by_author: bool) -> None:
+        """Call this once every `state_dict` is loaded."""
+        if self._resume:
+            self._resume.note_loaded(by_author=by_author)
+
+    def before_start_hooks(self) -> None:
+        RemovableHandle.next_id = _HOOKS_OF_TRAINING
+
+    def finish_start(self, data: Data, *, has_start_hooks: bool) -> None:
+        """Call this after `on_training_start`, whether or not there was a restore."""
+        resume, stored, self._resume, self._stored = self._resume, self._stored, None, {}
+        if resume is None:
+            if has_start_hooks:
+                self._tracker.note_remade(self._tracker.after_start_hooks({}))
+            return
+        if stored["lost_data"]:
+            data.rebuild_samplers()
+        if data.as_opened is not None:
+            resume.reopen_data(data.as_opened, data.reopen, data.restored_by_itself())
+        if stored["data_config"] != self._data_config and (names := resume.data_set_entries()):
+            logging.getLogger("trialog").warning(
+                f"The config's data is new, but {', '.join(names[:5])} comes from the checkpoint, "
+                "since the trial had changed it. To build it anew, list it in state.exclude."
+            )
+        resume.finish(has_start_hooks=has_start_hooks)
+        RemovableHandle.next_id = max(RemovableHandle.next_id, stored["next_hook"])
+
+    def gather(self, saved: Container[int], data: Data) -> Gathered:
+        """The changes, for a checkpoint that has the tensors at the `saved` addresses already."""
+        tracker = self._tracker
+        captured = tracker.capture(saved, data.restored_by_itself())
+        tracker.give_notices(captured)
+        lost = [each.entry.node for each in captured.losses] + tracker.unseen
+        state = captured.stored() | {
+            "inputs": self._inputs,
+            "data_config": self._data_config,
+            "next_hook": RemovableHandle.next_id,
+            "lost_data": any(node.feeds for node in lost),
+        }
+        labels = {
+            tensor.data_ptr(): notices.outermost(entry)
+            for entry, tensor in captured.tensors()
+            if memory.is_dense(tensor)
+        }
+        return Gathered(state, labels, captured.has_live_graph)
+
+    def has_live_graph(self) -> bool:
+        """Whether a checkpoint taken now would cut a graph that may still see a backward pass."""
+        return self._tracker.capture(_EVERYTHING).has_live_graph
+
+    def listing(self, saved: Container[int], data: Data) -> tuple[dict[str, int], dict[str, str]]:
+        """The size of each thing that has changed, and why each other thing is left out."""
+        tracker = self._tracker
+        return notices.listing(tracker.graph, tracker.capture(saved, data.restored_by_itself()))
+
+    def name_of(self, obj: object) -> str:
+        """The path of a built object, or the empty string for any other."""
+        node = self._tracker.graph.by_id.get(id(obj))
+        return name_of(node) if node else ""
+
+    def watch(self, streams: Iterable[object]) -> Steering:
+        """Begin to note what training sets on streams that restore themselves."""
+        self._tracker.steering = Steering(self._tracker.graph, streams)
+        return self._tracker.steering
+
+    def find_generators(self, owned: generators.Owned, parts: Iterable[object]) -> None:
+        generators.rescan(owned, parts, self._tracker.graph)
+
+    def fingerprint(self, value: object) -> str:
+        """A hash of an object's state, or the empty string if it cannot be pickled."""
+        try:
+            data, tensors = self.dump_value(value, copies=True)
+        except Unsavable:
+            return ""
+        return xxhash.xxh3_64_hexdigest(b"".join([data, *map(memory.content_hash, tensors)]))
+
+
+class _Everything:
+    def __contains__(self, _: object) -> bool:
+        return True
+
+
+_EVERYTHING = _Everything()

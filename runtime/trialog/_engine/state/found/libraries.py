@@ -1,0 +1,89 @@
+"""Tells a trial's own code from libraries, and libraries' handles from their plain objects."""
+
+import io
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+_PACKAGES_OF_HANDLES = """
+    _io _thread asyncio concurrent gzip io logging mmap multiprocessing os queue sched selectors
+    shelve socket sqlite3 ssl subprocess tarfile tempfile threading unittest.mock weakref zipfile
+    aim clearml codecarbon comet_ml loguru matplotlib mlflow neptune rich structlog tensorboard
+    tensorboardX tqdm wandb
+    aiohttp boto3 botocore fsspec grpc httpx obstore ray requests urllib3 zmq
+    datasets h5py lmdb pyarrow torchdata zarr
+    sentencepiece tiktoken tokenizers
+    torch._dynamo torch._inductor torch.autograd.profiler torch.profiler torch.utils.tensorboard
+"""
+_HANDLES = (*(f"{name}." for name in _PACKAGES_OF_HANDLES.split()), "transformers.tokenization_")
+_RESOURCES = (
+    io.IOBase,
+    socket.socket,
+    threading.Thread,
+    type(threading.Lock()),
+    type(threading.RLock()),
+)
+
+
+class OwnCode:
+    """The modules whose globals, classes and closures belong to the trial."""
+
+    def __init__(self, classes: Iterable[type], is_recorded: Callable[[str], object]) -> None:
+        """The modules of `classes` count, and so does each one whose file `is_recorded`."""
+        self._is_recorded = is_recorded
+        self._seen: set[str] = set()
+        self._names = {each.__module__ for each in classes if not is_ours(each)}
+        self._names -= sys.stdlib_module_names
+
+    def __contains__(self, module: object) -> bool:
+        return module in self._names
+
+    def new_namespaces(self) -> dict[str, dict[str, Any]]:
+        """The globals of the trial's modules that were imported since the last call, by name."""
+        found = {}
+        for name in sorted(sys.modules.keys() - self._seen):
+            self._seen.add(name)
+            # A lazy module would import itself if it were asked in the usual way.
+            namespace = _namespace(sys.modules.get(name))
+            file = namespace.get("__file__")
+            is_own = name in self._names or (isinstance(file, str) and self._is_recorded(file))
+            # A class that was pickled from a main script has globals of its own.
+            if is_own and name != "__main__" and not _is_private(name):
+                self._names.add(name)
+                found[name] = namespace
+        return found
+
+
+def is_ours(kind: type) -> bool:
+    """Whether a class is part of trialog, which saves the state of its own objects."""
+    return _is_private(str(kind.__module__))
+
+
+def is_handle(kind: type) -> bool:
+    """Whether a class is a library's handle on the outside world, or is derived from one."""
+    return any(f"{each.__module__}.".startswith(_HANDLES) for each in kind.__mro__)
+
+
+def holds_resource(attributes: Iterable[object]) -> bool:
+    """Whether any of these is a file, a socket, a thread or a lock."""
+    return any(issubclass(kind, _RESOURCES) for kind in set(map(type, attributes)))
+
+
+def is_stateless(kind: type) -> bool:
+    """Whether a compiled class is of Python or torch, whose other state is known to `kinds`."""
+    package = str(kind.__module__).partition(".")[0]
+    return package in sys.stdlib_module_names or package in ("torch", "numpy")
+
+
+def _is_private(module: str) -> bool:
+    package = module.partition(".")[0]
+    return package in ("trialog", "trialog_wire") and not module.startswith("trialog.examples.")
+
+
+def _namespace(module: object) -> dict[str, Any]:
+    try:
+        return object.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return {}
