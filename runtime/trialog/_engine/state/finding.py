@@ -1,7 +1,9 @@
 """Found state, as a driver and its training data use it."""
 
+import contextlib
+import gc
 import logging
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import xxhash
@@ -58,7 +60,8 @@ class FoundState:
         self, roots: dict[str, Any], own: OwnCode, wrapped: Optimization, setup: EngineSetup
     ) -> None:
         settings = setup.settings
-        self._tracker = Tracker(roots, own, wrapped, settings.state.exclude)
+        with _without_collections():
+            self._tracker = Tracker(roots, own, wrapped, settings.state.exclude)
         self._data_config = xxhash.xxh3_64_hexdigest(pack(settings.data))
         seed = settings.reproducibility.experiment_seed
         inputs = [settings.hyperparameters, settings.data, seed, settings.entrypoint, setup.code]
@@ -157,6 +160,18 @@ class FoundState:
         except Unsavable:
             return ""
         return xxhash.xxh3_64_hexdigest(b"".join([data, *map(memory.content_hash, tensors)]))
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Pause the garbage collector, which the walk's many lasting objects would start in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Everything:

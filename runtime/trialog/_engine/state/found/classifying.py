@@ -90,6 +90,8 @@ class Classifier(dict[type, Kind | None]):
     def of(self, obj: Any) -> Kind | None:
         """The kind of one object, or None for a plain value or a name that can be imported."""
         kind = self[type(obj)]
+        if kind is TENSOR or type(kind) is kinds.Module:
+            return kind
         if kind is _DICT and "__builtins__" in dict.keys(obj):
             return NAMESPACE if obj.get("__name__") in self._own else KNOWN
         if kind is _TUPLE:

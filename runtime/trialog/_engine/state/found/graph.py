@@ -26,6 +26,7 @@ _MOST_COMPARED_IN_DATA = 1_000_000
 _LOADER_INTERNALS = frozenset(
     {"_iterator", "_IterableDataset_len_called", "next_iter_state", "_initial_iter_for_state_dict"}
 )
+_COLLECTIONS = kinds.Mapping, kinds.Sequence
 _DATA_NODES = 10_000
 _DATA_BYTES = 64 << 20
 
@@ -99,6 +100,7 @@ class Graph:
         self._own, self._excluded = own, excluded
         self._queue: collections.deque[Node] = collections.deque()
         self._last: collections.deque[Node] = collections.deque()
+        self._importable: dict[int, object] = {}
         self._data_nodes = 0
         self.top = Node(roots, kinds.Mapping(dict), None, None, -1)
         self.top.built = roots
@@ -120,7 +122,8 @@ class Graph:
         budget = _DATA_BYTES
         for node in self.nodes:
             if isinstance(node.kind, kinds.Array) and node.is_watched and node.content is None:
-                if node.kind is classifying.TENSOR and not memory.has_values(node.obj):
+                is_odd = node.kind is classifying.TENSOR and not node.built[kinds.LAYOUT]
+                if is_odd and not memory.has_values(node.obj):
                     continue
                 if node.in_dataset and node.is_hashed:
                     node.is_hashed = (size := memory.size_of(node.obj)) <= budget
@@ -208,15 +211,17 @@ class Graph:
                 known.label = known.label or f"trial.{key}"
             return None
         if (kind := self.classifier.of(obj)) is None:
+            if type(obj) is not tuple:
+                self._importable[id(obj)] = obj
             return None
         if id(obj) in self._excluded:
             kind = classifying.EXCLUDED
         node = self.by_id[id(obj)] = self._new_node(obj, kind, parent, key)
-        if isinstance(kind, kinds.Module) or (key in kinds.MODULE_PARTS if type(key) is str else 0):
-            self._queue.appendleft(node)
-        elif kind is classifying.TENSOR:
+        if kind is classifying.TENSOR:
             self._expand(node)
-        elif isinstance(kind, kinds.Namespace) or issubclass(type(obj), torch.optim.Optimizer):
+        elif isinstance(kind, kinds.Module) or (type(key) is str and key in kinds.MODULE_PARTS):
+            self._queue.appendleft(node)
+        elif isinstance(kind, kinds.Namespace) or _is_optimizer(obj, kind):
             node.feeds = node.in_dataset = False
             self._last.append(node)
         else:
@@ -237,7 +242,7 @@ class Graph:
 
     def _expand(self, node: Node) -> None:
         obj, kind = node.obj, node.kind
-        if isinstance(kind, kinds.Mapping | kinds.Sequence):
+        if isinstance(kind, _COLLECTIONS):
             count, most = _count(obj), _MOST_ENTERED
             if node.in_dataset:
                 most = _MOST_ENTERED_IN_DATA if self._data_nodes < _DATA_NODES else 0
@@ -246,7 +251,7 @@ class Graph:
             node.is_shallow = count > most
         elif kind is classifying.OPAQUE and node.in_dataset and not isinstance(obj, Iterator):
             node.kind = classifying.BULK
-        elif issubclass(type(obj), DataLoader):
+        elif type(kind) is kinds.Instance and issubclass(type(obj), DataLoader):
             node.ignored = _LOADER_INTERNALS
         node.built = node.kind.read(obj)
         if node.is_late and node.is_watched:
@@ -272,18 +277,15 @@ class Graph:
             }
 
     def _add_children(self, node: Node) -> None:
-        by_class, children = self.classifier, node.kind.children(node.built)
-        if isinstance(node.kind, kinds.Module):
-            empty, others = [], []
-            for child in children:
-                if child[0] in kinds.BOOKKEEPING and not child[1]:
-                    empty.append(child[1])
-                else:
-                    others.append(child)
-            node.empty_parts, children = tuple(empty), others
-        for key, value in children:
-            if by_class[type(value)] is not None:
+        by_class, importable, empty = self.classifier, self._importable, []
+        parts = kinds.BOOKKEEPING if isinstance(node.kind, kinds.Module) else ()
+        for key, value in node.kind.children(node.built):
+            if parts and key in parts and not value:
+                empty.append(value)
+            elif value is not None and by_class[type(value)] and id(value) not in importable:
                 self._add(value, node, key)
+        if empty:
+            node.empty_parts = tuple(empty)
 
     def _add_used_parts(self, module: Node) -> None:
         for key, part in module.built.items():
@@ -297,11 +299,18 @@ class Graph:
         node.built = kind.read(set() if isinstance(part, set) else {})
 
 
+def _is_optimizer(obj: object, kind: Kind) -> bool:
+    return type(kind) is kinds.Instance and issubclass(type(obj), torch.optim.Optimizer)
+
+
 def _index(node: Node) -> int:
     return node.index
 
 
 def _count(container: Any) -> int:
+    """The length, past any `__len__` that a subclass has."""
+    if type(container) is dict:
+        return len(container)
     base: Any = next(each for each in type(container).__mro__[::-1] if "__len__" in vars(each))
     return int(base.__len__(container))
 

@@ -356,7 +356,7 @@ class Tensor(Array):
         }
 
     def children(self, fields: Fields) -> Children:
-        return [each for each in fields.items() if each[1] is not None and each[0] is not HISTORY]
+        return fields.items() if fields.get(HISTORY) is None else (fields | {HISTORY: None}).items()
 
     def changed(self, then: Fields, now: Fields) -> list[Any]:
         # `torch.compile` marks tensors for its own use.

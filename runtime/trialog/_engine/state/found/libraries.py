@@ -18,6 +18,7 @@ _PACKAGES_OF_HANDLES = """
     torch._dynamo torch._inductor torch.autograd.profiler torch.profiler torch.utils.tensorboard
 """
 _HANDLES = (*(f"{name}." for name in _PACKAGES_OF_HANDLES.split()), "transformers.tokenization_")
+_LARGE_LIBRARIES = ("numpy.", "sympy.", "torch.")
 _RESOURCES = (
     io.IOBase,
     socket.socket,
@@ -43,8 +44,9 @@ class OwnCode:
     def new_namespaces(self) -> dict[str, dict[str, Any]]:
         """The globals of the trial's modules that were imported since the last call, by name."""
         found = {}
-        for name in sorted(sys.modules.keys() - self._seen):
-            self._seen.add(name)
+        new = sys.modules.keys() - self._seen
+        self._seen |= new
+        for name in sorted(name for name in new if not name.startswith(_LARGE_LIBRARIES)):
             # A lazy module would import itself if it were asked in the usual way.
             namespace = _namespace(sys.modules.get(name))
             file = namespace.get("__file__")

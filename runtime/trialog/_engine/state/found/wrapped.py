@@ -35,10 +35,11 @@ def mark(graph: Graph, wrapped: Optimization) -> None:
     by_id = graph.by_id
     for each in roots(wrapped).values():
         by_id[id(each)].early = _ITEMS
-    for module in (each for model in wrapped.models for each in model.modules()):
+    modules = _modules(wrapped)
+    for module in modules:
         if node := by_id.get(id(module)):
             node.ignored, node.early = _MODE, _OF_MODULES
-    for tensor in _tensors(wrapped):
+    for tensor in _tensors(wrapped, modules):
         if node := by_id.get(id(tensor)):
             node.is_hashed, node.early = False, _OF_TENSORS
     covered = {id(wrapped.precision.scaler)}
@@ -53,14 +54,20 @@ def mark(graph: Graph, wrapped: Optimization) -> None:
             node.ignored = keys = {k for k in node.built if k in saved and is_plain(node.built[k])}
             covered |= {id(node.built[key]) for key in keys}
     for node in graph.nodes:
-        if node.parent and not node.early and covered & {id(node.obj), id(node.parent.obj)}:
+        if (
+            node.parent
+            and not node.early
+            and (id(node.obj) in covered or id(node.parent.obj) in covered)
+        ):
             node.is_watched = False
             covered.add(id(node.obj))
 
 
 def addresses(wrapped: Optimization) -> set[int]:
     """Where the elements of the wrapped parameters and buffers lie."""
-    return {each.data_ptr() for each in _tensors(wrapped) if memory.is_dense(each)}
+    return {
+        each.data_ptr() for each in _tensors(wrapped, _modules(wrapped)) if memory.is_dense(each)
+    }
 
 
 def moments(graph: Graph, wrapped: Optimization) -> dict[int, tuple[Any, ...]]:
@@ -91,9 +98,13 @@ def _mark_groups(graph: Graph, groups: list[dict[str, Any]]) -> None:
                 node.is_watched = False
 
 
-def _tensors(wrapped: Optimization) -> list[torch.Tensor]:
+def _modules(wrapped: Optimization) -> list[torch.nn.Module]:
+    return [each for model in wrapped.models for each in model.modules()]
+
+
+def _tensors(wrapped: Optimization, modules: list[torch.nn.Module]) -> list[torch.Tensor]:
     tensors: list[Any] = [p for each in wrapped.optimizers for p in parameters_of(each)]
-    for module in (each for model in wrapped.models for each in model.modules()):
+    for module in modules:
         tensors += module._parameters.values()
         tensors += module._buffers.values()
     return [each for each in tensors if each is not None]
