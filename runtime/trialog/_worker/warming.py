@@ -5,7 +5,12 @@ import io
 import torch
 
 from trialog._core.config.parsing import parse, recorded, unparse
+from trialog._engine.ranks.group import Ranks
 from trialog._engine.seeding import Seeds
+from trialog._engine.state.found.libraries import OwnCode
+from trialog._engine.state.found.resuming import Resume
+from trialog._engine.state.found.tracker import Tracker
+from trialog._engine.updates.optimization import Optimization
 
 
 def warm_up() -> None:
@@ -13,7 +18,7 @@ def warm_up() -> None:
 
     This starts no thread pool and calls neither BLAS nor autograd, so a trial cannot notice it.
     """
-    recorded(unparse(parse({"entrypoint": "a:B", "searcher": {"max_length": 1}})[0]))
+    settings = recorded(unparse(parse({"entrypoint": "a:B", "searcher": {"max_length": 1}})[0]))
     Seeds(0, torch.device("cpu")).stream("")(0)
     model = torch.nn.Linear(2, 2).to("cpu")
     optimizer = torch.optim.SGD(model.parameters())
@@ -26,3 +31,10 @@ def warm_up() -> None:
     weights, moments = torch.load(file, weights_only=True)
     model.load_state_dict(weights)
     optimizer.load_state_dict(moments)
+    wrapped = Optimization(settings.optimizations, Ranks(), torch.device("cpu"))
+    wrapped.models.append(model)
+    wrapped.optimizers.append(optimizer)
+    changing: list[torch.Tensor] = []
+    tracker = Tracker({"trial": changing}, OwnCode((), lambda _: False), wrapped, ())
+    changing.append(torch.ones(1))
+    Resume(tracker, tracker.capture(()).stored(), False).note_loaded(by_author=False)
