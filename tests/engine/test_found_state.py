@@ -413,6 +413,19 @@ def test_a_restore_before_every_batch_changes_nothing_and_needs_no_notice(
     assert caplog.messages == []
 
 
+def test_a_plateau_cuts_the_rate_of_an_optimizer_that_was_wrapped_late(tmp_path):
+    class Cuts(WrapsLate):
+        def build_callbacks(self):
+            return {"cut": pytorch.ReduceLROnPlateau(0.5, patience=1, metric="error")}
+
+    driver = Driver(Cuts, tmp_path)
+    driver.train(3)
+    rate = driver.trial.second.param_groups[0]["lr"]
+    for _ in range(2):
+        driver.validate()
+    assert driver.trial.second.param_groups[0]["lr"] == rate / 2
+
+
 def test_with_finding_off_only_what_is_listed_comes_back(tmp_path):
     driver = Driver(LoadExtends, tmp_path, state={"find": False})
     driver.train(3)

@@ -53,6 +53,18 @@ def test_retention(config, workloads, metrics, expected):
     assert kept(PaperTrial(config, metrics).do(workloads).state) == expected
 
 
+@pytest.mark.parametrize(
+    ("live", "expected"), [([0, 0, 1, 1], [2, 4]), ([0, 1, 1, 0], [4]), ([1, 1], [2])]
+)
+def test_a_checkpoint_with_a_pending_graph_keeps_the_last_without_one(live, expected):
+    trial = PaperTrial({LATEST: 1})
+    for number, is_live in enumerate(live):
+        position = trial.do("T1").state.position
+        fields = {"digest": "d", "files": {}, "has_live_graph": bool(is_live)}
+        trial.log(events.CheckpointCommitted(uuid=str(number), position=position, **fields))
+    assert kept(trial.state) == expected
+
+
 def test_the_last_checkpoint_before_a_first_nan_is_kept():
     trial = PaperTrial({LATEST: 1}).do("T2 C T2 C")
     trial.answer(trial.next("T2"), first_nan=5)

@@ -13,6 +13,7 @@ class Counting(pytorch.PyTorchTrial):
         torch.nn.init.zeros_(self.model.weight)
         rate = context.get_hparam("lr")
         self.optimizer = context.wrap_optimizer(torch.optim.SGD(self.model.parameters(), rate, 0.5))
+        self.marks, self.parts = torch.zeros(1 << 14), []
 
     def build_training_data_loader(self):
         return pytorch.DataLoader(torch.arange(5.0, dtype=torch.float64)[:, None], shuffle=True)
@@ -22,6 +23,9 @@ class Counting(pytorch.PyTorchTrial):
 
     def train_batch(self, batch, epoch_idx, batch_idx):
         noise = random.randrange(9) + int(np.random.randint(9)) + int(torch.randint(9, ()))
+        mark = self.marks[batch_idx:].fill_(batch_idx)[:1]
+        self.parts.append(lambda: mark + np.ones(1, np.float32).item())
+        assert [part() for part in self.parts] == list(range(1, batch_idx + 2)), "state was lost"
         metrics.log_scalar_sum("noise", noise)
         loss = self.model(batch + noise).sum()
         self.context.backward(loss)
