@@ -37,4 +37,4 @@ def warm_up() -> None:
     changing: list[torch.Tensor] = []
     tracker = Tracker({"trial": changing}, OwnCode((), lambda _: False), wrapped, ())
     changing.append(torch.ones(1))
-    Resume(tracker, tracker.capture(()).stored(), False).note_loaded(by_author=False)
+    Resume(tracker, tracker.capture(()).stored(), False).note_loaded({}, by_author=False)

@@ -55,6 +55,13 @@ async def _repeat(session: WorkerSession, answer: events.Answer, more: int) -> N
 
 
 def _report(session: WorkerSession, difference: events.Diverged) -> None:
+    if session.cut_at is not None and difference.batch_idx < session.cut_at:
+        text = (
+            f"The config or the code changes after {session.cut_at} batches, between a forward "
+            "pass and its backward pass, and no checkpoint can hold that graph. Fork the trial "
+            "just after a backward pass, and make the change there."
+        )
+        session.fail(None, Failure("misuse", "InvalidTrial", text, session.cut_at))
     session.log.append(difference)
     message = (
         f"The trial does not repeat itself: at batch {difference.batch_idx}, "

@@ -62,6 +62,8 @@ class WorkerSession:
         self.batches_seen = plan.start.batches
         """The batch count that they last reported, which may lie inside a step."""
         self.caught_up = self.has_diverged = self.has_callbacks = False
+        self.cut_at: int | None = None
+        """Where a revision begins inside an autograd graph, so that it repeats earlier batches."""
         # A single attempt never restarts its workers, so timed checkpoints would be wasted.
         self.timer = CheckpointTimer(plan.start, is_enabled=not mode.single_attempt)
         self.committer = Committer(platform, log, workers, self.timer, self.ask, self._listen)

@@ -50,6 +50,7 @@ class Supervisor:
         self._claim: Claim | None = None
         self._waiting: trio.CancelScope | None = None
         self._broken_revisions: set[int] = set()
+        self._cut_at: int | None = None
 
     def advance(self, received: Input) -> None:
         """Give the lifecycle an input from the trial's own task."""
@@ -169,9 +170,11 @@ class Supervisor:
     async def _go_back_before_graph(self) -> None:
         assert self.session, "only workers restore"
         plan = self.session.plan
-        if plan.revision and plan.start == self._log.state.revisions[plan.revision].since:
-            # The earlier revision could only hand over at the same place again.
-            self._broken_revisions.add(plan.revision - 1)
+        for earlier, revision in enumerate(self._log.state.revisions[1 : plan.revision + 1]):
+            if revision.since >= plan.start:
+                # The earlier revision could only hand over inside the same graph again.
+                self._broken_revisions.add(earlier)
+                self._cut_at = revision.since.batches
         await self._recover(None)
 
     async def _recover(self, failure: Failure | None) -> None:
@@ -210,7 +213,7 @@ class Supervisor:
         scratch = log.folder.prepare_launch(platform.new_id())
         workers = WorkerGroup(self.notifier, scratch, log.state.settings.recovery.hang_timeout)
         session = WorkerSession(platform, log, workers, plan, self._mode, lambda: self.lifecycle)
-        self.session = session
+        self.session, session.cut_at = session, self._cut_at
         try:
             with self._interruptible():
                 await workers.launch(platform, devices, log.folder.worker_log)

@@ -14,6 +14,7 @@ ROOTS = (
     "validation_loader",
     "globals",
     "config",
+    "torch",
 )
 ANY: Final = ...
 """The step `*`, which stands for any one attribute, key or index."""

@@ -109,13 +109,18 @@ class ValidationData:
 
     def follow(self, found: FoundState) -> None:
         """Seed the generators that the data set and the collator own, from now on."""
-        found.find_generators(self._fetcher.owned, (self._loader.dataset, self._loader.collate_fn))
+        self._fetcher.found = found
+        self._fetcher.rescan()
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[DataLoader[Any]]:
         """The loader itself, seeded and ready for one validation."""
+        with self._fetcher.seeding_owned(0), self._ready() as loader:
+            yield loader
+
+    @contextlib.contextmanager
+    def _ready(self) -> Iterator[DataLoader[Any]]:
         self._order.reseed(0)
-        self._fetcher.seed_owned(0)
         with contextlib.ExitStack() as stack:
             if self._on_one_thread:
                 stack.enter_context(iterating_on_one_thread(self._loader))
@@ -131,12 +136,16 @@ class ValidationData:
         """This rank's batches, each with its index among those of all ranks, with no padding."""
         share = self._order.rank, None, self._order.size
         if not is_indexed(self._loader):
-            with self.whole() as loader:
-                whole = map(Batch, itertools.repeat(None), loader)
-            return itertools.islice(enumerate(whole), *share)
+            return itertools.islice(enumerate(self._streamed()), *share)
         keys = itertools.islice(enumerate(self._order.one_pass(0)), *share)
         places = itertools.count(self._order.rank, self._order.size)
         return zip(places, self._fetcher.load(keys), strict=False)
+
+    def _streamed(self) -> Iterator[Batch]:
+        with self._fetcher.seeding_owned(0):
+            with self._ready() as loader:
+                batches = iter(loader)
+            yield from map(Batch, itertools.repeat(None), batches)
 
 
 class _Fetcher(Dataset[Batch | DescribedError | None]):
@@ -154,13 +163,33 @@ class _Fetcher(Dataset[Batch | DescribedError | None]):
         self._skipped = skipped
         self._in_process = setup.observer.loads_in_process
         self._call = on_one_thread if setup.scheme.loads_on_one_thread else on_all_threads
+        self._is_new_child = False
+        self.found: FoundState | None = None
         self.owned: generators.Owned = []
 
-    def seed_owned(self, position: int) -> None:
-        generators.seed(self.owned, self._seed, position)
+    def seeding_owned(self, position: int) -> contextlib.AbstractContextManager[None]:
+        return generators.seeded(self.owned, self._seed, position)
 
     def __getitem__(self, key: tuple[int, Any] | None) -> Batch | DescribedError | None:
-        return None if key is None else self._call(self._fetch, key)
+        if key is None:
+            return None
+        batch = self._seeded_fetch(key)
+        if self._is_new_child and key[0] not in self._skipped:
+            self._is_new_child = False
+            if self.rescan():  # A generator that was made on first use had a seed of its own.
+                return self._seeded_fetch(key)
+        return batch
+
+    def rescan(self) -> bool:
+        """Find the generators of the data set and the collator, and say whether any is new."""
+        parts = self._loader.dataset, self._loader.collate_fn
+        return self.found is not None and self.found.find_generators(self.owned, parts)
+
+    def _seeded_fetch(self, key: tuple[int, Any]) -> Batch | DescribedError:
+        if not self.owned:
+            return self._call(self._fetch, key)
+        with self.seeding_owned(key[0]):
+            return self._call(self._fetch, key)
 
     def _fetch(self, key: tuple[int, Any]) -> Batch | DescribedError:
         position, indices = key
@@ -168,8 +197,6 @@ class _Fetcher(Dataset[Batch | DescribedError | None]):
             return Batch(indices, None)
         dataset = self._loader.dataset
         self._seed(position)
-        if self.owned:
-            self.seed_owned(position)
         try:
             if self._loader.batch_sampler is None:
                 samples = dataset[indices]
@@ -189,6 +216,8 @@ class _Fetcher(Dataset[Batch | DescribedError | None]):
         object.__setattr__(get_worker_info(), "dataset", self._loader.dataset)
         if self._loader.worker_init_fn:
             self._loader.worker_init_fn(child)
+            self.rescan()
+        self._is_new_child = True
 
     def load(
         self, keys: Iterable[tuple[int, Any]], epoch: int = 0, done: int = 0

@@ -34,6 +34,7 @@ class SteeredData(IndexedData):
     def follow(self, found: FoundState, epochs: EpochBoundaries) -> None:
         """Call this once the trial is built, and before anything is restored."""
         self._found, self._epochs, settings = found, epochs, self._setup.settings
+        self._fetcher.found = found
         size = len(data) if hasattr(data := self.loader.dataset, "__len__") else None
         self._as_built = {
             "epochs": [self.length, self._pass_length, self._setup.ranks.size],
@@ -50,6 +51,9 @@ class SteeredData(IndexedData):
 
     def reopen(self) -> None:
         self._open(self._next, is_new=False)
+
+    def samplers(self) -> list[object]:
+        return self._order.layers
 
     def rebuild_samplers(self) -> None:
         self._passes.draw_all_again()
@@ -83,7 +87,7 @@ class SteeredData(IndexedData):
         if begins and epochs is self.loader_epochs:
             self._begin_epoch(epoch, end - batch_idx if end else None)
         if begins or (self._found.is_forked and not self._until):
-            self._found.find_generators(self.owned, (self.loader.dataset, self.loader.collate_fn))
+            self._fetcher.rescan()
         if is_new:
             self.as_opened = self._found.capture_data() if self.loader.num_workers else None
         self._until = min(epochs.start(epoch + 1), end or epochs.start(epoch + 1))

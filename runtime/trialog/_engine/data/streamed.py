@@ -90,6 +90,9 @@ class StreamedData:
         if self._steering:
             self._steering.after_fetch()
 
+    def samplers(self) -> list[object]:
+        return []
+
     def rebuild_samplers(self) -> None:
         pass
 

@@ -23,6 +23,9 @@ class Replicas:
         self._ranks = ranks
         self._models = models
         self._optimizers = optimizers
+        self.follows_optimizers = False
+        """Parameters that join an optimizer are noticed within their batch."""
+        self._optimized: list[int] = []
         self._groups: list[list[torch.Tensor]] = []
         self._sparse: set[int] = set()
         self._lazy: list[Any] = []
@@ -36,7 +39,8 @@ class Replicas:
         """Find the parameters and buffers again. They are cached, since this walk is slow."""
         if self._ranks.size == 1:
             return
-        loose = [p for each in self._optimizers for g in each.param_groups for p in g["params"]]
+        loose = self._in_optimizers()
+        self._optimized = list(map(id, loose))
         seen: dict[int, torch.Tensor] = {}
         self._groups = []
         for parameters in (*(model.parameters() for model in self._models), loose):
@@ -48,7 +52,7 @@ class Replicas:
         self._buffers = [
             (module, name)
             for module in modules
-            for name in module._buffers
+            for name, _ in module._buffers.items()
             if name not in module._non_persistent_buffers_set
         ]
         buffers: list[Any] = [module._buffers[name] for module, name in self._buffers]
@@ -64,6 +68,7 @@ class Replicas:
 
     def begin_batch(self, updating: bool) -> None:
         self._updating = updating and self._ranks.size > 1
+        self._take_in_new_parameters()
 
     def backward(self, run: Callable[[], None]) -> None:
         """Call `run`, then average once if this batch updates.
@@ -93,6 +98,7 @@ class Replicas:
             self._average_gradients()
 
     def end_batch(self) -> None:
+        self._take_in_new_parameters()
         self.share_materialized()
         if self._updating:
             self._share_buffers()
@@ -109,6 +115,19 @@ class Replicas:
                     tensor.materialize(value.shape, dtype=value.dtype)
                 tensor.data.copy_(value)
         self.rescan()
+
+    def _in_optimizers(self) -> list[torch.Tensor]:
+        return [p for each in self._optimizers for g in each.param_groups for p in g["params"]]
+
+    def _take_in_new_parameters(self) -> None:
+        """Average new parameters from now on, and give them rank 0's values."""
+        if self._ranks.size == 1 or not self.follows_optimizers:
+            return
+        if list(map(id, self._in_optimizers())) != self._optimized:
+            known = {id(each): each for group in self._groups for each in group}
+            self.rescan()
+            new = (each for group in self._groups for each in group if id(each) not in known)
+            self._ranks.copy_from_rank_0([each for each in new if not is_lazy(each)])
 
     def _watch(self, parameter: torch.Tensor) -> None:
         """Hook a parameter to detect a plain `loss.backward()`, even if it is frozen for now."""
@@ -127,6 +146,7 @@ class Replicas:
     def _average_gradients(self) -> None:
         """Average the gradients of each model that has a gradient on any rank."""
         self._queued = False
+        self._take_in_new_parameters()
         self.share_materialized()  # This must precede the update: weight decay reads the weights.
         groups = [[p for p in each if p.requires_grad and not is_lazy(p)] for each in self._groups]
         if len(groups := [each for each in groups if each]) > 1:

@@ -1,8 +1,9 @@
 """Found state, as a driver and its training data use it."""
 
 import contextlib
+import datetime
 import gc
-import logging
+import time
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -11,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from trialog._engine.setup import EngineSetup
 from trialog._engine.state.found import generators, memory, notices
+from trialog._engine.state.found.assignments import Keys, recording
 from trialog._engine.state.found.libraries import OwnCode
 from trialog._engine.state.found.names import name_of
 from trialog._engine.state.found.pickling import Unsavable
@@ -32,6 +34,9 @@ class Data(Protocol):
 
     def restored_by_itself(self) -> list[object]:
         """The objects whose state the data brings back in its own way."""
+
+    def samplers(self) -> list[object]:
+        """The samplers that `rebuild_samplers` is for."""
 
     def rebuild_samplers(self) -> None:
         """Bring the samplers to their state without a checkpoint's help."""
@@ -66,6 +71,7 @@ class FoundState:
         seed = settings.reproducibility.experiment_seed
         inputs = [settings.hyperparameters, settings.data, seed, settings.entrypoint, setup.code]
         self._inputs = xxhash.xxh3_64_hexdigest(pack(inputs))
+        self._code = setup.code
         self._resume: Resume | None = None
         self._stored: dict[str, Any] = {}
         self.is_forked = False
@@ -85,32 +91,52 @@ class FoundState:
         self._resume = Resume(self._tracker, stored, self.is_forked)
         self._resume.restore_structure()
 
-    def note_loaded(self, *, by_author: bool) -> None:
-        """Call this once every `state_dict` is loaded."""
+    @contextlib.contextmanager
+    def loading(self, *, by_author: bool) -> Iterator[None]:
+        """Run the trial's and the callbacks' `load_state_dict`s in this, after all the others."""
+        with self._recording(by_author) as assigned:
+            yield
         if self._resume:
-            self._resume.note_loaded(by_author=by_author)
+            self._resume.note_loaded(assigned, by_author=by_author)
 
-    def before_start_hooks(self) -> None:
-        RemovableHandle.next_id = _HOOKS_OF_TRAINING
-
-    def finish_start(self, data: Data, *, has_start_hooks: bool) -> None:
-        """Call this after `on_training_start`, whether or not there was a restore."""
+    @contextlib.contextmanager
+    def starting(self, data: Data, *, has_hooks: bool) -> Iterator[None]:
+        """Run `on_training_start` in this, whether or not there was a restore. It ends that."""
+        RemovableHandle.next_id, began = _HOOKS_OF_TRAINING, _clocks()
+        with self._recording(has_hooks) as assigned:
+            yield
+        spans = list(zip(began, _clocks(), strict=True))
         resume, stored, self._resume, self._stored = self._resume, self._stored, None, {}
         if resume is None:
-            if has_start_hooks:
-                self._tracker.note_remade(self._tracker.after_start_hooks({}))
+            if has_hooks:
+                self._tracker.note_remade(self._tracker.after_start_hooks({}, assigned))
             return
-        if stored["lost_data"]:
+        if has_hooks:
+            resume.note_started(assigned)
+        if stored["lost_sampler"]:
             data.rebuild_samplers()
         if data.as_opened is not None:
             resume.reopen_data(data.as_opened, data.reopen, data.restored_by_itself())
-        if stored["data_config"] != self._data_config and (names := resume.data_set_entries()):
-            logging.getLogger("trialog").warning(
-                f"The config's data is new, but {', '.join(names[:5])} comes from the checkpoint, "
-                "since the trial had changed it. To build it anew, list it in state.exclude."
-            )
-        resume.finish(has_start_hooks=has_start_hooks)
+        self._give_fork_notices(resume, stored)
+        resume.finish(lambda value: _is_time(value, spans))
         RemovableHandle.next_id = max(RemovableHandle.next_id, stored["next_hook"])
+
+    def _recording(self, is_needed: bool) -> contextlib.AbstractContextManager[Keys]:
+        return recording(self._tracker.graph) if is_needed else contextlib.nullcontext({})
+
+    def _give_fork_notices(self, resume: Resume, stored: dict[str, Any]) -> None:
+        if stored["data_config"] != self._data_config:
+            self._tracker.notices.of_fork(
+                "The config's data is new",
+                resume.names(lambda node: node.in_dataset),
+                "The trial had changed it. To build it anew, list it in state.exclude.",
+            )
+        if stored["code"] != self._code:
+            self._tracker.notices.of_fork(
+                "The code is new",
+                resume.names(lambda node: node.is_late),
+                "Its module is imported after the build. Import it at the top of a file.",
+            )
 
     def gather(self, saved: Container[int], data: Data) -> Gathered:
         """The changes, for a checkpoint that has the tensors at the `saved` addresses already."""
@@ -118,11 +144,13 @@ class FoundState:
         captured = tracker.capture(saved, data.restored_by_itself())
         tracker.give_notices(captured)
         lost = [each.entry.node for each in captured.losses] + tracker.unseen
+        samplers = set(map(id, data.samplers()))
         state = captured.stored() | {
             "inputs": self._inputs,
             "data_config": self._data_config,
             "next_hook": RemovableHandle.next_id,
-            "lost_data": any(node.feeds for node in lost),
+            "code": self._code,
+            "lost_sampler": any(node.is_within(samplers) for node in lost),
         }
         labels = {
             tensor.data_ptr(): notices.outermost(entry)
@@ -150,8 +178,8 @@ class FoundState:
         self._tracker.steering = Steering(self._tracker.graph, streams)
         return self._tracker.steering
 
-    def find_generators(self, owned: generators.Owned, parts: Iterable[object]) -> None:
-        generators.rescan(owned, parts, self._tracker.graph)
+    def find_generators(self, owned: generators.Owned, parts: Iterable[object]) -> bool:
+        return generators.rescan(owned, parts, self._tracker.graph)
 
     def fingerprint(self, value: object) -> str:
         """A hash of an object's state, or the empty string if it cannot be pickled."""
@@ -160,6 +188,19 @@ class FoundState:
         except Unsavable:
             return ""
         return xxhash.xxh3_64_hexdigest(b"".join([data, *map(memory.content_hash, tensors)]))
+
+
+def _clocks() -> tuple[float, ...]:
+    return time.time(), time.monotonic(), time.process_time()
+
+
+def _is_time(value: object, spans: list[tuple[float, float]]) -> bool:
+    """Whether a value may be a reading of a clock within its span, in any usual unit."""
+    if not isinstance(value, int | float):
+        return isinstance(value, datetime.datetime)
+    if isinstance(value, int):  # A small one could as well be a count of batches.
+        spans = [(int(first), last) for first, last in spans if value >= 1 << 30]
+    return any(a * unit <= value <= b * unit for a, b in spans for unit in (1, 1e3, 1e9))
 
 
 @contextlib.contextmanager

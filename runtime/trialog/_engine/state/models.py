@@ -1,5 +1,6 @@
 """Gathers and restores the state of a trial's models, optimizers and schedulers."""
 
+import collections
 import contextlib
 import copy
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +11,7 @@ import attrs
 import torch
 
 from trialog._engine.setup import EngineSetup
-from trialog._engine.state.buffers import NonPersistentBuffers, set_elements
+from trialog._engine.state.buffers import ConstantBuffers, NonPersistentBuffers, set_elements
 from trialog._engine.state.found import memory
 from trialog._engine.state.found.pouring import pour
 from trialog._engine.state.modes import modules_of
@@ -31,6 +32,8 @@ class ModelState:
     def __init__(self, optimization: Optimization, setup: EngineSetup) -> None:
         self._parts, self._in_place = optimization, setup.finds_state
         self._non_persistent = NonPersistentBuffers(self._modules(), setup.settings)
+        models = optimization.models if setup.finds_state else []
+        self._constants = ConstantBuffers(models, setup.settings)
         self._copy = _plain_copy if self._in_place else copy.deepcopy
         self._as_built = self._copy(self._options())
 
@@ -52,6 +55,7 @@ class ModelState:
                 for name, (tensor, covered) in tensors.items()
             },
             "unlisted": self._non_persistent.gather(modules),
+            "constants": self._constants.gather(),
             "modes": {name: module.training for name, module in modules.items()},
             "order": self._order(tensors, name_of),
         }
@@ -60,6 +64,7 @@ class ModelState:
         parts = self._parts
         if self._in_place and "order" in saved:
             self._reorder(saved["order"], name_of)
+            self._constants.keep_new(saved["constants"], saved["models_state_dict"])
         for model, state in _pairs("models", parts.models, saved["models_state_dict"]):
             model.load_state_dict(state)
         optimizers = _pairs("optimizers", parts.optimizers, saved["optimizers_state_dict"])
@@ -219,7 +224,7 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> 
     vars(optimizer)["_opt_called"] = True
     # `load_state_dict` casts each moment to its parameter's dtype, which can lose bits.
     for index, parameter in enumerate(parameters_of(optimizer)):
-        if saved := state.get("state", {}).get(index):
+        if (saved := state.get("state", {}).get(index)) and parameter in optimizer.state:
             optimizer.state[parameter] = _uncast(optimizer.state[parameter], saved)
 
 
@@ -250,6 +255,8 @@ def _uncast(loaded: Any, saved: Any) -> Any:
         return {key: _uncast(item, saved.get(key)) for key, item in loaded.items()}
     if type(loaded) in (list, tuple) and type(saved) is type(loaded) and len(saved) == len(loaded):
         return type(loaded)(map(_uncast, loaded, saved))
+    if type(loaded) is type(saved) is collections.deque:
+        return collections.deque(map(_uncast, loaded, saved), saved.maxlen)
     # torch garbles a string, because it rebuilds it like any other iterable.
     return saved if isinstance(saved, str) else loaded
 

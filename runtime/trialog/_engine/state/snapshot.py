@@ -156,7 +156,9 @@ class Snapshotter:
                     f"Cannot save {path}: it holds {error}. Leave that out of state_dict, and "
                     "make it again on loading."
                 ) from None
-            encoded = f"{_TAG}object", len(self._pickled), self._copy([data, tensors], path, 0)
+            # Tuples can be hashed, so the result can be a dict key.
+            parts = self._copy((data, tuple(tensors)), path, 0)
+            encoded = f"{_TAG}object", len(self._pickled), parts
             self._pickled[id(value)] = value, encoded
         return self._pickled[id(value)][1]
 

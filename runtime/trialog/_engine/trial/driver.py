@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -82,12 +83,9 @@ class TrialDriver:
         optimization.replicas.rescan()
         if checkpoint is None:
             optimization.replicas.sync_from_rank_0()
-        if found:
-            found.before_start_hooks()
-        self.hooks.run("on_training_start", 0)
-        if found:
-            has_hooks = bool(self.hooks.listeners("on_training_start"))
-            found.finish_start(self._data, has_start_hooks=has_hooks)
+        has_hooks = bool(self.hooks.listeners("on_training_start"))
+        with found.starting(self._data, has_hooks=has_hooks) if found else nullcontext():
+            self.hooks.run("on_training_start", 0)
         self._parts.reducers.check(training=True)
         if all(self._setup.ranks.allgather(self._evaluation is not None)):
             self._parts.reducers.check(training=False)
@@ -195,6 +193,7 @@ class TrialDriver:
     def _anchor(self) -> FoundState:
         """Walk the built trial, so that its later changes can be found."""
         data, evaluation, optimization = self._data, self._evaluation, self._parts.optimization
+        optimization.replicas.follows_optimizers = True
         optimization.replicas.rescan()  # Its hooks then count as built.
         roots = {
             "train_loader": data.loader,
@@ -256,17 +255,10 @@ class TrialDriver:
             self._training.data.load_state_dict(saved["data"])
         self._parts.modes.restore(saved)
         self._state.restore(saved, self._setup.device, self._name_of)
-        for name, callback in self.hooks.callbacks.items():
-            if name in saved["callbacks"]:
-                callback.load_state_dict(saved["callbacks"][name])
-            else:
-                warnings.warn(f"The checkpoint has no state for the callback {name}.", stacklevel=1)
-        if saved["trial"] != {}:
-            self._trial.load_state_dict(saved["trial"])
-        if self._found:
-            loaded = (saved["trial"], *saved["callbacks"].values())
-            edits = self.hooks.listeners("on_checkpoint_load_start")
-            self._found.note_loaded(by_author=bool(edits) or any(each != {} for each in loaded))
+        by_author = bool(self.hooks.listeners("on_checkpoint_load_start"))
+        by_author |= any(each != {} for each in (saved["trial"], *saved["callbacks"].values()))
+        with self._found.loading(by_author=by_author) if self._found else nullcontext():
+            self._load_authors_state(saved)
         self._training.step.load_state_dict(saved["step"])
         self._parts.reducers.load_state_dict(saved["reducers"])
         ranks = self._setup.ranks
@@ -275,6 +267,15 @@ class TrialDriver:
             self._training.logged.load_state_dict(saved["meters"])
         # A fork has another id, so it does not inherit a request to stop.
         progress.stop_requested = saved["stopped_trial"] == self._setup.trial_id
+
+    def _load_authors_state(self, saved: dict[str, Any]) -> None:
+        for name, callback in self.hooks.callbacks.items():
+            if name in saved["callbacks"]:
+                callback.load_state_dict(saved["callbacks"][name])
+            else:
+                warnings.warn(f"The checkpoint has no state for the callback {name}.", stacklevel=1)
+        if saved["trial"] != {}:
+            self._trial.load_state_dict(saved["trial"])
 
 
 def _require_trial_class(found: Any, entrypoint: str) -> None:

@@ -7,18 +7,21 @@ import enum
 import fractions
 import functools
 import pathlib
+import queue
 import random
 import re
 import struct
 import types
 import uuid
+import weakref
 from collections.abc import Iterator
+from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any
 
 import numpy as np
 import torch
 
-from trialog._engine.state.found import kinds, libraries, memory
+from trialog._engine.state.found import foreign, kinds, libraries, memory
 from trialog._engine.state.found.kinds import Kind
 from trialog.pytorch._schedulers import LRScheduler
 
@@ -34,6 +37,7 @@ FUNCTION = kinds.Function("function")
 NAMESPACE = kinds.Namespace("globals")
 CLASS = kinds.Class("class")
 GENERATOR = kinds.Generator("generator")
+RANDOM = GENERATOR, foreign.NumPyGenerator("parts")
 ARRAY = kinds.Array("array")
 TENSOR = kinds.Tensor("tensor")
 _DICT = kinds.Mapping(dict)
@@ -59,7 +63,9 @@ _BY_BASE: dict[Any, Kind] = {
     property: kinds.Parts("fget", "fset"),
     staticmethod | classmethod: kinds.Parts("__func__"),
     random.SystemRandom: HANDLE,
-    np.random.Generator: kinds.Parts("bit_generator"),
+    np.random.Generator: RANDOM[1],
+    np.random.SeedSequence: foreign.Seeds("seeds"),
+    functools.cached_property: kinds.Parts("func"),
     random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator: GENERATOR,
     np.memmap: READ_ONLY,
     collections.OrderedDict: kinds.Mapping(collections.OrderedDict),
@@ -71,6 +77,12 @@ _BY_BASE: dict[Any, Kind] = {
     set: kinds.Set(set),
     frozenset: kinds.Set(frozenset),
 }
+_AMONG_HANDLES: dict[Any, Kind] = {
+    queue.Queue: foreign.Queue("queue"),
+    SynchronizedBase: foreign.Shared("shared value"),
+    weakref.WeakKeyDictionary: kinds.Parts("data"),
+}
+"""Plain state, in packages whose other classes are handles."""
 _WRAPPERS = ("DistributedDataParallel", "FullyShardedDataParallel", "OptimizedModule")
 _ALWAYS_ENTERED = (torch.nn.Module, torch.optim.Optimizer, torch.utils.data.DataLoader)
 _POINTER = struct.calcsize("P")
@@ -129,11 +141,20 @@ class Classifier(dict[type, Kind | None]):
     def _of_class(self, cls: type) -> Kind | None:
         if issubclass(cls, _ATOMS) or cls.__module__ == "typing":
             return None
+        if cls is foreign.TorchSwitches:
+            return foreign.SWITCHES
         if libraries.is_ours(cls):
             return kinds.Parts("scheduler") if cls is LRScheduler else KNOWN
         if issubclass(cls, torch.nn.Module) and any(c.__name__ in _WRAPPERS for c in cls.__mro__):
             return kinds.Wrapper(cls)
-        if libraries.is_handle(cls) and not issubclass(cls, _ALWAYS_ENTERED):
+        for base, kind in _AMONG_HANDLES.items():
+            if issubclass(cls, base):
+                return kind
+        if cls.__module__ == "datasets.arrow_dataset" and cls.__name__ == "Dataset":
+            return foreign.Table(cls)
+        if libraries.iterates_loader(cls):
+            return OPAQUE
+        if libraries.is_handle(cls, self._own) and not issubclass(cls, _ALWAYS_ENTERED):
             return HANDLE
         for base, kind in _BY_BASE.items():
             if issubclass(cls, base):

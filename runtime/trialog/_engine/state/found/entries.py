@@ -1,6 +1,7 @@
 """The unit that is saved or lost as a whole: one attribute, or all changes to one container."""
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,11 +9,11 @@ import numpy as np
 import torch
 from attrs import define
 
-from trialog._engine.state.found import autograd, kinds, memory
+from trialog._engine.state.found import autograd, classifying, kinds, memory
 from trialog._engine.state.found.graph import Change, Graph, Node
 from trialog._engine.state.found.kinds import ABSENT, HISTORY, ITEMS, LAYOUT, ORDER, VALUES
 from trialog._engine.state.found.names import name_of
-from trialog._engine.state.found.references import Copy
+from trialog._engine.state.found.references import Copy, OwnPid
 
 EntryKey = tuple[Node, Any]
 """A node, and the name of an attribute or None for a container."""
@@ -110,7 +111,18 @@ def _saved_value(node: Node, key: Any, now: kinds.Fields, graph: Graph) -> Any:
             return memory.plain(obj)
         if key == HISTORY:
             return None if now[key] is None else autograd.history_of(obj)
-    return now.get(key, ABSENT)
+    return OwnPid() if _guards_generator(key, now, graph) else now.get(key, ABSENT)
+
+
+def _guards_generator(key: Any, now: kinds.Fields, graph: Graph) -> bool:
+    """Whether a field says which process made the generator beside it, as a collator's may.
+
+    The restored generator would be thrown away if that still named the old process.
+    """
+    if not (type(key) is str and key.endswith("pid") and kinds.same(now.get(key), os.getpid())):
+        return False
+    held = {graph.classifier.of(each) for each in now.values()}
+    return classifying.HANDLE not in held and not held.isdisjoint(classifying.RANDOM)
 
 
 def _split(node: Node, items: kinds.Items, graph: Graph) -> tuple[list[Any], Any]:

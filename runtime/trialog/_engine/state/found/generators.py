@@ -1,5 +1,6 @@
 """Finds the random generators that a data set or a collator owns, and seeds them by position."""
 
+import contextlib
 import random
 from collections.abc import Iterable, Iterator
 from types import FunctionType, MethodType
@@ -10,7 +11,7 @@ import torch
 
 from trialog._engine.seeding import Seeder
 from trialog._engine.state.found import classifying, kinds
-from trialog._engine.state.found.graph import GROUPS, Graph
+from trialog._engine.state.found.graph import Graph
 
 Owned = list[tuple[Any, int]]
 """Generators, each with a number that its seeds follow from."""
@@ -19,20 +20,37 @@ _MOST_OBJECTS = 2000
 _MOST_ITEMS = 256
 
 
-def rescan(owned: Owned, parts: Iterable[object], graph: Graph) -> None:
-    """Make `owned` list the generators in `parts`. Those in one state get the same number."""
-    known = {id(generator): number for generator, number in owned}
+def rescan(owned: Owned, parts: Iterable[object], graph: Graph) -> bool:
+    """Make `owned` list the generators in `parts`, and return whether that changes it.
+
+    New generators that are in one state get the same number.
+    """
+    generators = list(_generators(parts, graph))
+    if list(map(id, generators)) == [id(each) for each, _ in owned]:
+        return False
+    known = {id(each): number for each, number in owned}
+    first = max((known.get(id(each), 0) for each in generators), default=0) + 1
     numbers: dict[Any, int] = {}
-    first = max(known.values(), default=0) + 1
-    found = [
+    owned[:] = [
         (each, known.get(id(each)) or numbers.setdefault(state_of(each), first + len(numbers)))
-        for each in _generators(parts, graph)
+        for each in generators
     ]
-    if [id(each) for each, _ in found] != list(known):
-        owned[:] = found
+    return True
 
 
-def seed(owned: Owned, seeder: Seeder, position: int) -> None:
+@contextlib.contextmanager
+def seeded(owned: Owned, seeder: Seeder, position: int) -> Iterator[None]:
+    """Seed the generators, and put them back afterwards, since the trial may draw from them too."""
+    states = [(each, state_of(each)) for each, _ in owned]
+    _seed(owned, seeder, position)
+    try:
+        yield
+    finally:
+        for each, state in states:
+            set_state(each, state)
+
+
+def _seed(owned: Owned, seeder: Seeder, position: int) -> None:
     for generator, number in owned:
         value = seeder.private(position, number)
         if isinstance(generator, torch.Generator):
@@ -89,10 +107,7 @@ def _named_in_code(obj: Any, kind: kinds.Kind, graph: Graph) -> Iterator[Any]:
 
 def _is_root(obj: object, graph: Graph) -> bool:
     node = graph.by_id.get(id(obj))
-    parent = node and node.parent
-    return bool(
-        parent and (parent is graph.top or (parent.key in GROUPS and parent.parent is graph.top))
-    )
+    return bool(node and graph.is_root(node))
 
 
 def _is_long(obj: Any, kind: kinds.Kind) -> bool:

@@ -3,6 +3,7 @@
 import collections
 import importlib
 from collections.abc import Container, Iterable, Iterator
+from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from trialog._engine.state.found.libraries import OwnCode
 
 Path = tuple[Any, ...]
 
-GROUPS = ("models", "optimizers", "schedulers", "callbacks", "globals")
+GROUPS = ("models", "optimizers", "schedulers", "callbacks", "globals", "torch")
 """The roots that are lists or dicts of further roots."""
 OWNED_GENERATORS = "generators of the training data"
 _MOST_ENTERED = 100_000
@@ -27,6 +28,8 @@ _LOADER_INTERNALS = frozenset(
     {"_iterator", "_IterableDataset_len_called", "next_iter_state", "_initial_iter_for_state_dict"}
 )
 _COLLECTIONS = kinds.Mapping, kinds.Sequence
+_MOST_CELLS = 100_000
+_SAMPLES = 16
 _DATA_NODES = 10_000
 _DATA_BYTES = 64 << 20
 
@@ -58,6 +61,8 @@ class Node:
     was_changed = False
     """Its elements are known to have changed, so they are not compared again."""
     attributes: "Node | None" = None
+    samples: tuple[Any, ...] = ()
+    """Some of the items of a container in a data set that is too long to enter."""
     empty_parts: tuple[Any, ...] = ()
     """A module's empty containers. Each gets a node only once it is used."""
     path: Path | None = None
@@ -74,6 +79,10 @@ class Node:
         while node.parent:
             yield node
             node = node.parent
+
+    def is_within(self, ids: Container[int]) -> bool:
+        """Whether its path leads through, or to, one of the objects with these ids."""
+        return any(id(each.obj) in ids for each in self.ancestors())
 
 
 class Change(NamedTuple):
@@ -101,6 +110,7 @@ class Graph:
         self._queue: collections.deque[Node] = collections.deque()
         self._last: collections.deque[Node] = collections.deque()
         self._importable: dict[int, object] = {}
+        self._samples: set[int] = set()
         self._data_nodes = 0
         self.top = Node(roots, kinds.Mapping(dict), None, None, -1)
         self.top.built = roots
@@ -164,6 +174,12 @@ class Graph:
         if node.path is None:
             node.path = tuple(self._step(each) for each in node.ancestors())[::-1]
         return node.path
+
+    def is_root(self, node: Node) -> bool:
+        """Whether a node is the trial, a loader, a callback or the like."""
+        parent = node.parent
+        is_grouped = parent and parent.parent is self.top and parent.key in GROUPS
+        return parent is self.top or bool(is_grouped)
 
     def find(self, path: Path) -> Node:
         """The node at a path that another worker gave. Raises `LookupError` if there is none."""
@@ -244,12 +260,14 @@ class Graph:
         obj, kind = node.obj, node.kind
         if isinstance(kind, _COLLECTIONS):
             count, most = _count(obj), _MOST_ENTERED
+            if count > _MOST_ENTERED_IN_DATA:
+                self._sample(node, count)
             if node.in_dataset:
                 most = _MOST_ENTERED_IN_DATA if self._data_nodes < _DATA_NODES else 0
                 if count > _MOST_COMPARED_IN_DATA and node.key != "indices":
                     node.kind, node.is_watched = classifying.BULK, False
             node.is_shallow = count > most
-        elif kind is classifying.OPAQUE and node.in_dataset and not isinstance(obj, Iterator):
+        elif kind is classifying.OPAQUE and node.in_dataset and _is_bulk(obj):
             node.kind = classifying.BULK
         elif type(kind) is kinds.Instance and issubclass(type(obj), DataLoader):
             node.ignored = _LOADER_INTERNALS
@@ -262,6 +280,20 @@ class Graph:
         if has_facet and (attributes := self.classifier.attributes(obj)):
             node.attributes = self._new_node(obj, attributes, node, ATTRIBUTES)
             self._queue.append(node.attributes)
+
+    def _sample(self, node: Node, count: int) -> None:
+        """Pick items of a long container of data. One that shares any with such is data too."""
+        is_dict = isinstance(node.obj, dict)
+        if not is_dict and type(node.obj) not in (list, tuple):
+            return
+        items: Any = dict.values(node.obj) if is_dict else node.obj
+        if self._samples and not node.in_dataset:
+            node.in_dataset = not self._samples.isdisjoint(map(id, items))
+        if node.in_dataset and not node.is_late:
+            step = count // _SAMPLES
+            spread = islice(items, 0, None, step) if is_dict else items[::step]
+            node.samples = tuple(each for each in spread if self.classifier[type(each)])
+            self._samples.update(map(id, node.samples))
 
     def _forget_all_but_code(self, node: Node) -> None:
         if isinstance(node.kind, kinds.Array):
@@ -297,6 +329,12 @@ class Graph:
         kind = self.classifier.of(part) or classifying.KNOWN
         node = self.by_id[id(part)] = self._new_node(part, kind, module, key)
         node.built = kind.read(set() if isinstance(part, set) else {})
+
+
+def _is_bulk(obj: object) -> bool:
+    """Whether a compiled object in a data set is too large to compare by its pickle."""
+    cells = getattr(obj, "size", None)
+    return not (isinstance(obj, Iterator) or (isinstance(cells, int) and cells <= _MOST_CELLS))
 
 
 def _is_optimizer(obj: object, kind: Kind) -> bool:

@@ -4,7 +4,9 @@ import io
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from multiprocessing.process import BaseProcess
+from types import FunctionType
 from typing import Any
 
 _PACKAGES_OF_HANDLES = """
@@ -31,12 +33,16 @@ _RESOURCES = (
 class OwnCode:
     """The modules whose globals, classes and closures belong to the trial."""
 
-    def __init__(self, classes: Iterable[type], is_recorded: Callable[[str], object]) -> None:
+    def __init__(self, classes: Sequence[type], is_recorded: Callable[[str], object]) -> None:
         """The modules of `classes` count, and so does each one whose file `is_recorded`."""
         self._is_recorded = is_recorded
         self._seen: set[str] = set()
         self._names = {each.__module__ for each in classes if not is_ours(each)}
         self._names -= sys.stdlib_module_names
+        # A class that was pickled from a main script has globals of its own.
+        methods = (it for each in classes for it in vars(each).values())
+        scopes = (each.__globals__ for each in methods if type(each) is FunctionType)
+        self._main = next((it for it in scopes if it.get("__name__") == "__main__"), None)
 
     def __contains__(self, module: object) -> bool:
         return module in self._names
@@ -48,11 +54,12 @@ class OwnCode:
         self._seen |= new
         for name in sorted(name for name in new if not name.startswith(_LARGE_LIBRARIES)):
             # A lazy module would import itself if it were asked in the usual way.
-            namespace = _namespace(sys.modules.get(name))
+            namespace = _namespace(sys.modules.get(name)) if name != "__main__" else self._main
+            if namespace is None:
+                continue
             file = namespace.get("__file__")
             is_own = name in self._names or (isinstance(file, str) and self._is_recorded(file))
-            # A class that was pickled from a main script has globals of its own.
-            if is_own and name != "__main__" and not _is_private(name):
+            if is_own and not _is_private(name):
                 self._names.add(name)
                 found[name] = namespace
         return found
@@ -63,9 +70,20 @@ def is_ours(kind: type) -> bool:
     return _is_private(str(kind.__module__))
 
 
-def is_handle(kind: type) -> bool:
+def is_handle(kind: type, own: OwnCode) -> bool:
     """Whether a class is a library's handle on the outside world, or is derived from one."""
-    return any(f"{each.__module__}.".startswith(_HANDLES) for each in kind.__mro__)
+    modules = (each.__module__ for each in kind.__mro__)
+    return any(f"{name}.".startswith(_HANDLES) and name not in own for name in modules)
+
+
+def iterates_loader(kind: type) -> bool:
+    """Whether a class is the iterator of a loader, which has a place that cannot be saved."""
+    return any(each.__name__.endswith("DataLoaderIter") for each in kind.__mro__)
+
+
+def is_startable(obj: object) -> bool:
+    """Whether an object is a thread or a process that has not been started."""
+    return issubclass(type(obj), threading.Thread | BaseProcess) and obj.ident is None  # type: ignore[attr-defined]
 
 
 def holds_resource(attributes: Iterable[object]) -> bool:

@@ -32,7 +32,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 def has_values(tensor: torch.Tensor) -> bool:
     """Whether a tensor holds values itself. A wrapper has them in its attributes instead."""
-    is_special = tensor.layout is not torch.strided or tensor.is_quantized
+    is_special = "sparse" in str(tensor.layout) or tensor.is_quantized
     return is_dense(tensor) or (is_special and not tensor.is_nested)
 
 

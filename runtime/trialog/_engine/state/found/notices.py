@@ -12,6 +12,9 @@ from trialog._engine.state.found.saving import Capture, Loss
 
 _SLOW_TO_HASH = 256 << 20
 _SLOW_TO_PICKLE = 16 << 20
+_SLOW_TO_COMPARE = 50_000
+_MANY_PICKLED = 100_000
+_LARGE_FOR_DATA = 64 << 20
 _MOST_NAMED = 5
 _MOST_NOTICES = 20
 _WAY_OUT = "If it bears on results, save it in state_dict. If not, list it in state.exclude."
@@ -40,12 +43,38 @@ class Notices:
             if isinstance(node.kind, kinds.Array) and type(node.content) is bytes
             if not node.was_changed
         )
+        for node, count in _large(((node, 1) for node in graph.nodes), _SLOW_TO_COMPARE):
+            self.give(
+                name := name_of(node),
+                f"{name} holds {count:,} objects, and comparing them slows each checkpoint and "
+                "restart. If they never change, list it in state.exclude.",
+            )
         for node, size in _large(hashed, _SLOW_TO_HASH):
             self.give(
                 name := name_of(node),
                 f"{name} has not changed, but checking its {size >> 20:,} MiB slows each "
                 "checkpoint. If it never changes, list it in state.exclude.",
             )
+
+    def of_start(self, own: list[str], lost: list[str]) -> None:
+        self.give(
+            own[0],
+            f"on_training_start sets {own[0]} differently in each worker, so trialog leaves all "
+            f"that it sets, and does not restore {_some(lost)}. If that bears on results, set "
+            f"it in __init__, or list {_some(own)} in state.exclude.",
+        )
+
+    def of_fork(self, why: str, names: list[str], way_out: str) -> None:
+        if names:
+            self.give(names[0], f"{why}, but {_some(names)} comes from the checkpoint. {way_out}")
+
+    def of_changed_samples(self, node: Node) -> None:
+        self.give(
+            name := name_of(node),
+            f"Items of {name} have changed, but trialog does not save the inside of a data set's "
+            "samples. If that bears on results, keep what changes in a tensor or a list beside "
+            "them, or replace each item whole. If not, list it in state.exclude.",
+        )
 
     def of_unknown_path(self, path: str) -> None:
         self.give(
@@ -58,11 +87,12 @@ class Notices:
         for loss in capture.losses:
             self.give(loss.entry.name, _describe(loss))
         for (entry, *_), pickled in capture.pickles:
-            if len(pickled.data) > _SLOW_TO_PICKLE:
+            is_bulk = entry.node.in_dataset and pickled.size > _LARGE_FOR_DATA
+            if is_bulk or len(pickled.data) > _SLOW_TO_PICKLE or len(pickled.memo) > _MANY_PICKLED:
                 self.give(
                     entry.name,
-                    f"{entry.name} has grown to {len(pickled.data) >> 20:,} MiB of small objects, "
-                    "which slows each checkpoint. If it is a cache, list it in state.exclude.",
+                    f"{entry.name} has grown so large that it slows each checkpoint. If it is a "
+                    "cache, or data that is loaded on first use, list it in state.exclude.",
                 )
 
 
@@ -119,14 +149,19 @@ def _large(sizes: Iterable[tuple[Node, int]], least: int) -> Iterator[tuple[Node
     return ((node, totals[node]) for node in large - {each.parent for each in large})
 
 
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
 def _describe(loss: Loss) -> str:
     name, names = loss.entry.name, [each.name for each in loss.others]
-    text = f"trialog cannot save {name}, which holds {loss.holds}. After a restart it is as built."
+    how = "on_training_start makes it" if loss.is_remade else "built"
+    text = f"trialog cannot save {name}, which holds {loss.holds}. After a restart it is as {how}."
     if not names:
         return f"{text} {_WAY_OUT}"
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return (
-        f"{text} The changes to {', '.join(names[:_MOST_NAMED])}{more} are lost with it, unless a "
+        f"{text} The changes to {_some(names)} are lost with it, unless a "
         f"state_dict holds them. To keep them, list {name} in state.exclude, with any flag that "
         "says whether it is there."
     )

@@ -11,6 +11,7 @@ import importlib.util
 import io
 import logging
 import marshal
+import os
 import pickle
 import sys
 import threading
@@ -28,7 +29,7 @@ from attrs import frozen
 
 from trialog._engine.state.found import autograd, classifying, kinds, libraries, memory
 from trialog._engine.state.found.graph import Graph
-from trialog._engine.state.found.references import Copy, References, nested_code
+from trialog._engine.state.found.references import Copy, OwnPid, References, nested_code
 from trialog.pytorch._schedulers import LRScheduler
 
 _INLINE_BYTES = 4096
@@ -104,6 +105,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
+        if kind is OwnPid:
+            return _own_pid, ()
         if kind is Copy:
             tensor = obj.tensor
             return _from_bytes, (memory.flat_bytes(tensor).tobytes(), tensor.dtype, tensor.shape)
@@ -116,7 +119,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented if _is_importable(obj) else self._function(obj)
         if kind is CodeType:
             if nested := self._references.code.get(id(obj)):
-                return _find_code, (*nested, obj.co_freevars)
+                return _find_code, (*nested, obj.co_freevars, _code_hash(obj))
             return _load_code, (importlib.util.MAGIC_NUMBER, marshal.dumps(obj))
         if kind is CellType:
             return _new_cell, (), kinds.Cell("").read(obj), None, None, _fill_cell
@@ -128,8 +131,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _wrapped_scheduler, (obj.scheduler, obj.step_mode.name, obj.frequency)
         if issubclass(kind, type):
             return super().reducer_override(obj)
-        is_handle = self._graph.classifier[kind] is classifying.HANDLE
-        if (is_handle and not issubclass(kind, logging.Logger)) or libraries.is_ours(kind):
+        if self._is_refused(kind):
             raise Unsavable(f"an object of type {kind.__name__}")
         if issubclass(kind, torch.nn.Module):
             with contextlib.suppress(RuntimeError):  # A parametrized module refuses.
@@ -138,7 +140,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         return copyreg.__newobj__, (kind,), vars(obj), None, None, _fill_object  # type: ignore[attr-defined]
 
+    def _is_refused(self, kind: type) -> bool:
+        """Whether a class's pickle, if it has one, would not bring its objects back."""
+        if self._graph.classifier[kind] is classifying.HANDLE:
+            # A data frame keeps its text in Arrow's arrays.
+            return not (issubclass(kind, logging.Logger) or kind.__module__.startswith("pyarrow"))
+        return libraries.is_ours(kind) or libraries.iterates_loader(kind)
+
     def _tensor(self, tensor: torch.Tensor) -> Any:
+        if _is_lone_scalar(tensor):  # A list of losses may hold very many.
+            return _scalar, (tensor.item(), tensor.dtype)
         if not memory.has_values(tensor):
             return NotImplemented
         if autograd.is_tracked_view(tensor) and (base := tensor._base) is not None and base.is_leaf:
@@ -217,6 +228,24 @@ def _is_small(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and memory.is_dense(tensor) and tensor.nbytes <= _INLINE_BYTES
 
 
+def _is_lone_scalar(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is only a number, whose memory no other one uses."""
+    if type(tensor) is not torch.Tensor or tensor.requires_grad or vars(tensor):
+        return False
+    if not (memory.is_dense(tensor) and tensor.is_cpu and tensor.dim() == 0):
+        return False
+    storage = tensor.untyped_storage()  # This is the second of its users.
+    return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) == 2
+
+
+def _own_pid() -> int:
+    return os.getpid()
+
+
+def _scalar(value: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.tensor(value, dtype=dtype, device="cpu")
+
+
 def _is_importable(function: FunctionType) -> bool:
     module = sys.modules.get(function.__module__)
     names = function.__qualname__.split(".")
@@ -247,11 +276,22 @@ def _fill_tensor(tensor: torch.Tensor, fields: kinds.Fields, tripwire: autograd.
             classifying.TENSOR.write(tensor, key, value)
 
 
-def _find_code(function: FunctionType, name: str, count: int, variables: Any) -> CodeType:
-    code = nested_code(function.__code__).get((name, count))
-    if code is None or code.co_freevars != variables:
+def _find_code(
+    function: FunctionType, name: str, place: int, count: int, variables: Any, digest: bytes
+) -> CodeType:
+    """Find nested code by its content, or if it was edited, by its place among its namesakes."""
+    namesakes = nested_code(function.__code__).get(name, [])
+    same = [each for each in namesakes if _code_hash(each) == digest]
+    at_place = namesakes[place : place + 1] if len(namesakes) == count else []
+    found = [each for each in at_place if each in same] or same[:1] or at_place
+    if not found or found[0].co_freevars != variables:
         raise LookupError(f"{name} is gone, or uses other variables")
-    return code
+    return found[0]
+
+
+def _code_hash(code: CodeType) -> bytes:
+    plain = [each for each in code.co_consts if not isinstance(each, CodeType | frozenset)]
+    return xxhash.xxh3_64_digest(code.co_code + repr([plain, code.co_names]).encode())
 
 
 def _load_code(magic: bytes, data: bytes) -> Any:
@@ -293,6 +333,8 @@ _BUILDERS: dict[str, Any] = {
     "tensor view": memory.tensor_view,
     "tracked view": _tracked_view,
     "from bytes": _from_bytes,
+    "own pid": _own_pid,
+    "scalar": _scalar,
     "as class": _as_class,
     "fill tensor": _fill_tensor,
     "find code": _find_code,

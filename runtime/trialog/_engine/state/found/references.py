@@ -21,6 +21,10 @@ class Copy:
     tensor: torch.Tensor
 
 
+class OwnPid:
+    """Stands for the id of whichever process loads it."""
+
+
 class References:
     """What the pickles of one checkpoint share."""
 
@@ -61,10 +65,11 @@ class References:
     def code(self) -> dict[int, tuple[Any, ...]]:
         """The place of each nested function's code in a built function, by the code's id."""
         return {
-            id(code): (node.obj, *place)
+            id(code): (node.obj, name, place, len(namesakes))
             for node in self.graph.nodes
             if node.kind is classifying.FUNCTION
-            for place, code in nested_code(node.obj.__code__).items()
+            for name, namesakes in nested_code(node.obj.__code__).items()
+            for place, code in enumerate(namesakes)
         }
 
     @functools.cached_property
@@ -89,12 +94,11 @@ class References:
                 yield memory.span_of(node.obj), node
 
 
-def nested_code(outer: CodeType) -> dict[tuple[str, int], CodeType]:
-    """A function's code and all that is nested in it, by name and by count among its namesakes."""
-    found: dict[tuple[str, int], CodeType] = {}
+def nested_code(outer: CodeType) -> dict[str, list[CodeType]]:
+    """A function's code and all that is nested in it, by name."""
+    found: dict[str, list[CodeType]] = {}
     codes = [outer]
     for code in codes:
         codes += [each for each in code.co_consts if isinstance(each, CodeType)]
-        count = sum(name == code.co_qualname for name, _ in found)
-        found[code.co_qualname, count] = code
+        found.setdefault(code.co_qualname, []).append(code)
     return found

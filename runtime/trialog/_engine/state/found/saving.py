@@ -2,7 +2,7 @@
 
 import collections
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,8 @@ class Loss(NamedTuple):
     entry: Entry
     holds: str
     others: list[Entry]
+    is_remade: bool = False
+    """Each worker's `on_training_start` makes it anew, so no flag can be left without it."""
 
 
 @define
@@ -66,15 +68,26 @@ class Capture:
         return ((group[0], it.tensor) for group, pickled in self.pickles for it in pickled.tensors)
 
 
-def capture(entries: Iterable[Entry], references: References, remade: set[EntryKey]) -> Capture:
-    """Pickle these entries. Those in `remade` are no loss, since each worker sets them anew."""
-    result, pickles, failed = Capture(), {}, []
+def capture(
+    entries: Iterable[Entry],
+    references: References,
+    remade: Mapping[EntryKey, bool],
+    lost: Iterable[tuple[Entry, str]],
+) -> Capture:
+    """Pickle these entries.
+
+    `remade` has those that each worker sets anew, and says of each whether that may lose anything.
+    `lost` has those that are known to be unsavable, each with what it holds.
+    """
+    result, pickles, failed = Capture(), {}, list(lost)
     for entry in entries:
         try:
             pickles[entry] = pickling.dump([entry.payload(references.graph)], references)
         except Unsavable as error:
             if entry.key not in remade:
                 failed.append((entry, str(error)))
+            elif remade[entry.key]:
+                result.losses.append(Loss(entry, str(error), [], is_remade=True))
     for entry, holds in failed:
         others = [each for each in pickles if not each.is_early and _goes_with(each, entry)]
         result.losses.append(Loss(entry, holds, others))

@@ -24,7 +24,7 @@ class Steering:
             for node in (graph.nodes if ids else ())
             if node.is_watched
             and isinstance(node.kind, kinds.Instance | kinds.Mapping | kinds.Sequence)
-            if any(id(each.obj) in ids for each in node.ancestors()) and not _is_long(node)
+            if node.is_within(ids) and not _is_long(node)
         ]
         self._seen = {node: node.built for node in nodes[:_MOST_OBJECTS]}
         self._keys: dict[Node, dict[Any, None]] = {node: {} for node in self._seen}

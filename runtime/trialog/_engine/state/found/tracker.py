@@ -3,18 +3,30 @@
 import contextlib
 import functools
 import random
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from trialog._engine.state.found import autograd, classifying, kinds, names, notices, pickling
+from trialog._engine.state.found import (
+    autograd,
+    classifying,
+    foreign,
+    kinds,
+    libraries,
+    names,
+    notices,
+    pickling,
+)
 from trialog._engine.state.found import wrapped as wrapping
+from trialog._engine.state.found.assignments import Keys
 from trialog._engine.state.found.entries import Entry, EntryKey, entries_of
 from trialog._engine.state.found.graph import Change, Graph, Node
 from trialog._engine.state.found.libraries import OwnCode
+from trialog._engine.state.found.reach import Reach
 from trialog._engine.state.found.references import References
+from trialog._engine.state.found.samples import SpotChecks
 from trialog._engine.state.found.saving import Capture, capture
 from trialog._engine.state.found.steering import Steering
 from trialog._engine.updates.optimization import Optimization
@@ -37,7 +49,7 @@ class Tracker:
         self._wrapped, self._exclude = wrapped, exclude
         self._classifier = classifying.Classifier(own)
         self._roots = {"seeded": _SEEDED_BY_POSITION} | wrapping.roots(wrapped) | roots
-        self._roots["globals"] = own.new_namespaces()
+        self._roots |= {"torch": foreign.of_torch(), "globals": own.new_namespaces()}
         self._excluded_values: set[int] = set()
         self._excluded_places: set[tuple[int, Any]] = set()
         self._find_excluded()
@@ -54,7 +66,9 @@ class Tracker:
         self.notices = notices.Notices()
         self.remade: dict[EntryKey, tuple[Entry, bytes | None]] = {}
         """The entries that this worker's start has set, each with the hash of its pickle."""
-        self.feeding = [node for node in graph.nodes if node.feeds]
+        self._started: set[EntryKey] = set()
+        self._startable = [node for node in graph.nodes if libraries.is_startable(node.obj)]
+        self._spot_checks = SpotChecks(graph)
         self.steering = Steering(graph, ())
         self._has_saved = False
 
@@ -62,6 +76,11 @@ class Tracker:
     def unseen(self) -> list[Node]:
         """The nodes that may change with no sign of it."""
         return [node for node, _ in notices.unseen(self.graph)]
+
+    @functools.cached_property
+    def reach(self) -> Reach:
+        """What the training loader can read."""
+        return Reach(self.graph)
 
     def capture(self, saved: Container[int], leaving: Iterable[object] = ()) -> Capture:
         """Capture all changes, but for those in `leaving` and the tensors at `saved` addresses."""
@@ -73,8 +92,8 @@ class Tracker:
         return result
 
     def capture_data(self) -> dict[str, Any]:
-        """A copy of the changes to the training loader, its data set and its collator."""
-        stored = self._capture(self.feeding, (), ()).stored()
+        """A copy of the changes to all that the training loader can read."""
+        stored = self._capture(self.reach.nodes, (), (), self.reach.covers).stored()
         return stored | {"tensors": [each.clone() for each in stored["tensors"]]}
 
     def give_notices(self, captured: Capture) -> None:
@@ -82,6 +101,8 @@ class Tracker:
             self._has_saved = True
             self.notices.of_build(self.graph)
         self.notices.of_capture(captured)
+        for node in self._spot_checks.changed():
+            self.notices.of_changed_samples(node)
         for path in self._exclude:
             if not names.places([path], self._roots, self._classifier):
                 self.notices.of_unknown_path(path)
@@ -95,8 +116,10 @@ class Tracker:
         entries = entries_of(self.changes(elements=True, nodes=[key[0]]), self.graph)
         return next((each for each in entries if each.key == key), None)
 
-    def after_start_hooks(self, loaded: Mapping[Node, list[Any]]) -> list[Change]:
+    def after_start_hooks(self, loaded: Keys, assigned: Keys) -> list[Change]:
         """All changes so far. Those that were not `loaded` are the work of `on_training_start`."""
+        for node, keys in assigned.items():
+            node.started = keys
         changes = self.changes(elements=True)
         for node, keys, _ in changes:
             others = {kinds.VALUES, *loaded.get(node, ())}
@@ -113,9 +136,11 @@ class Tracker:
 
         They are those in `loaded` and `started`. By default, `on_training_start` has set them all.
         """
+        self._startable = [each for each in self._startable if libraries.is_startable(each.obj)]
         for entry in entries_of(changes, self.graph):
             if started is None or entry.key in started:
                 self.remade[entry.key] = entry, self.digest(entry)
+                self._started.add(entry.key)
             elif entry.key in loaded:
                 self.remade[entry.key] = entry, None
 
@@ -140,18 +165,24 @@ class Tracker:
         return pickling.load(data, tensors, self.graph, self.tripwire)
 
     def _capture(
-        self, nodes: list[Node], saved: Container[int], leaving: Iterable[object]
+        self,
+        nodes: list[Node],
+        saved: Container[int],
+        leaving: Iterable[object],
+        covers: Callable[[Node, Any], bool] = lambda *_: True,
     ) -> Capture:
         self._find_excluded()
         changes = self.graph.changes(nodes, saved)
+        if changes and (states := wrapping.saved_states(self._wrapped)):
+            changes = [each for each in changes if not each.node.is_within(states)]
         replaced = self._add_sealed_changes(changes, nodes)
         if left := set(map(id, leaving)):
-            changes = [
-                it for it in changes if left.isdisjoint(id(n.obj) for n in it.node.ancestors())
-            ]
+            changes = [each for each in changes if not each.node.is_within(left)]
             changes += self.steering.steered()
         kept = (
-            Change(node, [key for key in keys if not self.is_excluded(node, key)], now)
+            Change(
+                node, [k for k in keys if covers(node, k) and not self.is_excluded(node, k)], now
+            )
             for node, keys, now in changes
         )
         entries = [
@@ -160,11 +191,17 @@ class Tracker:
             if not self._replaces_ours(entry)
         ]
         references = self._references(lambda node: node not in replaced) if entries else None
-        remade = {each.key for each in entries if self._is_as_remade(each)}
-        return capture(entries, references, remade) if references else Capture()
+        remade = {it.key: self._may_hold_state(it) for it in entries if self._is_as_remade(it)}
+        lost = [
+            (Entry(node.parent, {node.key: node.obj}), "a thread or a process that was started")
+            for node in self._startable
+            if node.parent and not libraries.is_startable(node.obj)
+            if not self.is_excluded(node.parent, node.key)
+        ]
+        return capture(entries, references, remade, lost) if references else Capture()
 
     def _references(self, refers_to: Callable[[Node], bool] = lambda _: True) -> References:
-        moments = wrapping.moments(self.graph, self._wrapped)
+        moments = wrapping.moments(self.graph, self._wrapped, wrapping.saved_states(self._wrapped))
         return References(self.graph, refers_to, moments, self._excluded_values)
 
     def _find_excluded(self) -> None:
@@ -222,6 +259,20 @@ class Tracker:
         if isinstance(entry.node.kind, kinds.Sequence):
             return kinds.same(*(kinds.Items(each[kinds.ITEMS][0]) for each in (then, entry.values)))
         return kinds.VALUES in then or not kinds.differing(then, entry.values)
+
+    def _may_hold_state(self, entry: Entry) -> bool:
+        """Whether `on_training_start` has set an entry to more than handles and plain values."""
+
+        def holds(value: Any, depth: int) -> bool:
+            kind = self._classifier.of(value)
+            if kind in (None, classifying.HANDLE) or id(value) in self.graph.by_id:
+                return False
+            if not (kind and kind.is_container and depth):
+                return True
+            return any(holds(each, depth - 1) for _, each in kind.children(kind.read(value)))
+
+        values = (each for each in entry.values.values() if each is not kinds.ABSENT)
+        return entry.key in self._started and any(holds(each, 3) for each in values)
 
     def _as_started(self, entry: Entry) -> bytes | None:
         digest = self.remade[entry.key][1] if entry.key in self.remade else None

@@ -4,9 +4,11 @@ The `state_dict`s hold the tensors and options, so that hooks can edit them and 
 them. Found state holds all else, and above all the structure that they must fit.
 """
 
+from collections.abc import Container
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from trialog._engine.state.found import kinds, memory
 from trialog._engine.state.found.graph import Graph
@@ -44,14 +46,19 @@ def mark(graph: Graph, wrapped: Optimization) -> None:
             node.is_hashed, node.early = False, _OF_TENSORS
     covered = {id(wrapped.precision.scaler)}
     for optimizer in wrapped.optimizers:
-        covered.add(id(getattr(optimizer, "state", None)))
+        if _saves_as_torch_does(optimizer):
+            covered.add(id(optimizer.state))
         _mark_groups(graph, optimizer.param_groups)
         if node := by_id.get(id(optimizer)):
             node.ignored = {"_opt_called"}
     for each in wrapped.schedulers:
         if (node := by_id.get(id(each.scheduler))) and isinstance(node.kind, kinds.Instance):
             saved = each.scheduler.state_dict()
-            node.ignored = keys = {k for k in node.built if k in saved and is_plain(node.built[k])}
+            node.ignored = keys = {
+                key
+                for key, value in node.built.items()
+                if key in saved and is_plain(value) and not _is_shared(graph, value)
+            }
             covered |= {id(node.built[key]) for key in keys}
     for node in graph.nodes:
         if (
@@ -70,18 +77,46 @@ def addresses(wrapped: Optimization) -> set[int]:
     }
 
 
-def moments(graph: Graph, wrapped: Optimization) -> dict[int, tuple[Any, ...]]:
+def saved_states(wrapped: Optimization) -> set[int]:
+    """The ids of the optimizers' `state`s that their `state_dict`s hold.
+
+    A wrapper such as Lookahead may give only that of the optimizer inside it.
+    """
+    found = set()
+    for optimizer in wrapped.optimizers:
+        state = getattr(optimizer, "state", None)
+        if _saves_as_torch_does(optimizer) or _leaves(state) <= _leaves(optimizer.state_dict()):
+            found.add(id(state))
+    return found
+
+
+def _saves_as_torch_does(optimizer: object) -> bool:
+    method = getattr(type(optimizer), "state_dict", None)
+    return method is torch.optim.Optimizer.state_dict and hasattr(optimizer, "state")
+
+
+def _leaves(value: object) -> set[int]:
+    return set(map(id, tree_leaves(value)))
+
+
+def moments(
+    graph: Graph, wrapped: Optimization, saved: Container[int]
+) -> dict[int, tuple[Any, ...]]:
     """The place of each object in the `state` of the optimizers that were built, by its id."""
     found: dict[int, tuple[Any, ...]] = {}
     for optimizer in wrapped.optimizers:
         states = getattr(optimizer, "state", {}) if id(optimizer) in graph.by_id else {}
-        for parameter, state in states.items():
+        for parameter, state in states.items() if id(states) in saved else ():
             if type(state) is dict:
                 found[id(state)] = optimizer, parameter
                 for key, each in state.items():
                     if isinstance(each, torch.Tensor):
                         found[id(each)] = optimizer, parameter, key
     return found
+
+
+def _is_shared(graph: Graph, value: object) -> bool:
+    return (node := graph.by_id.get(id(value))) is not None and node.is_shared
 
 
 def _mark_groups(graph: Graph, groups: list[dict[str, Any]]) -> None:
