@@ -4,9 +4,14 @@ import collections
 import copy
 import dataclasses
 import itertools
+import multiprocessing
+import queue
 import random
 import threading
 import time
+import types
+import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,6 +28,7 @@ from trialog._errors import InvalidTrial
 
 EACH_UPDATE = pytorch.LRScheduler.StepMode.STEP_EVERY_OPTIMIZER_STEP
 EXACT = []
+OUTSIDE = types.ModuleType("outside")
 
 
 def exact(trial_class):
@@ -232,6 +238,16 @@ class Reshaped(Small):
 
 
 @exact
+class ResizesBuffer(Small):
+    def build(self):
+        self.net.register_buffer("seen", torch.zeros(1))
+
+    def factor(self, batch, batch_idx):
+        self.net.seen.resize_(batch_idx + 2)[batch_idx:] = batch_idx
+        return 1 + float(self.net.seen.sum())
+
+
+@exact
 class Lazy(Small):
     def network(self):
         return nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.Linear(4, 1))
@@ -403,6 +419,126 @@ class ChangesItsHyperparameters(Small):
         return hparams["scale"]
 
 
+@exact
+class LibraryContainers(Small):
+    def build(self):
+        self.queue, self.shared = queue.Queue(), multiprocessing.Value("d", 1.0)
+        self.weak, self.rng = weakref.WeakKeyDictionary(), np.random.default_rng(0)
+
+    def factor(self, batch, batch_idx):
+        self.queue.put(batch_idx)
+        self.shared.value *= 0.9
+        self.weak[self.net] = self.weak.get(self.net, 0) + 1
+        oldest = self.queue.get() if batch_idx % 2 else 0
+        return self.rng.spawn(1)[0].random() + self.shared.value + oldest / self.weak[self.net]
+
+
+@exact
+class Scalars(Small):
+    """Keeps a list of scalars, of which the first is changed through another tensor."""
+
+    def build(self):
+        self.kept = []
+
+    def factor(self, batch, batch_idx):
+        self.kept += [batch[0].sum(), batch[2].sum(), batch[0].sum().bfloat16()]
+        if batch_idx == 0:
+            self.alias = self.kept[0].detach()
+        self.alias += 1
+        return 1 / float(sum(self.kept))
+
+
+@exact
+class LooksAhead(Small):
+    class Lookahead(torch.optim.Optimizer):
+        """Its `state_dict` leaves its own state out."""
+
+        def __init__(self, inner):
+            self.inner, self.param_groups, self.defaults = inner, inner.param_groups, {}
+            self.state = collections.defaultdict(dict)
+
+        def state_dict(self):
+            return self.inner.state_dict()
+
+        def load_state_dict(self, state):
+            self.inner.load_state_dict(state)
+            self.param_groups = self.inner.param_groups
+
+        def step(self):
+            self.inner.step()
+            for each in self.param_groups[0]["params"]:
+                slow = self.state[each].setdefault("slow", each.data.clone())
+                each.data.copy_(slow.lerp_(each.data, 0.5))
+
+    def optimize(self):
+        return self.Lookahead(super().optimize())
+
+
+@exact
+class WindowInOptimizer(Small):
+    def factor(self, batch, batch_idx):
+        state = self.optimizer.state[self.net[0].bias] if batch_idx else {}
+        state.setdefault("recent", collections.deque(maxlen=2)).append(batch_idx)
+        return 1 + sum(state["recent"])
+
+
+@exact
+class SharesMilestones(Small):
+    def build(self):
+        schedulers, self.milestones = torch.optim.lr_scheduler, [100]
+        phases = [schedulers.ConstantLR(self.optimizer), schedulers.StepLR(self.optimizer, 1, 0.5)]
+        both = schedulers.SequentialLR(self.optimizer, phases, self.milestones)
+        self.context.wrap_lr_scheduler(both, EACH_UPDATE)
+
+    def factor(self, batch, batch_idx):
+        if batch_idx in (2, 4):
+            self.milestones[0] = 11 - batch_idx
+        return 1.0
+
+
+@exact
+class LoadRewinds(Small):
+    """Its `load_state_dict` sets a place to the value that it was built with."""
+
+    def build(self):
+        self.wanted = self.reached = 0
+        OUTSIDE.reached = 0
+
+    def factor(self, batch, batch_idx):
+        self.wanted += 1
+        OUTSIDE.reached += self.wanted - self.reached
+        self.reached = self.wanted
+        return 1 + OUTSIDE.reached
+
+    def state_dict(self):
+        return {"wanted": self.wanted}
+
+    def load_state_dict(self, state):
+        self.wanted, self.reached = state["wanted"], 0
+
+
+@exact
+class LoadAsksForHook(LoadRegistersHook):
+    def factor(self, batch, batch_idx):
+        if not self.is_hooked:
+            self.hook()
+        return 1.0
+
+    def load_state_dict(self, state):
+        self.is_hooked = False
+
+
+@exact
+class StartMeasures(Small):
+    def on_training_start(self):
+        self.norm, self.count = self.net[0].weight.norm().item(), 0
+        self.wall, self.ticks = time.time(), time.time_ns()
+
+    def factor(self, batch, batch_idx):
+        self.count += 1
+        return self.norm / self.count
+
+
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 @pytest.mark.parametrize("trial_class", EXACT, ids=lambda each: each.__name__)
 def test_a_restore_before_every_batch_changes_nothing_and_needs_no_notice(
@@ -464,9 +600,15 @@ def test_a_state_dict_may_hold_any_object_that_pickles(tmp_path):
             return 1.0
 
         def state_dict(self):
-            return {"tally": self.tally, "net": self.net, "huge": 3**2000}
+            return {
+                "tally": self.tally,
+                "net": self.net,
+                "keys": {Path("a"): {Path("b")}},
+                "huge": 3**2000,
+            }
 
         def load_state_dict(self, state):
+            assert state["keys"] == {Path("a"): {Path("b")}}
             self.found = state["tally"].total, state["net"] is self.net, state["huge"] == 3**2000
 
     driver = Driver(Reads, tmp_path)
@@ -485,6 +627,7 @@ def test_what_belongs_to_a_worker_stays_its_own(tmp_path, caplog):
 
         def on_training_start(self):
             self.first_batch, self.thread = self.context.get_initial_batch(), threading.Thread()
+            self.started_at = time.monotonic()
 
         def factor(self, batch, batch_idx):
             self.last_batch = batch_idx
@@ -495,9 +638,101 @@ def test_what_belongs_to_a_worker_stays_its_own(tmp_path, caplog):
         driver.train(2)
         before = time.monotonic_ns()
         driver.restore()
-        assert driver.trial.built_at > before
+        assert before < driver.trial.built_at < driver.trial.started_at * 1e9
         assert (driver.trial.first_batch, driver.trial.last_batch) == (first_batch, first_batch - 1)
     assert caplog.messages == []
+
+
+def test_a_start_hook_that_counts_from_its_first_batch_keeps_all_that_it_sets(tmp_path, caplog):
+    class Offset(Small):
+        def build(self):
+            self.first = self.since = 0
+
+        def on_training_start(self):
+            self.first, self.since = self.context.get_initial_batch(), 0
+
+        def factor(self, batch, batch_idx):
+            self.since += 1
+            return 1 / (self.first + self.since)
+
+    same_when_restored(Offset, tmp_path, 4)
+    assert "sets trial.first differently in each worker" in caplog.messages[0]
+    assert "does not restore trial.since." in caplog.messages[0]
+
+
+def test_what_a_start_hook_makes_unsavable_is_named_unless_it_is_a_handle(tmp_path, caplog):
+    class Starts(Counts):
+        def on_training_start(self):
+            self.second, self.threads = (
+                iter(self.build_validation_data_loader()),
+                [threading.Thread()],
+            )
+
+    driver = Driver(Starts, tmp_path)
+    driver.train(2)
+    driver.restore()
+    [notice] = caplog.messages
+    assert notice.startswith("trialog cannot save trial.second, which holds an object of type")
+    assert ("as on_training_start makes it" in notice, driver.trial.count) == (True, 2)
+
+
+def test_a_flag_does_not_come_back_without_the_thread_that_it_started(tmp_path, caplog):
+    class Starts(Small):
+        def build(self):
+            self.thread, self.has_started = threading.Thread(), False
+
+        def factor(self, batch, batch_idx):
+            if not self.has_started:
+                self.thread.start()
+                self.has_started = True
+            self.thread.join()
+            return 1.0
+
+    same_when_restored(Starts, tmp_path, 2)
+    assert "cannot save trial.thread, which holds a thread" in caplog.text
+
+
+def test_a_change_inside_the_samples_of_a_long_data_set_gets_a_notice(tmp_path, caplog):
+    class Relabels(Small):
+        def build_training_data_loader(self):
+            self.rows = [{"label": 0} for _ in range(1000)]
+            return torch.utils.data.DataLoader(self.rows[:900], 4, collate_fn=lambda _: waves()[:4])
+
+    driver = Driver(Relabels, tmp_path)
+    driver.engine.snapshot()
+    assert caplog.messages == []
+    for row in driver.trial.rows:
+        row["label"] = 1
+    assert driver.engine.list_state()[0] == {}
+    driver.engine.snapshot()
+    assert [each.split()[2] for each in caplog.messages] == ["train_loader.dataset", "trial.rows"]
+
+
+def test_a_fork_builds_a_buffer_anew_unless_training_has_changed_it(tmp_path, caplog):
+    class Buffers(Small):
+        def build(self):
+            for name in ("fixed", "moving"):
+                self.net.register_buffer(name, torch.tensor(self.context.get_hparam("value")))
+
+        def factor(self, batch, batch_idx):
+            self.net.moving += 1
+            return 1.0
+
+    driver = Driver(Buffers, tmp_path, hyperparameters={"value": 1.0})
+    driver.train(2)
+    driver.restore(hyperparameters={"value": 7.0})
+    assert (driver.trial.net.fixed, driver.trial.net.moving) == (7, 3)
+    assert [each.partition(" takes")[0] for each in caplog.messages] == ["The buffer fixed"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_part_gets_its_tensors_back_and_a_notice(tmp_path, caplog):
+    class Scripted(Small):
+        def network(self):
+            return nn.Sequential(torch.jit.script(nn.BatchNorm1d(3)), nn.Linear(3, 1))
+
+    assert same_when_restored(Scripted, tmp_path, 2).trial.net[0].num_batches_tracked == 2
+    assert "changes to trial.net.0, since TorchScript" in caplog.text
 
 
 class OpensLate(Small):

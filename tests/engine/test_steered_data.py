@@ -1,5 +1,7 @@
 """Data that training changes: its order, its size, its settings and its own generators."""
 
+import multiprocessing
+import os
 import random
 
 import numpy as np
@@ -115,6 +117,60 @@ class ChangedUnderProcesses(InProcesses):
         return 1.0
 
 
+class CollatesItself(Small):
+    """Its loader processes read an attribute of the trial, and a value in shared memory."""
+
+    def build(self):
+        self.shift, self.epoch = 0.0, multiprocessing.Value("i", 0)
+
+    def on_training_epoch_start(self, epoch_idx):
+        self.epoch.value = epoch_idx + 1
+
+    def factor(self, batch, batch_idx):
+        self.shift += 0.1
+        return 1.0
+
+    def collate(self, samples):
+        x, *rest = data.default_collate(samples)
+        return x * self.epoch.value + self.shift, *rest
+
+    def build_training_data_loader(self):
+        return data.DataLoader(waves(), 4, collate_fn=self.collate, num_workers=1)
+
+
+class SeedsOnFirstUse:
+    """A collator that makes a generator in each process that it runs in."""
+
+    pid = None
+
+    def __call__(self, samples):
+        if self.pid != os.getpid():
+            self.pid, self.rng = os.getpid(), np.random.default_rng(0)
+        x, *rest = data.default_collate(samples)
+        return x + self.rng.random(), *rest
+
+
+class SeedsInProcesses(Small):
+    def build_training_data_loader(self):
+        def start(child):
+            data.get_worker_info().dataset.rng = np.random.default_rng(child)
+
+        return data.DataLoader(
+            Drawn(), 4, collate_fn=SeedsOnFirstUse(), num_workers=2, worker_init_fn=start
+        )
+
+
+class Drawn:
+    rng = None
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        x, *rest = waves()[index]
+        return x + (self.rng.random() if self.rng else 0), *rest
+
+
 class Stream(data.IterableDataset):
     """Has no `state_dict`, but remembers its passes and buffers ahead."""
 
@@ -206,7 +262,14 @@ class EndlessSampler(Small):
 
 
 TRIALS = [Reweighted, OwnSampler, Widens, DoublesItsBatches, Augmented, ChangedUnderProcesses]
-TRIALS += [Streams, StreamsWithState, UnsavableSampler, EndlessSampler]
+TRIALS += [
+    CollatesItself,
+    SeedsInProcesses,
+    Streams,
+    StreamsWithState,
+    UnsavableSampler,
+    EndlessSampler,
+]
 
 
 @pytest.mark.filterwarnings("ignore:The training data has no state", "ignore:This DataLoader will")
@@ -260,6 +323,49 @@ def test_a_data_sets_own_generators_give_the_same_batches_in_any_process(tmp_pat
     alone, in_processes = Driver(Augmented, tmp_path), Driver(InProcesses, tmp_path)
     assert alone.train(9) == in_processes.train(9)
     in_processes.close()
+
+
+def test_a_generator_that_the_trial_shares_with_its_data_goes_on_as_if_it_did_not(tmp_path):
+    class Shares(Small):
+        def build(self):
+            self.data = Drawn()
+            self.data.rng = self.rng = np.random.default_rng(3)
+
+        def build_training_data_loader(self):
+            return data.DataLoader(self.data, 4)
+
+        build_validation_data_loader = build_training_data_loader
+
+        def factor(self, batch, batch_idx):
+            return self.rng.random()
+
+    driver, factors = Driver(Shares, tmp_path), []
+    for _ in range(2):
+        driver.validate()
+        driver.train(2)
+        factors += driver.column("factor")
+    assert factors == np.random.default_rng(3).random(4).tolist()
+
+
+def test_loader_processes_miss_a_validations_change_after_a_restore_too(tmp_path):
+    class Changes(Small):
+        def build_training_data_loader(self):
+            self.data = waves()
+            return data.DataLoader(self.data, 4, num_workers=1)
+
+        def on_validation_end(self, metrics):
+            self.data.tensors = waves(shift=1).tensors
+
+    rows = []
+    for restores in (False, True):
+        (driver := Driver(Changes, tmp_path)).train(2)
+        if restores:
+            driver.restore()
+        driver.validate()
+        driver.train(1)
+        driver.close()
+        rows.append(repr(driver.rows))
+    assert rows[0] == rows[1]
 
 
 def test_generators_that_were_built_alike_stay_in_step(tmp_path):

@@ -73,6 +73,31 @@ def test_a_trial_can_be_extended_from_between_a_forward_and_a_backward_pass(runt
     assert (state.digest, state.diverged_at) == (calm.digest, None)
 
 
+def test_forks_that_change_the_training_inside_a_graph_fail_with_the_reason(runtime, tmp_path):
+    run(runtime, tmp_path / "a", noisy(unlisted("Summing")), until=7)
+    runtime.fork(tmp_path / "a", tmp_path / "b", overrides={"reproducibility.experiment_seed": 1})
+    run(runtime, tmp_path / "b", until=8)
+    runtime.fork(tmp_path / "b", tmp_path / "c", overrides={"reproducibility.experiment_seed": 2})
+    with pytest.raises(trialog.TrialFailed, match="between a forward pass and its backward pass"):
+        run(runtime, tmp_path / "c")
+
+
+def test_a_projects_own_module_is_no_handle_whatever_its_name(runtime, tmp_path):
+    shutil.copy(TRIALS / "unlisted.py", tmp_path)
+    (tmp_path / "datasets.py").write_text("class Counter:\n    count = 0\n")
+    (tmp_path / "own.py").write_text(
+        "import datasets, unlisted\n"
+        "class Own(unlisted.Small):\n"
+        "    counter = datasets.Counter()\n"
+        "    def factor(self, batch, batch_idx):\n"
+        "        self.counter.count += 1\n"
+        "        return self.counter.count\n"
+    )
+    for until in (1, 2):
+        run(runtime, tmp_path / "runs/a", noisy({"entrypoint": "own:Own"}, tmp_path), until=until)
+    assert [row["metrics"]["factor"] for row in results(tmp_path / "runs/a")["batch"]] == [1, 2]
+
+
 @pytest.mark.parametrize("slots", [1, 2])
 @pytest.mark.parametrize(("shift", "diverged_at"), [("0", None), ("0.5", 8)])
 def test_data_that_was_made_anew_during_a_pause_is_noticed(
@@ -93,8 +118,12 @@ def test_data_that_was_made_anew_during_a_pause_is_noticed(
     ]
 
 
+def test_a_collator_that_seeds_itself_in_each_process_keeps_its_generator(runtime, tmp_path):
+    same_under_faults(runtime, tmp_path, unlisted("SeedsItself"), kill=(), preempt=(3,))
+
+
 def test_state_in_a_loader_process_is_noticed_after_a_preemption(runtime, tmp_path):
-    config, faults = noisy(unlisted("SeedsItself")), ["preempt@batch=3"]
+    config, faults = noisy(unlisted("SeedsItself") | {"data.num_workers": 1}), ["preempt@batch=3"]
     run(runtime, tmp_path, config, faults=faults)
     assert run(runtime, tmp_path, config, faults=faults).diverged_at == 3
 
@@ -184,8 +213,11 @@ class Late(Small):
     run(runtime, tmp_path / "runs/a", config, until=2)
     (tmp_path / "late.py").write_text(source.replace("2.0", "3.0").replace("old", "new"))
     run(runtime, tmp_path / "runs/a", config, until=4, current_code=True)
+    another = "self.other = lambda: 7.0 + batch_idx\n            self.rule ="
+    (tmp_path / "late.py").write_text(source.replace("2.0", "3.0").replace("self.rule =", another))
+    run(runtime, tmp_path / "runs/a", config, until=5, current_code=True)
     factors = [row["metrics"]["factor"] for row in results(tmp_path / "runs/a")["batch"]]
-    assert factors == [2, 2, 3, 3]
+    assert factors == [2, 2, 3, 3, 3]
     assert "The checkpoint's trial.old is not restored" in caplog.text
 
 

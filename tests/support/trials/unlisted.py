@@ -91,7 +91,7 @@ def remember(value, kept=[]):  # noqa: B006
 
 
 class Global(Small):
-    """Keeps its state in the module, its class, a closure, a default and a late import."""
+    """Keeps its state in the module, its class, a closure, a default, a late import and torch."""
 
     calls = 0
     count = staticmethod(counter())
@@ -100,6 +100,10 @@ class Global(Small):
         global STEPS_SEEN
         import tally
 
+        if not RECENT:
+            nn.modules.module.register_module_forward_hook(lambda module, inputs, out: out * 0.9)
+            torch.set_autocast_enabled("cpu", True)
+            torch.set_autocast_cache_enabled(False)
         STEPS_SEEN += 1
         Global.calls += 2
         RECENT.append(batch_idx)
@@ -170,19 +174,22 @@ class FromFile(Small):
 
 
 class SeedsItself(Small):
-    """Its collator makes a generator in each process that it runs in."""
+    """Its collator makes a generator in each process that it runs in, and counts its calls."""
 
     class Collator:
         pid = None
 
         def __call__(self, samples):
             if self.pid != os.getpid():
-                self.pid, self.rng = os.getpid(), np.random.default_rng(0)
+                self.pid, self.rng, self.calls = os.getpid(), np.random.default_rng(0), 0
+            self.calls += 1
             x, *rest = data.default_collate(samples)
-            return x + self.rng.random(), *rest
+            return x + self.rng.random() / self.calls, *rest
 
     def build_training_data_loader(self):
-        return data.DataLoader(waves(), 4, collate_fn=self.Collator(), num_workers=1)
+        return data.DataLoader(
+            waves(), 4, collate_fn=self.Collator(), **self.context.get_data_config()
+        )
 
 
 class Adapted(Small):
@@ -205,7 +212,7 @@ class Adapted(Small):
 
 
 class ByRank(Small):
-    """Each rank counts its own samples, and all keep the same large average."""
+    """Each rank counts its own samples, and all keep the same large average and gain a head."""
 
     def build(self):
         self.seen, self.average = 0, torch.zeros(1 << 19)
@@ -214,6 +221,9 @@ class ByRank(Small):
         return torch.optim.Adam(list(set(self.net.parameters())), 0.02)
 
     def factor(self, batch, batch_idx):
+        if batch_idx == 16:
+            self.net.append(head := nn.Linear(1, 1))
+            self.optimizer.add_param_group({"params": head.parameters()})
         self.seen += int(batch[2].sum())
         self.average.lerp_(self.net[0].bias[0].detach(), 0.5)
         return 1 + 1 / (1 + self.seen) + float(self.average[0])

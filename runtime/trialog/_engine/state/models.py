@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import copy
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,8 @@ from trialog._engine.state.buffers import ConstantBuffers, NonPersistentBuffers,
 from trialog._engine.state.found import memory
 from trialog._engine.state.found.pouring import pour
 from trialog._engine.state.modes import modules_of
-from trialog._engine.state.snapshot import Load, Objects, decode, is_plain, read
+from trialog._engine.state.options import Options
+from trialog._engine.state.snapshot import Load, Objects, decode, read
 from trialog._engine.updates.optimization import AccumulationWindow, Optimization, parameters_of
 from trialog._errors import InvalidTrial
 
@@ -34,8 +34,7 @@ class ModelState:
         self._non_persistent = NonPersistentBuffers(self._modules(), setup.settings)
         models = optimization.models if setup.finds_state else []
         self._constants = ConstantBuffers(models, setup.settings)
-        self._copy = _plain_copy if self._in_place else copy.deepcopy
-        self._as_built = self._copy(self._options())
+        self._options = Options(optimization, self._in_place)
 
     def gather(self, name_of: Namer) -> dict[str, Any]:
         """The state for a checkpoint. It refers to the live tensors, and does not copy them."""
@@ -46,7 +45,7 @@ class ModelState:
             "model_names": parts.model_names,
             "optimizers_state_dict": [each.state_dict() for each in parts.optimizers],
             "lr_schedulers_state_dict": [each.scheduler.state_dict() for each in parts.schedulers],
-            "as_built": self._as_built,
+            "as_built": self._options.as_built,
             "window": attrs.asdict(parts.window),
             "scaler_state_dict": scaler.state_dict() if scaler else {},
             "tensors": {
@@ -73,7 +72,8 @@ class ModelState:
                 if self._in_place:
                     stack.enter_context(_keeping_containers(optimizer))
                 _load_optimizer(optimizer, state)
-            self._restore_options(saved)
+            schedulers = _pairs("schedulers", parts.schedulers, saved["lr_schedulers_state_dict"])
+            self._options.restore(saved["as_built"], schedulers)
         parts.window = AccumulationWindow(**saved["window"])
         if parts.precision.scaler and saved["scaler_state_dict"]:
             parts.precision.load_state_dict(saved["scaler_state_dict"], parts.window.trained > 0)
@@ -103,35 +103,6 @@ class ModelState:
                 if then != now and sorted(then) == sorted(set(now)):
                     by_name = dict(zip(now, group["params"], strict=True))
                     group["params"][:] = [by_name[name] for name in then]
-
-    def _options(self) -> dict[str, Any]:
-        groups = [
-            [{key: group[key] for key in group if key != "params"} for group in each.param_groups]
-            for each in self._parts.optimizers
-        ]
-        schedulers = [each.scheduler.state_dict() for each in self._parts.schedulers]
-        return {"groups": groups, "schedulers": schedulers}
-
-    def _restore_options(self, saved: dict[str, Any]) -> None:
-        """Restore the optimizers' options and the schedulers' state.
-
-        An option that this revision builds with a different value overrides the saved one.
-        """
-        parts, then, now = self._parts, saved["as_built"], self._as_built
-        for optimizer, *built in zip(parts.optimizers, then["groups"], now["groups"], strict=False):
-            for group, old, new in zip(optimizer.param_groups, *built, strict=False):
-                rate = group.get("lr")
-                group.update(_merge({key: group[key] for key in old if key in group}, old, new))
-                if rate is not None:
-                    group["lr"] = _rebased(rate, _base_rate(old), _base_rate(new))
-        states = _pairs("schedulers", parts.schedulers, saved["lr_schedulers_state_dict"])
-        as_built = zip(then["schedulers"], now["schedulers"], strict=False)
-        for each, state in states:
-            merged = _merge(state, *next(as_built, (None, None)))
-            if "_last_lr" in merged and not _equal(then["groups"], now["groups"]):
-                groups = each.scheduler.optimizer.param_groups
-                merged["_last_lr"] = [group["lr"] for group in groups]
-            each.scheduler.load_state_dict(self._copy(merged))
 
     def _tensors(self) -> _Tensors:
         """Each parameter once, by name, and whether a model's `state_dict` holds its value."""
@@ -238,15 +209,6 @@ def _keeping_containers(optimizer: torch.optim.Optimizer) -> Iterator[None]:
         vars(optimizer)[name] = pour(before[name], vars(optimizer)[name])
 
 
-def _plain_copy(value: Any) -> Any:
-    """A copy of containers and tensors, which refers to the same other objects."""
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain_copy, value))
-    if type(value) is dict:
-        return {key: _plain_copy(each) for key, each in value.items()}
-    return copy.deepcopy(value) if is_plain(value) else value
-
-
 def _uncast(loaded: Any, saved: Any) -> Any:
     """Undo the conversions that an optimizer's `load_state_dict` made to the `saved` state."""
     if torch.is_tensor(loaded) and torch.is_tensor(saved):
@@ -278,37 +240,3 @@ def _restore_tensor(
             set_elements(tensor.grad, grad, in_place)
         else:
             tensor.grad = None if grad is None else grad.to(tensor.device)
-
-
-def _base_rate(group: dict[str, Any]) -> Any:
-    return group.get("initial_lr", group.get("lr"))
-
-
-def _rebased(rate: Any, old_base: Any, new_base: Any) -> Any:
-    """Scale a scheduled learning rate by the change in its base rate."""
-    if _equal(old_base, new_base):
-        return rate
-    return new_base if rate == old_base or not old_base else rate * (new_base / old_base)
-
-
-def _merge(saved: Any, old: Any, new: Any) -> Any:
-    """A three-way merge: `saved`, updated with each value that changed from `old` to `new`."""
-    if _equal(old, new):
-        return saved
-    if all(type(each) is dict for each in (saved, old, new)):
-        changed = {key: _merge(saved.get(key), old.get(key), new[key]) for key in new}
-        return saved | {key: changed[key] for key in new if not _equal(old.get(key), new[key])}
-    if all(type(each) is list and len(each) == len(new) for each in (new, saved, old)):
-        return [_merge(*three) for three in zip(saved, old, new, strict=True)]
-    return new
-
-
-def _equal(a: Any, b: Any) -> bool:
-    """Deep equality, in which tensors and arrays compare by value and NaN equals NaN."""
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
-    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(map(_equal, a, b))
-    if hasattr(a, "tolist") and hasattr(b, "tolist"):
-        return _equal(a.tolist(), b.tolist())
-    return bool(a == b or (a != a and b != b))

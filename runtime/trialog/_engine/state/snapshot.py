@@ -294,7 +294,7 @@ def tensor_digest(values: Iterable[object]) -> str:
         if isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor):
             hasher.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
             dense = tensor.int_repr() if tensor.is_quantized else tensor.detach().to_dense()
-            hasher.update(dense.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            hasher.update(memory.flat_bytes(dense).data)
     return hasher.hexdigest()
 
 

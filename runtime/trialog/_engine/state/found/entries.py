@@ -121,8 +121,7 @@ def _guards_generator(key: Any, now: kinds.Fields, graph: Graph) -> bool:
     """
     if not (type(key) is str and key.endswith("pid") and kinds.same(now.get(key), os.getpid())):
         return False
-    held = {graph.classifier.of(each) for each in now.values()}
-    return classifying.HANDLE not in held and not held.isdisjoint(classifying.RANDOM)
+    return any(graph.classifier.of(each) in classifying.RANDOM for each in now.values())
 
 
 def _split(node: Node, items: kinds.Items, graph: Graph) -> tuple[list[Any], Any]:

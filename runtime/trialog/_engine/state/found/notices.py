@@ -18,6 +18,9 @@ _LARGE_FOR_DATA = 64 << 20
 _MOST_NAMED = 5
 _MOST_NOTICES = 20
 _WAY_OUT = "If it bears on results, save it in state_dict. If not, list it in state.exclude."
+_SCRIPTED = (
+    "TorchScript hides all but its tensors, and may give other bits in a worker's first batches"
+)
 _LEFT_OUT = (classifying.HANDLE, classifying.BULK, classifying.READ_ONLY, classifying.EXCLUDED)
 
 
@@ -103,6 +106,8 @@ def unseen(graph: Graph) -> Iterator[tuple[Node, str]]:
         kind, cls = node.kind, type(node.obj)
         if kind is classifying.OPAQUE and node.content is None:
             yield node, f"an object of type {cls.__name__} cannot be pickled"
+        elif isinstance(kind, kinds.Scripted):
+            yield node, _SCRIPTED
         elif node.in_dataset:
             continue
         elif node.is_shallow and not isinstance(kind, kinds.Set):
