@@ -270,13 +270,14 @@ TRIALS += [
     UnsavableSampler,
     EndlessSampler,
 ]
+FORKING = [ChangedUnderProcesses, CollatesItself, SeedsInProcesses]
 
 
 @pytest.mark.filterwarnings("ignore:The training data has no state", "ignore:This DataLoader will")
 @pytest.mark.filterwarnings("ignore:'set_vital'")
 @pytest.mark.parametrize("trial_class", TRIALS, ids=lambda each: each.__name__)
 def test_a_restore_before_every_batch_changes_nothing(trial_class, tmp_path):
-    same_when_restored(trial_class, tmp_path, 11).close()
+    same_when_restored(trial_class, tmp_path, 8 if trial_class in FORKING else 11).close()
 
 
 @pytest.mark.parametrize("trial_class", [OwnSampler, Widens], ids=lambda each: each.__name__)

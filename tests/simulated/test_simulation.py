@@ -23,6 +23,7 @@ CONFIG = {
     "min_checkpoint_period": 4,
     "checkpoint_storage": {"save_trial_latest": 1, "save_trial_best": 0},
 }
+SLOW = pytest.mark.slow
 OUTAGES = {"power loss": 2, "kill": 5, "preemption": 5, "full disk": 5}
 OUTAGES |= {"failed stat": 2, "lost lock": 1, "replaced log": 2}
 
@@ -40,7 +41,7 @@ def fired(history):
     return [event.fault for event in history.events() if event.type == "FaultInjected"]
 
 
-@pytest.mark.parametrize("first", range(0, 200, 50))
+@pytest.mark.parametrize("first", [0, 50, *(pytest.param(n, marks=SLOW) for n in (100, 150))])
 def test_random_faults_change_no_result(first):
     worlds = [check_seed(seed) for seed in range(first, first + 50)]
     assert sum(world.starts > 1 for world in worlds) > 25
@@ -57,12 +58,13 @@ def test_a_crash_at_every_event_is_survived(action):
         assert (shaken.starts, fired(shaken.trials["a"])) == (2, [fault])
 
 
+@pytest.mark.parametrize("thinning", [3, pytest.param(1, marks=SLOW)])
 @pytest.mark.parametrize(("outage", "stride"), OUTAGES.items())
-def test_an_outage_at_any_change_to_the_disk_is_survived(outage, stride):
+def test_an_outage_at_any_change_to_the_disk_is_survived(outage, stride, thinning):
     config = CONFIG | {"searcher": {"max_length": 7}, "min_validation_period": 0}
     peaceful = SimulatedMachine(random.Random(0), 1, SimulatedModel(curve, 1.0))
     calm = peaceful.run(Oracle(config, fork_at=7))
-    for change in range(1, peaceful.changes + 1, stride):
+    for change in range(1, peaceful.changes + 1, stride * thinning):
         oracle = Oracle(config, fork_at=7)
         universe = SimulatedMachine(
             random.Random(change), 1, SimulatedModel(curve, 1.0), outages={change: outage}

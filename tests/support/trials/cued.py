@@ -25,7 +25,14 @@ class Cued(Noisy):
     run by every rank on every arrival.
     """
 
-    pace = 0
+    @property
+    def pace(self):
+        """The seconds to sleep at each point. It is not saved, and so ends with its worker."""
+        return float(os.environ.get("CUED_PACE", 0))
+
+    @pace.setter
+    def pace(self, seconds):
+        os.environ["CUED_PACE"] = str(seconds)
 
     def __init__(self, context):
         super().__init__(context)

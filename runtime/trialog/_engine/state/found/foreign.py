@@ -16,7 +16,7 @@ _SWITCHES: dict[str, tuple[Any, Any]] = {
     "matmul_precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     "autocast_cache": (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
 } | {
-    f"{name}_on_{device}": (functools.partial(read, device), functools.partial(write, device))
+    f"{device}_{name}": (functools.partial(read, device), functools.partial(write, device))
     for device in ("cpu", "cuda")
     for name, read, write in (
         ("autocast", torch.is_autocast_enabled, torch.set_autocast_enabled),
