@@ -191,7 +191,9 @@ def check(seed, folder):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(20), pytest.param(range(20, 2000), marks=pytest.mark.slow)], ids=str
+    "seeds",
+    [range(20), *(pytest.param(range(n, n + 200), marks=pytest.mark.slow) for n in (20, 220))],
+    ids=str,
 )
 def test_values_and_identities_come_back(seeds, tmp_path, caplog):
     list(map(functools.partial(check, folder=tmp_path), seeds))

@@ -41,6 +41,7 @@ def test_asha_stops_pauses_and_restores_trials_and_moves_on_from_out_of_memory(
 
 def test_without_ray_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.delitem(sys.modules, "trialog.tune", raising=False)  # Another test imports it.
     with pytest.raises(ImportError, match=r"pip install 'trialog\[ray\]'"):
         importlib.import_module("trialog.tune")
 
