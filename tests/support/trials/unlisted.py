@@ -1,6 +1,8 @@
 """Trials whose authors list none of their state."""
 
+import collections
 import concurrent.futures
+import dataclasses
 import logging
 import os
 from pathlib import Path
@@ -274,3 +276,21 @@ class Marked(Small):
 
     def load_state_dict(self, state):
         pass
+
+
+class Counts(Small):
+    def build(self):
+        self.count, self.window = 0, collections.deque(maxlen=3)
+        self.seen, self.by_sample = set(), collections.defaultdict(int)
+
+    def factor(self, batch, batch_idx):
+        self.count += 1
+        self.window.append(batch_idx)
+        self.seen.add(int(batch[2][0]))
+        self.by_sample[int(batch[2][1])] += 1
+        return 1 + 1 / (self.count + sum(self.window) + len(self.seen) + max(self.by_sample))
+
+
+@dataclasses.dataclass
+class Tally:
+    total: float = 0.0
