@@ -1,7 +1,8 @@
 """Run a PyTorch trial that survives any kill, and ends with the same bits as an undisturbed run.
 
-`run` trains one trial, `open_runtime` lets a scheduler drive many, and `read` inspects a trial's
-folder. `trialog.pytorch` has the classes for writing a trial.
+`batches`, `epochs`, `log` and `log_validation` make a plain script a trial, and `trialog.pytorch`
+has the classes for writing one as a class. `run` trains one trial, `open_runtime` lets a scheduler
+drive many, and `read` inspects a trial's folder.
 """
 
 import importlib
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from trialog import aio, events, metrics, pytorch, sync, testing, tune, workload  # noqa: F401
     from trialog._blocking import load_weights, replay, run
     from trialog._inspect.history import History, read
+    from trialog._marks import batches, epochs, get_context, log, log_validation
     from trialog._store.config import Config
     from trialog._store.views import (
         Outcome,
@@ -55,7 +57,12 @@ __all__ = [
     "TrialState",
     "TrialogError",
     "ValidationResult",
+    "batches",
+    "epochs",
+    "get_context",
     "load_weights",
+    "log",
+    "log_validation",
     "open_runtime",
     "read",
     "replay",
@@ -66,6 +73,7 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "_blocking": ("load_weights", "replay", "run"),
     "_inspect.history": ("History", "read"),
+    "_marks": ("batches", "epochs", "get_context", "log", "log_validation"),
     "_store.config": ("Config",),
     "_store.views": ("Outcome", "SavedCheckpoint", "StepResult", "TrialState", "ValidationResult"),
     "_trio": ("Runtime", "Trial", "open_runtime"),
@@ -80,7 +88,9 @@ if not TYPE_CHECKING:
             return importlib.import_module(f"trialog.{name}")
         for module, names in _NAMES_BY_MODULE.items():
             if name in names:
-                return getattr(importlib.import_module(f"trialog.{module}"), name)
+                # The name is kept, since a script looks up `trialog.log` in every batch.
+                globals()[name] = getattr(importlib.import_module(f"trialog.{module}"), name)
+                return globals()[name]
         raise AttributeError(f"module 'trialog' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -18,7 +18,7 @@ from trialog._core.config.amendments import changes
 from trialog._core.config.parsing import parse_length, to_plain
 from trialog._core.config.settings import Length
 from trialog._core.lifecycle import Goal
-from trialog._core.schedule import resolve
+from trialog._core.schedule import limit_of, resolve
 from trialog._errors import ConfigError, InvalidHP, TrialFailed
 from trialog._inspect.history import read
 from trialog._replay.branches import fork
@@ -192,7 +192,7 @@ async def _next_stop(trial: TrialController, plan: SweepPlan) -> int | None:
         return None
     done, settings = state.steps_completed, state.settings
     stride = resolve(state, plan.every or settings.min_validation_period, after=done)
-    end = resolve(state, settings.searcher.max_length)
+    end = limit_of(state)
     return min(done + stride, end) if stride and end else None
 
 

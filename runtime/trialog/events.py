@@ -34,6 +34,7 @@ from trialog_wire.events import (
     WorkloadSuspended,
 )
 from trialog_wire.workloads import (
+    Ended,
     Failure,
     Position,
     Saved,
@@ -49,6 +50,7 @@ __all__ = [
     "CheckpointDropped",
     "CheckpointFailed",
     "Diverged",
+    "Ended",
     "Event",
     "Failure",
     "FaultInjected",

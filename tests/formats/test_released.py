@@ -15,10 +15,11 @@ from trialog_wire.frames import FORMAT
 NAMES = {
     "trialog": """Config ConfigError Event Failure History InvalidHP LogCorrupted Outcome Preempted
         Runtime SavedCheckpoint StepResult StorageError StreamDiverged Trial TrialFailed TrialLocked
-        TrialState TrialogError ValidationResult load_weights open_runtime read replay run""",
+        TrialState TrialogError ValidationResult batches epochs get_context load_weights log
+        log_validation open_runtime read replay run""",
     "trialog.aio": "Runtime Trial open_runtime",
-    "trialog.events": """CheckpointCommitted CheckpointDropped CheckpointFailed Diverged Event
-        Failure FaultInjected Position Recorded Saved Shape Suspended TargetReached Trained
+    "trialog.events": """CheckpointCommitted CheckpointDropped CheckpointFailed Diverged Ended
+        Event Failure FaultInjected Position Recorded Saved Shape Suspended TargetReached Trained
         TrialAmended TrialCreated TrialForked TrialHalted TrialOpened TrialResumed Validated
         WitnessTaken WorkerLost WorkerStarted Workload WorkloadCompleted WorkloadFailed
         WorkloadIssued WorkloadRepeated WorkloadSuspended""",
@@ -58,8 +59,8 @@ COMMANDS = {
     "replay": "--current-code --debug --first-nan --from --json --rank --to",
     "fork": "--at --current-code --set",
     "chaos": "--device --fault --json --runs --seed --set",
-    "init": "",
-    "demo": "",
+    "init": "--script",
+    "demo": "--script",
 }
 
 

@@ -160,7 +160,7 @@ def test_a_reader_on_another_file_system_copies_what_may_yet_be_pruned(
         raise OSError(errno.EXDEV, "Invalid cross-device link")
 
     async def rebuild(inner):
-        async with branches.rebuild(inner._coordinator, tmp_path, "latest") as checkpoint:
+        async with branches.rebuild(inner._coordinator, tmp_path, "latest") as (checkpoint, _):
             shutil.rmtree(tmp_path / "checkpoints")
             return (checkpoint / "state.pt").read_bytes()
 

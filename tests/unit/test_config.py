@@ -80,7 +80,7 @@ BAD_YAML = {
     "a doubled key": (BASE + "name: a\nname: b", "line 4: .*'name' is given twice. Keep one"),
     "a doubled key beside a merge": (data("{<<: {a: 1}, b: 2, b: 3}"), "'b' is given twice"),
     "no entrypoint": ("searcher: {max_length: 5}", "entrypoint is missing"),
-    "no class": ("entrypoint: train.py\nsearcher: {max_length: 5}", r"path/file\.py:Class"),
+    "no class": ("entrypoint: train\nsearcher: {max_length: 5}", r"path/file\.py:Class"),
     "no length": ("entrypoint: a:B", r"searcher\.max_length is missing"),
     "a length of zero": ("entrypoint: a:B\nsearcher: {max_length: 0}", "max_length is 0"),
     "records of no size": (BASE + "min_validation_period: {records: 9}", "global_batch_size is mi"),

@@ -5,7 +5,15 @@ from typing import Any, Literal
 from attrs import field, frozen
 
 from trialog_wire.values import Metrics
-from trialog_wire.workloads import Failure, Position, Response, Shape, Suspended, Workload
+from trialog_wire.workloads import (
+    Failure,
+    Position,
+    Response,
+    ScriptBuild,
+    Shape,
+    Suspended,
+    Workload,
+)
 
 FRAMED = {"framed": True}
 """Marks a field that is stored in the frame's head, and left out of the event's body."""
@@ -125,6 +133,8 @@ class WorkerStarted(Stamped):
     """The versions and hardware on which the results may depend."""
     pids: list[int] = field(factory=list)
     """The process id of each rank, in order."""
+    build: ScriptBuild | None = None
+    """What a script has built, if no earlier worker of this revision has logged that."""
 
 
 @frozen
@@ -230,6 +240,8 @@ class CheckpointCommitted(Stamped):
     """Whether it was taken only to limit the work that a failure would cost."""
     has_live_graph: bool = False
     """Whether it was taken while a backward pass was pending, and so may prove to be of no use."""
+    depth: int = 0
+    """For a script, how many loops have first lines that a restore must run again."""
 
 
 @frozen
@@ -249,6 +261,8 @@ class CheckpointDropped(Stamped):
     uuid: str
     damage: str | None = None
     """What was wrong with it, or None if the retention policy pruned it."""
+    is_intact: bool = False
+    """Whether its files were sound, but the trial could not go on exactly from them."""
 
     @property
     def may_turn_up(self) -> bool:

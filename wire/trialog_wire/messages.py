@@ -4,7 +4,18 @@ from typing import Any, Literal
 
 from attrs import Factory, field, frozen
 
-from trialog_wire.workloads import Failure, Saved, Shape, Suspended, Trained, Validated, Workload
+from trialog_wire.workloads import (
+    Ended,
+    Failure,
+    Saved,
+    ScriptBuild,
+    Shape,
+    Suspended,
+    Then,
+    Trained,
+    Validated,
+    Workload,
+)
 
 
 @frozen
@@ -58,6 +69,12 @@ class Start:
     probe: ProbeOptions | None = None
     rank: int = 0
     engine_scheme: int = 1
+    build: ScriptBuild | None = None
+    """What the script's first worker logged."""
+    is_careful: bool = False
+    """A checkpoint has proved to be of no use, so a script should save where none can."""
+    side_files: str | None = None
+    """In a side run, the folder that takes what a script writes."""
 
 
 @frozen
@@ -74,6 +91,8 @@ class Execute:
     """Suspend the step at the first chance once the trial has trained this many batches."""
     witness: list[str] = Factory(list)
     """The hash that the first batch should have on each rank, where one is known."""
+    logged: Then | None = None
+    """If this repeats a logged workload, what the script did next."""
 
 
 @frozen
@@ -156,17 +175,27 @@ class Ready:
     shape: Shape
     environment: dict[str, str]
     has_callbacks: bool
+    build: ScriptBuild | None = None
 
 
 @frozen
 class Damaged:
     """The restored checkpoint is of no use.
 
-    It answers `Start` if the files are not those that were committed, and `Execute` if a backward
-    pass needs an autograd graph that the checkpoint could not hold.
+    It answers `Start` if the files are not those that were committed. An intact one is of no use if
+    the trial needs something that it could not hold, such as an autograd graph.
     """
 
     reason: str
+    is_intact: bool = False
+
+
+@frozen
+class ShortStep:
+    """A step that a script has ended after only `batches` batches."""
+
+    batches: int
+    response: Trained
 
 
 @frozen
@@ -187,7 +216,9 @@ class StateListing:
     """The reason for each thing that is not saved, by its path."""
 
 
-Result = Ready | Damaged | Trained | Suspended | Validated | Saved | Done | StateListing | Failure
+WorkResult = Trained | ShortStep | Suspended | Validated | Ended
+"""The answers to `Execute`. A script may answer a step with a validation, or with its end."""
+Result = Ready | Damaged | WorkResult | Saved | Done | StateListing | Failure
 
 
 @frozen
@@ -238,6 +269,12 @@ class Written:
     attempt: int = 0
     seconds: float = 0.0
     has_live_graph: bool = False
+    depth: int = 0
+
+
+@frozen
+class SaveHere:
+    """A script is about to answer at the start of an epoch, and wants a checkpoint there."""
 
 
 @frozen
@@ -276,6 +313,7 @@ FromWorker = (
     | Written
     | WriteFailed
     | OtherData
+    | SaveHere
     | Undecodable
 )
 

@@ -10,6 +10,10 @@ from trialog_wire.values import Metrics
 SCHEDULE = "schedule"
 CALL = "call"
 RUNTIME = "runtime"
+SCRIPT = "script"
+
+Then = Literal["batch", "validation", "end"]
+"""What comes next in a script: a batch, a validation that it has logged, or its last lines."""
 
 
 @frozen
@@ -17,7 +21,7 @@ class Workload:
     """One step of training, one validation or one checkpoint."""
 
     class Kind(StrEnum):
-        """What a workload does. Only a stream yields `TERMINATE`, which is never logged."""
+        """What a workload does. `TERMINATE` is logged only for the last lines of a script."""
 
         RUN_STEP = "RUN_STEP"
         COMPUTE_VALIDATION_METRICS = "COMPUTE_VALIDATION_METRICS"
@@ -32,7 +36,7 @@ class Workload:
     total_batches_processed: int = 0
     """How many batches the trial had trained before this workload."""
     origin: str = CALL
-    """Who asked for it: `schedule` (of `run`), a `call`, the `runtime`, or a stream by name."""
+    """Who asked for it: `schedule`, a `call`, the `runtime`, the `script`, or a stream by name."""
 
 
 @frozen
@@ -53,6 +57,8 @@ class Trained:
     """How many updates a loss scaler skipped, because their gradients were not finite."""
     timed: list[str] = Factory(list)
     """The names of the metrics that depend on the clock, and so differ from run to run."""
+    then: Then = "batch"
+    """What a script does next. For a class it is always `batch`."""
 
 
 @frozen
@@ -63,6 +69,7 @@ class Validated:
     num_inputs: int
     stop_requested: bool = False
     timed: list[str] = Factory(list)
+    then: Then = "batch"
 
 
 @frozen
@@ -73,7 +80,16 @@ class Saved:
     stop_requested: bool = False
 
 
-Response = Trained | Validated | Saved
+@frozen
+class Ended:
+    """The response to `TERMINATE`: a script has run to its end."""
+
+    left_early: bool
+    """Whether it left its outermost loop before that ran out, as `break` does."""
+    stop_requested: bool = False
+
+
+Response = Trained | Validated | Saved | Ended
 
 
 @frozen
@@ -141,3 +157,17 @@ class Shape:
     """The batches in one pass over the training loader, or 0 for a stream with no length."""
     validates: bool
     """Whether the trial has validation data."""
+    expected_batches: int = 0
+    """For a script, the product of the lengths of its first loops, or 0 if one has none."""
+
+
+@frozen
+class ScriptBuild:
+    """What a script had made when its outermost loop first began."""
+
+    key: str
+    """A hash of the random generators' state, from which all later seeds follow."""
+    beginning: str | None
+    """Where that loop's iterable begins, such as `range from 0 by 1`."""
+    variables: dict[str, str]
+    """A hash of each variable, by its path."""

@@ -10,7 +10,16 @@ import click
 import trio
 from rich import progress
 
-from trialog._cli.options import PATH, device_option, fault_option, json_option, set_option
+from trialog._cli.options import (
+    PATH,
+    TakesArgs,
+    args_argument,
+    device_option,
+    fault_option,
+    json_option,
+    set_option,
+    with_args,
+)
 from trialog._cli.text import console, jsonable, say, show, show_json
 from trialog._coordinator.tasks import background_tasks
 from trialog._coordinator.trial.controller import TrialController
@@ -22,8 +31,9 @@ from trialog.testing._chaos import Finding, open_chaos
 _REFRESH_SECONDS = 0.2
 
 
-@click.command()
-@click.argument("config_file", metavar="CONFIG", type=PATH)
+@click.command(cls=TakesArgs)
+@click.argument("config_file", metavar="SCRIPT|CONFIG", type=PATH)
+@args_argument
 @click.option("--runs", type=click.IntRange(1), default=5, show_default=True, help="Plans to try.")
 @click.option("--seed", type=int, default=0, show_default=True, help="Chooses the plans.")
 @set_option
@@ -32,6 +42,7 @@ _REFRESH_SECONDS = 0.2
 @json_option
 def chaos(
     config_file: Path,
+    args: tuple[str, ...],
     runs: int,
     seed: int,
     overrides: dict[str, Any],
@@ -43,7 +54,7 @@ def chaos(
 
     It runs once in peace, then under random plans, or under the one that --fault gives.
     """
-    config = Config.load(config_file, overrides)
+    config = Config.load(config_file, with_args(overrides, args))
     words = ["trialog", "chaos", str(config_file)]
     for key, value in overrides.items():
         words += ["--set", f"{key}={json.dumps(value)}"]
@@ -57,7 +68,7 @@ def chaos(
     elif findings:
         earliest = min(findings, key=lambda each: (len(each.faults), each.batch_idx or 0))
         show(f"{len(findings)} of {len(verdicts)} runs differ from the run in peace.")
-        show(earliest.explain(shlex.join(words)))
+        show(earliest.explain(shlex.join(words), args))
     else:
         show(f"The same bits in all {len(verdicts)} runs under faults.")
     sys.exit(1 if findings else 0)

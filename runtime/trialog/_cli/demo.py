@@ -30,13 +30,14 @@ _WORKER_DIES_AFTER = 150
 _COORDINATOR_DIES_AFTER = 250
 _CHECKPOINT_PERIOD = 100
 _STEP = 25
-_SETTINGS = {
+_SETTINGS = {"min_checkpoint_period": _CHECKPOINT_PERIOD, "scheduling_unit": _STEP}
+_OF_CLASS = {
     "entrypoint": "trialog.examples._gated:GatedTransformer",
     "hyperparameters.global_batch_size": 8,
     "searcher.max_length": _BATCHES,
-    "min_checkpoint_period": _CHECKPOINT_PERIOD,
-    "scheduling_unit": _STEP,
 }
+_OF_SCRIPT = {"args": "--epochs 3", "workdir": ".", "resources.threads": 1}
+_GATE = "from trialog.examples._gated import gate_steps; gate_steps()\n"
 _POLL_SECONDS = 0.05
 _SECONDS_TO_STOP = 2
 
@@ -44,14 +45,18 @@ _Coordinator = subprocess.Popen[bytes]
 
 
 @click.command()
-def demo() -> None:
+@click.option("--script", is_flag=True, help="Show it on a plain script, not on a class.")
+def demo(script: bool) -> None:
     """Train twice, once under real kills, and compare the weights."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)  # Clean up as after Ctrl-C.
     out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     with tempfile.TemporaryDirectory(prefix="trialog-demo-") as scratch:
-        config = write_starter(Path(scratch))
-        out.print(f"1. Train a small transformer for {_BATCHES} batches, in peace", style="bold")
+        config = write_starter(Path(scratch), script)
+        if script:
+            config.write_text(_GATE + config.read_text())
+        what = "a plain script" if script else "a small transformer"
+        out.print(f"1. Train {what} for {_BATCHES} batches, in peace", style="bold")
         calm = _run_to_end(config, _Narrator(Path(scratch, "calm"), out))
         out.print("\n2. Train it again, and kill it twice on the way", style="bold")
         killed = _run_with_kills(config, _Narrator(Path(scratch, "killed"), out))
@@ -61,7 +66,7 @@ def demo() -> None:
         out.print("The weights DIFFER. That is a bug in trialog.", style="bold red")
         sys.exit(1)
     out.print("The same weights, bit for bit.", style="bold green")
-    out.print("Start a trial of your own with: trialog init DIR")
+    out.print(f"Start a trial of your own with: trialog init DIR{' --script' * script}")
 
 
 class _Narrator:
@@ -173,7 +178,8 @@ def _gate(folder: Path, batch_idx: int) -> Iterator[IO[str]]:
 def _coordinator(config: Path, folder: Path) -> Iterator[_Coordinator]:
     """Start `trialog run`. None of its processes outlives the block."""
     command = [sys.executable, "-P", "-m", "trialog", "run", str(config), f"--dir={folder}"]
-    command += ["--device=cpu", *(f"--set={key}={value}" for key, value in _SETTINGS.items())]
+    settings = _SETTINGS | (_OF_SCRIPT if config.suffix == ".py" else _OF_CLASS)
+    command += ["--device=cpu", *(f"--set={key}={value}" for key, value in settings.items())]
     process = subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
     )

@@ -19,6 +19,7 @@ def start_if_training(arguments: list[str]) -> Iterator[None]:
     The arguments are not parsed yet. A wrong guess costs only time, since the launcher starts a
     server if it has none, and a server that nobody takes is ended with the block.
     """
+    arguments = arguments[: arguments.index("--")] if "--" in arguments else arguments
     if arguments[:1] not in (["run"], ["resume"]) or not _NO_TRAINING.isdisjoint(arguments):
         yield
         return

@@ -6,7 +6,7 @@ from trialog._cli.text import brief, counted, metrics_line, number, one_line
 from trialog._core.config.amendments import changes
 from trialog._core.state import State
 from trialog_wire import events
-from trialog_wire.workloads import Failure, Saved, Trained, Workload
+from trialog_wire.workloads import Ended, Failure, Saved, Trained, Workload
 
 
 def describe_event(event: events.Event) -> str | None:
@@ -104,6 +104,8 @@ def _completion(event: events.WorkloadCompleted) -> str | None:
     workload, response = event.workload, event.response
     if isinstance(response, Saved):
         return None
+    if isinstance(response, Ended):
+        return "the script ended"
     metrics = response.avg_metrics if isinstance(response, Trained) else response.validation_metrics
     stop = " (the trial asks to stop)" if response.stop_requested else ""
     first_nan = response.first_nan if isinstance(response, Trained) else None
@@ -119,6 +121,8 @@ def _name(workload: Workload) -> str:
         return f"step {workload.step_id}, {batches}"
     if workload.kind is Workload.Kind.COMPUTE_VALIDATION_METRICS:
         return f"validation after {counted(done)}"
+    if workload.kind is Workload.Kind.TERMINATE:
+        return "the script's last lines"
     return f"checkpoint after {counted(done)}"
 
 

@@ -17,7 +17,11 @@ from trialog._store.disk import write_atomically
 @click.argument("folder", metavar="DIR", type=PATH)
 @click.argument("out", metavar="OUT.safetensors", type=FILE)
 @at_option
-@click.option("--model", metavar="NAME", help="A name given to wrap_model. [default: the first]")
+@click.option(
+    "--model",
+    metavar="NAME",
+    help="A script's variable, or a name given to wrap_model. [default: the first]",
+)
 def export(folder: Path, out: Path, at: At, model: str | None) -> None:
     """Write a model's weights, rebuilding them if no checkpoint is there."""
     if out.suffix != ".safetensors":

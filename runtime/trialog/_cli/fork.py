@@ -7,7 +7,14 @@ from typing import Any
 import click
 import trio
 
-from trialog._cli.options import PATH, at_option, current_code_option, set_option
+from trialog._cli.options import (
+    PATH,
+    args_argument,
+    at_option,
+    current_code_option,
+    set_option,
+    with_args,
+)
 from trialog._cli.text import one_line, say, show
 from trialog._coordinator.runtime import open_coordinator
 from trialog._core.slots import SingleTrialSlots
@@ -19,11 +26,23 @@ from trialog._store.branch import At, BranchOptions
 @click.command()
 @click.argument("source", metavar="DIR", type=PATH)
 @click.argument("target", metavar="NEW", type=PATH)
+@args_argument
 @at_option
 @set_option
 @current_code_option
-def fork(source: Path, target: Path, at: At, overrides: dict[str, Any], current_code: bool) -> None:
-    """Make a new trial from another's state, with changes."""
+def fork(
+    source: Path,
+    target: Path,
+    args: tuple[str, ...],
+    at: At,
+    overrides: dict[str, Any],
+    current_code: bool,
+) -> None:
+    """Make a new trial from another's state, with changes.
+
+    A script gets the ARGS that follow `--` in place of its old ones.
+    """
+    overrides = with_args(overrides, args)
 
     async def make() -> None:
         async with open_coordinator(SingleTrialSlots()) as runtime:

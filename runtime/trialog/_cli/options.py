@@ -31,6 +31,27 @@ def _parse_at(_: click.Context, __: click.Parameter, text: str | None) -> int | 
     return int(text)
 
 
+def with_args(overrides: dict[str, Any], args: tuple[str, ...]) -> dict[str, Any]:
+    """Add the arguments after `--`, if there are any, to the overrides."""
+    return overrides | {"args": list(args)} if args else overrides
+
+
+class TakesArgs(click.Command):
+    """A command that hands what follows `--` to a script."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        has_script = "--" not in args and any(each.endswith(".py") for each in args)
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if not has_script:
+                raise
+            advice = "Put the script's own arguments after --, as in: train.py -- --lr 0.1"
+            raise click.UsageError(f"{error.format_message()} {advice}", ctx) from None
+
+
+args_argument = click.argument("args", metavar="[-- ARGS]", nargs=-1, type=click.UNPROCESSED)
+
 PATH = click.Path(path_type=Path)
 FILE = click.Path(dir_okay=False, path_type=Path)
 

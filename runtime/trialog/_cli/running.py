@@ -15,11 +15,14 @@ from trialog._cli import early_server
 from trialog._cli.advice import next_steps
 from trialog._cli.options import (
     PATH,
+    TakesArgs,
+    args_argument,
     current_code_option,
     device_option,
     fault_option,
     launcher_option,
     set_option,
+    with_args,
 )
 from trialog._cli.preemption import Preemption
 from trialog._cli.progress import showing
@@ -42,8 +45,9 @@ def _shared_options(command: Callable[..., None]) -> Callable[..., None]:
     return set_option(fault_option(device_option(launcher_option(current_code_option(command)))))
 
 
-@click.command()
-@click.argument("config_file", metavar="CONFIG", type=PATH)
+@click.command(cls=TakesArgs)
+@click.argument("config_file", metavar="SCRIPT|CONFIG", type=PATH)
+@args_argument
 @click.option(
     "--dir",
     "folder",
@@ -54,13 +58,18 @@ def _shared_options(command: Callable[..., None]) -> Callable[..., None]:
 @_shared_options
 def run(
     config_file: Path,
+    args: tuple[str, ...],
     folder: Path | None,
     test: bool,
     overrides: dict[str, Any],
     slots: SingleTrialSlots,
     **opening: Any,
 ) -> None:
-    """Start a trial, or resume it if its folder holds one."""
+    """Start a trial, or resume it if its folder holds one.
+
+    A script gets the ARGS that follow `--`.
+    """
+    overrides = with_args(overrides, args)
     if test and opening["faults"]:
         raise click.UsageError("--test injects no faults. Use `trialog chaos CONFIG --fault SPEC`.")
     if test:

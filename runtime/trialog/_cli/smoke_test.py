@@ -9,6 +9,7 @@ from trialog._cli.progress import showing
 from trialog._cli.text import metrics_line, one_line, show
 from trialog._coordinator.runtime import open_coordinator
 from trialog._coordinator.trial.mode import RunMode
+from trialog._core.config.settings import is_script
 from trialog._core.lifecycle import Goal
 from trialog._core.slots import SlotSpec
 from trialog._errors import TrialFailed
@@ -38,7 +39,8 @@ async def try_each_part(config: Config, slots: SlotSpec) -> None:
                 validation = await trial.validate()
                 passed.append(f"a validation: {metrics_line(validation.validation_metrics)}")
             await trial.checkpoint()
-            await trial.train(1)
+            if not trial.log.state.ended:
+                await trial.train(1)
             unbroken = await trial.checkpoint()
             found = await trial.calls.call(trial.list_state)
             await trial.pursue(Goal.PAUSE)
@@ -52,14 +54,14 @@ async def try_each_part(config: Config, slots: SlotSpec) -> None:
         )
     for part in (*passed, "a checkpoint", "a restore, and the next batch with the same bits"):
         show(f"ok  {part}")
-    for line in _state_lines(found):
+    for line in _state_lines(found, is_script(config.entrypoint)):
         show(line)
 
 
-def _state_lines(found: StateListing) -> Iterator[str]:
+def _state_lines(found: StateListing, is_of_script: bool) -> Iterator[str]:
     changed = sorted(found.changed.items(), key=lambda each: -each[1])
     tables = {
-        "Found to change, and saved besides what is wrapped:": [
+        f"Found to change, and saved{'' if is_of_script else ' besides what is wrapped'}:": [
             (path, filesize.decimal(size)) for path, size in changed
         ],
         "Left out:": list(found.left_out.items()),

@@ -29,9 +29,10 @@ def next_in_burst(command: Command, result: Result, seconds: float) -> Execute |
     """
     if not (isinstance(command, Execute) and command.more and seconds < _LONGEST_SECONDS):
         return None
-    if not isinstance(result, Trained) or result.stop_requested:
+    if not isinstance(result, Trained) or result.stop_requested or result.then != "batch":
         return None
-    return Execute(next_step(command.workload), command.replaying, more=command.more - 1)
+    step = next_step(command.workload)
+    return Execute(step, command.replaying, more=command.more - 1, logged=command.logged)
 
 
 def logged_bursts(answers: Iterable[Answer]) -> Iterator[tuple[Answer, int]]:
@@ -46,5 +47,6 @@ def logged_bursts(answers: Iterable[Answer]) -> Iterator[tuple[Answer, int]]:
 
 
 def _follows(answer: Answer, earlier: Answer) -> bool:
-    are_whole = isinstance(answer.response, Trained) and isinstance(earlier.response, Trained)
+    responses = answer.response, earlier.response
+    are_whole = all(isinstance(each, Trained) and each.then == "batch" for each in responses)
     return are_whole and answer.workload == next_step(earlier.workload)

@@ -36,7 +36,7 @@ class CheckpointTimer:
         self.write: PendingWrite | None = None
         self.failures = 0
         """How many tries have failed since the last commit."""
-        self._is_enabled = is_enabled
+        self.is_enabled = is_enabled
         self._unsaved_seconds = self._tried_at = self._retry_at = 0.0
 
     def add_work(self, seconds: float) -> None:
@@ -61,7 +61,7 @@ class CheckpointTimer:
 
     def urgent_save(self, state: State) -> int | None:
         """The batch count at which workers that keep dying must save, whatever the interval."""
-        if not self._is_enabled:
+        if not self.is_enabled:
             return None
         return intervals.urgent_save(state, self._restored, self.saved)
 
@@ -91,7 +91,7 @@ class CheckpointTimer:
         """
         due = intervals.checkpoint_interval(state)
         if self.write is None:
-            return self._seconds_until(due) if self._is_enabled else math.inf
+            return self._seconds_until(due) if self.is_enabled else math.inf
         if self.write.failure:
             return self._seconds_until(self._retry_at)
         hang_timeout = state.settings.recovery.hang_timeout or math.inf

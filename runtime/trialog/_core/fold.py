@@ -7,7 +7,7 @@ from typing import assert_never
 from attrs import evolve
 
 from trialog._core.config.parsing import recorded
-from trialog._core.config.settings import Searcher, Settings
+from trialog._core.config.settings import Searcher, Settings, is_script
 from trialog._core.intervals import after_commit, after_death
 from trialog._core.restarts import extend, is_kill, verdict
 from trialog._core.state import (
@@ -23,9 +23,11 @@ from trialog_wire import events
 from trialog_wire.workloads import (
     RUNTIME,
     SCHEDULE,
+    Ended,
     Failure,
     Position,
     Saved,
+    ScriptBuild,
     Trained,
     Validated,
     Workload,
@@ -136,12 +138,16 @@ def _completed(state: State, event: events.WorkloadCompleted) -> State:
             step_id=workload.step_id,
             steps_completed=workload.total_batches_processed + workload.num_batches,
             suspended=None,
+            then=response.then,
             worked_at=event.time,
             skipped_updates=state.skipped_updates + response.skipped_updates,
             first_nan=response.first_nan if state.first_nan is None else state.first_nan,
         )
     if isinstance(response, Validated):
-        return _validated(state._replace(answered=event.seq, worked_at=event.time), response)
+        state = state._replace(answered=event.seq, worked_at=event.time, then=response.then)
+        return _validated(state, response)
+    if isinstance(response, Ended):
+        return state._replace(answered=event.seq, worked_at=event.time, ended=response)
     return _answered_checkpoint(state, workload, response)
 
 
@@ -155,6 +161,12 @@ def _validated(state: State, response: Validated) -> State:
         and (best is None or (metric < best if searcher.smaller_is_better else metric > best))
     )
     validation = Validation(here, response.validation_metrics, metric, improved)
+    if improved:
+        state = state._replace(best=validation)
+    earlier = state.validation if is_script(state.settings.entrypoint) else None
+    if earlier and earlier.steps_completed == here:
+        validation = _joined(earlier, validation, searcher)
+        metric = validation.metric
 
     def scored(checkpoint: Checkpoint) -> Checkpoint:
         at_same_count = checkpoint.position.batches == here
@@ -164,10 +176,18 @@ def _validated(state: State, response: Validated) -> State:
         last_val=here,
         validations=state.validations + 1,
         validation=validation,
-        best=validation if improved else state.best,
         pending=state.pending and scored(state.pending),
         checkpoints=tuple(map(scored, state.checkpoints)),
     )
+
+
+def _joined(earlier: Validation, later: Validation, searcher: Searcher) -> Validation:
+    """Two validations that a script logged after one batch, such as of two data sets, as one."""
+    values = [it.metric for it in (earlier, later) if it.metric is not None]
+    numbers = [each for each in values if not math.isnan(each)] or values
+    metric = (min if searcher.smaller_is_better else max)(numbers, default=None)
+    metrics, improved = earlier.metrics | later.metrics, earlier.improved or later.improved
+    return Validation(later.steps_completed, metrics, metric, improved)
 
 
 def _answered_checkpoint(state: State, workload: Workload, response: Saved) -> State:
@@ -202,6 +222,7 @@ def _committed(state: State, event: events.CheckpointCommitted) -> State:
         sizes=event.sizes,
         automatic=event.automatic,
         has_live_graph=event.has_live_graph,
+        depth=event.depth,
     )
     bisect.insort_right(kept, new, key=lambda each: each.position)
     costs = [each for each in (state.checkpoint_seconds, event.seconds) if each > 0]
@@ -222,7 +243,7 @@ def _dropped(state: State, event: events.CheckpointDropped) -> State:
         absent = (each for each in state.checkpoints if each.uuid == event.uuid)
         state = state._replace(missing=(*state.missing, *absent))
     kept = tuple(each for each in state.checkpoints if each.uuid != event.uuid)
-    return state._replace(checkpoints=kept)
+    return state._replace(checkpoints=kept, is_careful=state.is_careful or event.is_intact)
 
 
 def _metric_at(state: State, batches: int) -> float | None:
@@ -254,6 +275,10 @@ def _started(state: State, event: events.WorkerStarted) -> State:
     is_current = event.revision == len(state.revisions) - 1
     if state.stopwatch.since is None:  # An interrupted trial goes on with no `TrialResumed`.
         state = state._replace(stopwatch=Stopwatch(state.seconds, event.time))
+    if event.build:
+        revisions = list(state.revisions)
+        revisions[event.revision] = evolve(revisions[event.revision], build=event.build)
+        state = state._replace(revisions=tuple(revisions))
     return state._replace(
         shape=event.shape if is_current else state.shape,
         starts=state.starts + 1,
@@ -266,31 +291,53 @@ def _started(state: State, event: events.WorkerStarted) -> State:
 
 def _amended(state: State, event: events.TrialAmended | events.TrialForked, trial_id: str) -> State:
     old, new, state = state.settings, recorded(event.config), state._replace(witness=None)
-    if state.status == "completed" and new.searcher.max_length != old.searcher.max_length:
-        state = state._replace(status="paused")
+    if new.searcher.max_length != old.searcher.max_length:
+        state = _to_go_on(state)
     if event.code != state.revision.code or _builds_differently(old, new):
         state = state._replace(shape=None)
     if evolve(new.searcher, max_length=old.searcher.max_length) != old.searcher:
         state = state._replace(best=None)
     if state.steps_completed > 0:
-        revision = Revision(new, event.code, trial_id, state.position)
+        revision = Revision(new, event.code, trial_id, state.position, _kept_build(state, new))
         return state._replace(revisions=(*state.revisions, revision))
     # With nothing trained, the trial starts afresh: the old revision's state may not fit the new.
     revision = Revision(new, event.code, trial_id, Position(event.seq, 0))
-    return state._replace(
-        revisions=(revision,), answered=event.seq, pending=None, validation=None, best=None
+    return (_to_go_on(state) if state.ended else state)._replace(
+        revisions=(revision,),
+        answered=event.seq,
+        pending=None,
+        validation=None,
+        best=None,
+        then="batch",
     )
+
+
+def _to_go_on(state: State) -> State:
+    """The state of a trial that may now have more to do."""
+    return state._replace(
+        status="paused" if state.status == "completed" else state.status,
+        then="batch" if state.then == "end" else state.then,
+        ended=None,
+    )
+
+
+def _kept_build(state: State, new: Settings) -> ScriptBuild | None:
+    """A script keeps its seeds through a change of code, but not of what it is given."""
+    build, old = state.revision.build, state.settings
+    if build is None or _builds_differently(old, new) or old.reproducibility != new.reproducibility:
+        return None
+    return ScriptBuild(build.key, None, {})
 
 
 def _builds_differently(old: Settings, new: Settings) -> bool:
     return any(
         getattr(old, key) != getattr(new, key)
-        for key in ("entrypoint", "hyperparameters", "data", "resources")
+        for key in ("entrypoint", "args", "hyperparameters", "data", "resources")
     )
 
 
 def _forked(state: State, event: events.TrialForked) -> State:
-    return _amended(state, event, event.trial_id)._replace(
+    return _to_go_on(_amended(state, event, event.trial_id))._replace(
         status="paused",
         pending=None,
         checkpoints=(),

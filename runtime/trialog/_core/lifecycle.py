@@ -14,7 +14,7 @@ from enum import Enum, auto
 from typing import Literal, NamedTuple, assert_never
 
 from trialog._core import restarts
-from trialog._core.schedule import resolve
+from trialog._core.schedule import end_of
 from trialog._core.state import State
 from trialog_wire.events import Halt
 from trialog_wire.workloads import Failure, Position
@@ -223,8 +223,7 @@ def halt_status(goal: Goal, state: State) -> Halt:
         return state.status
     if state.invalid_hp:
         return "invalid_hp"
-    end = resolve(state, state.settings.searcher.max_length)
-    is_done = state.reached is not None and state.reached.steps_completed == end
+    is_done = state.reached is not None and state.reached.steps_completed == end_of(state)
     return "completed" if is_done else "paused"
 
 

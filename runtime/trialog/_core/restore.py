@@ -8,7 +8,7 @@ from attrs import frozen
 from trialog._core.state import Checkpoint, State
 from trialog_wire.codec import pack, same_bits, unpack
 from trialog_wire.events import Answer, Diverged
-from trialog_wire.workloads import Position, Response, Suspended, Trained, Validated
+from trialog_wire.workloads import Ended, Position, Response, Suspended, Trained
 
 
 @frozen
@@ -69,7 +69,7 @@ def position_after(answer: Answer) -> Position:
     return Position(answer.seq, workload.total_batches_processed + done)
 
 
-def divergence(answer: Answer, repeated: Trained | Suspended | Validated) -> Diverged | None:
+def divergence(answer: Answer, repeated: Response | Suspended) -> Diverged | None:
     """The first value in which a repeated workload differs from the logged one."""
     skipped = first_row(answer.response)
     first_batch = answer.workload.total_batches_processed + skipped
@@ -91,7 +91,7 @@ def _pairs(old: Any, new: Any, num_batches: int) -> Iterator[tuple[int, str, obj
             for name in names:
                 a, b = (each[name][i] if name in each else None for each in columns)
                 yield i, name, a, b
-    if isinstance(old, Suspended):
+    if isinstance(old, Suspended | Ended):
         return
     last = max(num_batches - 1, 0)
     field = "avg_metrics" if isinstance(old, Trained) else "validation_metrics"

@@ -1,12 +1,15 @@
 """The built-in schedule. It remembers nothing, so it resumes wherever the log ends."""
 
 from trialog._core.config.lengths import in_batches, needs_loader
-from trialog._core.config.settings import Length
+from trialog._core.config.settings import Length, is_script
 from trialog._core.state import State
 from trialog_wire.events import Halt
-from trialog_wire.workloads import SCHEDULE, Workload
+from trialog_wire.workloads import SCHEDULE, SCRIPT, Workload
 
 Kind = Workload.Kind
+
+NO_LIMIT = 1 << 62
+"""The target of a script that has no `max_length`."""
 
 
 def decide(state: State, target: int) -> Workload | None:
@@ -16,12 +19,18 @@ def decide(state: State, target: int) -> Workload | None:
     """
     if state.invalid_hp == "at once":
         return None
+    if state.then == "validation":
+        return next_workload(state, Kind.COMPUTE_VALIDATION_METRICS, origin=SCRIPT)
     if step := state.suspended_until(target):
         return step
     settings, done = state.settings, state.steps_completed
     unsaved = state.last_asked_ckpt != done
-    if state.stop_requested or state.invalid_hp:
+    if state.stop_requested or state.invalid_hp or state.ended:
         return next_workload(state, Kind.CHECKPOINT_MODEL) if unsaved else None
+    if is_at_last_lines(state):  # They may fail, so the training is saved first.
+        if unsaved:
+            return next_workload(state, Kind.CHECKPOINT_MODEL)
+        return next_workload(state, Kind.TERMINATE, origin=SCRIPT)
 
     validates = state.shape is not None and state.shape.validates
     to_validation, to_checkpoint = _batches_until_due(state)
@@ -73,9 +82,29 @@ def resolve(state: State, length: Length, after: int = 0) -> int | None:
     return in_batches(length, state.settings, loader_length, after)
 
 
+def limit_of(state: State) -> int | None:
+    """`max_length` as `resolve` gives it, or `NO_LIMIT` if there is none."""
+    limit = resolve(state, state.settings.searcher.max_length)
+    return NO_LIMIT if limit == 0 else limit
+
+
+def end_of(state: State) -> int | None:
+    """The batch count at which the trial is completed, or None while that is not known."""
+    if is_script(state.settings.entrypoint):
+        return state.steps_completed if state.ended else None
+    return limit_of(state)
+
+
+def is_at_last_lines(state: State) -> bool:
+    """Whether a script has trained all its batches, and has yet to run to its end."""
+    if not is_script(state.settings.entrypoint) or state.ended:
+        return False
+    return state.then == "end" or state.steps_completed >= (limit_of(state) or NO_LIMIT)
+
+
 def status_at(state: State, batches: int) -> Halt:
     """The status of a trial that halts after `batches` batches."""
-    end = resolve(state, state.settings.searcher.max_length)
+    end = end_of(state)
     return "completed" if end is not None and batches >= end else "paused"
 
 

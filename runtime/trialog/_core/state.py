@@ -8,7 +8,7 @@ from attrs import evolve, frozen
 from trialog._core.config.settings import Settings
 from trialog_wire.events import Halt, TargetReached, TrialForked, TrialOpened, WitnessTaken
 from trialog_wire.values import Metrics
-from trialog_wire.workloads import Failure, Position, Shape, Workload
+from trialog_wire.workloads import Ended, Failure, Position, ScriptBuild, Shape, Then, Workload
 
 Status = Halt | Literal["running", "interrupted"]
 
@@ -21,6 +21,7 @@ class Revision:
     code: str
     trial_id: str
     since: Position
+    build: ScriptBuild | None = None
 
 
 @frozen
@@ -40,6 +41,8 @@ class Checkpoint:
     sizes: Mapping[str, int] = {}
     has_live_graph: bool = False
     """A backward pass was pending, so a restore may find that it cannot go on from it."""
+    depth: int = 0
+    """How many of a script's loops have first lines that a restore must run again."""
 
 
 @frozen
@@ -122,6 +125,11 @@ class State(NamedTuple):
     validation: Validation | None = None
     best: Validation | None = None
     reached: TargetReached | None = None
+    then: Then = "batch"
+    ended: Ended | None = None
+    """How a script has ended."""
+    is_careful: bool = False
+    """Whether an intact checkpoint has proved to be of no use."""
     stop_requested: bool = False
     invalid_hp: Literal["after saving", "at once"] | None = None
     """When the trial ends, if it has refused its hyperparameters."""

@@ -7,7 +7,16 @@ from typing import Any
 from trialog._errors import ConfigError, StreamDiverged
 from trialog_wire.codec import batch_rows
 from trialog_wire.events import Event, WorkloadCompleted, WorkloadFailed
-from trialog_wire.workloads import CALL, RUNTIME, SCHEDULE, Response, Saved, Trained, Workload
+from trialog_wire.workloads import (
+    CALL,
+    RUNTIME,
+    SCHEDULE,
+    Ended,
+    Response,
+    Saved,
+    Trained,
+    Workload,
+)
 
 _NOT_STREAMS = (CALL, RUNTIME, SCHEDULE)
 _WIDEST_GAP = 256
@@ -100,6 +109,8 @@ def as_dict(workload: Workload, response: Response) -> dict[str, Any]:
     """A response in the form that a stream receives."""
     if isinstance(response, Saved):
         return {"uuid": response.uuid, "stop_requested": response.stop_requested}
+    if isinstance(response, Ended):
+        return {"stop_requested": True}
     if isinstance(response, Trained):
         rows = batch_rows(response.batch_metrics, workload.num_batches)
         metrics: dict[str, Any] = {"batch_metrics": rows, "avg_metrics": response.avg_metrics}

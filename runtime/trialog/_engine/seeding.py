@@ -14,6 +14,12 @@ _LOW_32 = 0xFFFFFFFF  # torch's CPU generator and NumPy's global one use only 32
 _ODD = 0x9E3779B1  # The multiplier is odd, so no two positions of a stream share a seed.
 
 
+def drawn_key() -> str:
+    """A key that follows from the state of all three generators, which it advances."""
+    of_torch = torch.empty((), dtype=torch.int64, device="cpu").random_().item()
+    return f"{random.getrandbits(64):x}-{np.random.randint(1 << 62):x}-{of_torch:x}"
+
+
 class Seeder:
     """One stream of seeds. Call it with a position to seed `random`, NumPy and torch."""
 

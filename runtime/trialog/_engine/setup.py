@@ -17,14 +17,27 @@ from trialog_wire.events import ENGINE_SCHEME
 class Observer:
     """The hooks through which replay watches a trial. This base class does nothing."""
 
-    loads_in_process = False
+    is_watching = loads_in_process = False
 
     def before_load(self, batch_idx: int, indices: Any) -> None:
         """Called with a batch's sample indices just before the samples are loaded."""
 
+    def before_batch(self, batch_idx: int, models: Callable[[], list[Any]]) -> None:
+        """Called just before the code that trains on a batch."""
+
+    def after_batch(self, batch_idx: int, metrics: Any) -> None:
+        """Called with the metrics of a batch. It may raise an error for that batch."""
+
     def watching(self, train_batch: Callable[..., Any], models: list[Any]) -> Callable[..., Any]:
         """Return the function to call in place of `train_batch`."""
-        return train_batch
+
+        def observed(batch: Any, epoch_idx: int, batch_idx: int) -> Any:
+            self.before_batch(batch_idx, lambda: models)
+            metrics = train_batch(batch=batch, epoch_idx=epoch_idx, batch_idx=batch_idx)
+            self.after_batch(batch_idx, metrics)
+            return metrics
+
+        return observed if self.is_watching else train_batch
 
 
 @frozen

@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from trialog._meters.aggregate import Aggregate, Derived, formulas, is_timed
+from trialog._meters.aggregate import Aggregate, Derived, Formula, formulas, is_timed
 from trialog._meters.kinds import State
 
 DEFAULT = "default"
+_KEPT_OPEN = "kept open"
 
 
 class AggregateValues(NamedTuple):
@@ -42,6 +43,21 @@ class Registry:
         finally:
             del self.entries[entry]
             self._find_active()
+
+    def keep_open(self, meters: Aggregate) -> None:
+        """Open an aggregate with no block. It takes the place of the last that was opened so."""
+        self.entries[_KEPT_OPEN] = meters, False
+        self._find_active()
+        for each in self.named.values():
+            each.settle()
+
+    def in_blocks(self) -> list[Aggregate]:
+        """The aggregates whose blocks are open, outermost first."""
+        return [it for key, (it, _) in self.entries.items() if key not in (DEFAULT, _KEPT_OPEN)]
+
+    def formulas_of(self, meters: Aggregate) -> dict[str, Formula]:
+        """The functions of the derived values that an aggregate may hold."""
+        return formulas(self.named[DEFAULT]) | formulas(meters)
 
     def read_all_ranks(self, own: Aggregate) -> AggregateValues:
         """Merge an aggregate over the ranks, and read it. All ranks must call this.

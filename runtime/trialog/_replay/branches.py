@@ -12,10 +12,13 @@ from trialog._coordinator.runtime import Coordinator, OpenTrial, open_coordinato
 from trialog._coordinator.trial.mode import RunMode
 from trialog._core.lifecycle import Goal
 from trialog._core.slots import SingleTrialSlots
+from trialog._core.state import State
 from trialog._errors import TrialLocked
 from trialog._store.branch import At, BranchOptions, is_forked, write_branch
 from trialog._store.config import StrPath
 from trialog._store.folder import Folder
+from trialog_wire.codec import same_bits
+from trialog_wire.values import Metrics
 
 
 async def fork(
@@ -40,24 +43,33 @@ async def fork(
 
 
 @contextlib.asynccontextmanager
-async def rebuild(coordinator: Coordinator, path: StrPath, at: At) -> AsyncIterator[Path]:
-    """Yield a temporary checkpoint of a trial after `at` batches, leaving its folder unchanged."""
+async def rebuild(
+    coordinator: Coordinator, path: StrPath, at: At
+) -> AsyncIterator[tuple[Path, State]]:
+    """Yield a temporary checkpoint and the state after `at` batches. The trial is not changed."""
     async with coordinator.scratch("trialog-") as scratch:
         source, branch = coordinator.folder(path), coordinator.folder(scratch)
         async with _open(coordinator, source, branch, BranchOptions(at, temporary=True)) as trial:
             saved = await trial.calls.call(trial.save)
-        yield saved.path
+        yield saved.path, trial.log.state
 
 
 async def weights_at(path: StrPath, at: At, model: str | None) -> dict[str, Any]:
     """A model's weights after any batch, rebuilt if no checkpoint of that batch is kept."""
     async with (
         open_coordinator(SingleTrialSlots()) as coordinator,
-        rebuild(coordinator, path, at) as checkpoint,
+        rebuild(coordinator, path, at) as (checkpoint, state),
     ):
         from trialog._engine.state.weights import read_weights
 
-        return await coordinator.platform.offload(lambda: read_weights(checkpoint, model))
+        def is_wanted(metrics: Metrics) -> bool:
+            if at == "best" and state.best:
+                return same_bits(metrics, state.best.metrics)
+            return type(at) is int
+
+        return await coordinator.platform.offload(
+            lambda: read_weights(checkpoint, model, is_wanted)
+        )
 
 
 def _open(

@@ -16,7 +16,6 @@ from trialog._coordinator.runtime import Coordinator, open_coordinator
 from trialog._coordinator.trial.controller import TrialController
 from trialog._coordinator.trial.mode import RunMode
 from trialog._core import restarts
-from trialog._core.bursts import next_step
 from trialog._core.lifecycle import Goal
 from trialog._core.schedule import next_workload
 from trialog._core.slots import SingleTrialSlots
@@ -224,9 +223,9 @@ async def _repeat(
     failed_at = target.failure.batch_idx if target.failure else None
     if workload and workload.num_batches and failed_at is not None:
         # A worker that dies in a burst loses its last answers, so the log may end before it failed.
-        while trial.log.state.steps_completed <= failed_at:
-            workload = next_step(workload)
-            await supervisor.run_to_end(workload)
+        while (state := trial.log.state).steps_completed <= failed_at and not state.ended:
+            step = next_workload(state, workload.kind, workload.num_batches, workload.origin)
+            await supervisor.run_to_end(state.suspended or step)
     if target.in_loader and target.failure and target.failure.kind != "hang":
         # A loader child dies at a batch that it prefetches, which may be of a later step.
         kind = Workload.Kind.RUN_STEP

@@ -61,10 +61,8 @@ def write_branch(opener: TrialOpener, source: Folder, target: Folder, how: Branc
     for name in target.disk.names(target.path):
         if name != "trial.lock":
             target.disk.remove(target.path / name)
-    whole, linked = _link_nearest(
-        source, target, lambda state: batch_count(state, how.at, source.path), how.temporary
-    )
-    batches = batch_count(whole, how.at, source.path)
+    whole, linked = _link_nearest(source, target, lambda it: _point(it, how, source), how.temporary)
+    batches = _point(whole, how, source)
     root = source.find_root(whole)
     trial_id = opener.new_id()
 
@@ -139,7 +137,11 @@ def is_forked(source: Folder, target: Folder, how: BranchOptions) -> bool:
     if (
         fork is None
         or fork.parent != os.path.relpath(source.path, target.path)
-        or (type(how.at) is int and how.at != fork.steps_completed)
+        or (
+            type(how.at) is int
+            and how.at != fork.steps_completed
+            and not _went_back(source, how, fork)
+        )
         or not same_bits(sorted(fork.overrides.items()), sorted(to_plain(how.overrides).items()))
     ):
         raise ConfigError(
@@ -168,6 +170,21 @@ def batch_count(state: State, at: At, path: Path) -> int:
             f"Give best, or a number from 0 to {state.steps_completed}."
         )
     return at
+
+
+def _point(state: State, how: BranchOptions, source: Folder) -> int:
+    """The batch count at which a branch leaves its source.
+
+    A script that has left its loop cannot go back into it. So its fork begins one batch earlier,
+    and decides again with its new arguments.
+    """
+    batches = batch_count(state, how.at, source.path)
+    has_left = state.ended and state.ended.left_early and batches == state.steps_completed
+    return max(batches - 1, 0) if has_left and not how.temporary else batches
+
+
+def _went_back(source: Folder, how: BranchOptions, fork: events.TrialForked) -> bool:
+    return how.at == fork.steps_completed + 1 == _point(source.read_state(), how, source) + 1
 
 
 def _prefix(source: Folder, batches: int) -> Iterator[events.Event]:

@@ -122,4 +122,4 @@ def commit_of(checkpoint: Checkpoint) -> CheckpointCommitted:
     commit = CheckpointCommitted(
         checkpoint.uuid, checkpoint.position, checkpoint.digest, files, sizes
     )
-    return evolve(commit, has_live_graph=checkpoint.has_live_graph)
+    return evolve(commit, has_live_graph=checkpoint.has_live_graph, depth=checkpoint.depth)

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 import xxhash
 from attrs import frozen
 
-from trialog._core.config.settings import Settings
+from trialog._core.config.settings import Settings, location_of
 from trialog._core.state import State
 from trialog._errors import ConfigError
 from trialog._store.disk import Disk
@@ -98,7 +98,7 @@ class _Request:
     @property
     def location(self) -> str:
         """The entrypoint without its class: a file's path or a module's name."""
-        return self.settings.entrypoint.rpartition(":")[0]
+        return location_of(self.settings.entrypoint)
 
     def folders(self, root: Path) -> list[Path]:
         """The config's folder, then each folder above it that is in the root or in the project."""

@@ -18,7 +18,7 @@ from ruamel.yaml.events import AliasEvent
 from ruamel.yaml.nodes import ScalarNode
 
 from trialog._core.config.parsing import override, parse, to_plain, unparse
-from trialog._core.config.settings import Recovery, Settings
+from trialog._core.config.settings import Recovery, Settings, is_script
 from trialog._errors import ConfigError
 from trialog_wire.values import MAX_DEPTH, MAX_ITEMS
 
@@ -42,7 +42,7 @@ class Config(Settings):
 
     @classmethod
     def load(cls, path: StrPath, overrides: Mapping[str, Any] | None = None) -> Self:
-        """Read and check a config from a YAML or JSON file.
+        """Read and check a config from a YAML or JSON file, or make one for a `.py` script.
 
         `overrides` maps dotted keys, such as `"searcher.max_length"`, to values, and is applied
         before any check. `name` defaults to the file's name without its suffix. Raises
@@ -189,7 +189,16 @@ def _describe_class(trial_class: type, root: Path) -> tuple[str, bytes | None]:
     return f"{path.relative_to(root) if path.is_relative_to(root) else path}:{name}", None
 
 
+def _of_script(path: Path) -> dict[str, Any]:
+    """The config that runs a script as `python` would, in the working folder."""
+    if not path.is_file():
+        raise ConfigError(f"There is no script {path}. Correct its path.")
+    return {"entrypoint": path.name, "workdir": os.path.relpath(Path.cwd(), path.parent.resolve())}
+
+
 def _read(path: Path) -> dict[str, Any]:
+    if is_script(path.name):
+        return _of_script(path)
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)

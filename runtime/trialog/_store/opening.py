@@ -123,7 +123,7 @@ class TrialOpener:
         settings = overridden(options.config or state.settings, options.overrides)
         if options.config and not sets_interval(options.config):
             settings = _with_old_default(settings, state)
-        check_amendment(state, settings)
+        check_amendment(state, settings, str(folder.path))
         self.check(settings)
         failed = state.status in ("failed", "out_of_memory") and options.retry
         takes_code = options.current_code or failed or state.steps_completed == 0

@@ -7,6 +7,7 @@ from typing import Any
 from attrs import field, frozen
 
 from trialog._core.config.lengths import epochs
+from trialog._core.config.settings import is_script
 from trialog._core.state import Checkpoint, State, Status
 from trialog._errors import ConfigError
 from trialog._store.folder import Folder
@@ -74,7 +75,7 @@ class TrialState:
     reason: str | None
     """Why the trial ended, in words. None while there is more to do."""
     epochs: float | None
-    """`steps_completed` in epochs, or None where an epoch's length is not known."""
+    """`steps_completed` in epochs, or None for a script and where an epoch has no known length."""
     seconds: float = field(eq=False)
     """Time spent running, which leaves out pauses and waits for a slot."""
     hyperparameters: dict[str, Any]
@@ -119,6 +120,8 @@ def state_view(state: State, folder: Folder) -> TrialState:
 
 def _reason(state: State) -> str | None:
     match state.status:
+        case "completed" if state.ended:
+            return "the script ended"
         case "completed":
             return f"it reached max_length ({state.settings.searcher.max_length})"
         case "stopped":
@@ -133,6 +136,8 @@ def _reason(state: State) -> str | None:
 
 
 def _epochs(state: State) -> float | None:
+    if is_script(state.settings.entrypoint):  # Each of its epochs may have any length.
+        return None
     try:
         calendar = epochs(state.settings, state.shape.loader_length if state.shape else 0)
     except ConfigError:

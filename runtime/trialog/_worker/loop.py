@@ -12,8 +12,10 @@ from typing import NoReturn, assert_never
 import torch
 
 from trialog._core.config.parsing import recorded
+from trialog._core.config.settings import is_script
 from trialog._engine import environment
 from trialog._engine.ranks.group import ProcessGroupRanks, Ranks
+from trialog._engine.script.driver import ScriptDriver
 from trialog._engine.seeding import Seeds
 from trialog._engine.setup import EngineSetup, Observer
 from trialog._engine.state import packs, snapshot
@@ -28,6 +30,7 @@ from trialog._worker.code.imports import deliver_warnings, is_recorded, load_ent
 from trialog._worker.connection import Connection, NoticeHandler
 from trialog._worker.probe import Probe, ignore_breakpoint
 from trialog._worker.protocol import WorkerProtocol
+from trialog._worker.script import ScriptHost
 from trialog._worker.writer import BackgroundWrite
 from trialog_wire import messages
 from trialog_wire.codec import MAX_MESSAGE
@@ -37,7 +40,7 @@ from trialog_wire.workloads import Failure, Saved, Workload
 _LISTEN_SECONDS = 0.02
 _PROGRESS_SECONDS = 0.1
 _SECONDS_TO_CLEAR_SCREEN = 0.3
-_GRAPH_CUT = messages.Damaged("it was taken between a forward pass and its backward pass")
+_GRAPH_CUT = messages.Damaged("it was taken between a forward pass and its backward pass", True)
 _TOO_LARGE = Failure(
     "misuse",
     "InvalidTrial",
@@ -46,8 +49,11 @@ _TOO_LARGE = Failure(
 )
 
 
-class _Worker:
-    """Carries out the protocol's commands on a trial's driver, and does the I/O between them."""
+class Worker:
+    """Carries out the protocol's commands on a trial's driver, and does the I/O between them.
+
+    A class is called for each command. A script owns the stack, and its `ScriptHost` calls in.
+    """
 
     def __init__(
         self, connection: Connection, device: torch.device, activity: SharedActivity
@@ -56,7 +62,7 @@ class _Worker:
         self._device = device
         self._activity = activity
         self._protocol = WorkerProtocol()
-        self._built: TrialDriver | None = None
+        self._built: TrialDriver | ScriptDriver | None = None
         self._ranks = Ranks()
         self._probe: Probe | None = None
         self._pid = os.getpid()
@@ -66,24 +72,28 @@ class _Worker:
         self._listen_at = self._report_at = 0.0
 
     @property
-    def _driver(self) -> TrialDriver:
+    def _driver(self) -> TrialDriver | ScriptDriver:
         assert self._built, "the first request is Start"
         return self._built
 
-    def serve(self) -> NoReturn:
-        self._connection.send(messages.Hello())
+    @property
+    def _trial(self) -> TrialDriver:
+        assert isinstance(self._built, TrialDriver), "a script's own driver takes this command"
+        return self._built
+
+    def serve_commands(self) -> NoReturn:
         while True:
-            while (command := self._protocol.command) is None:
-                self._receive()
-            self._answer(self._try(command))
+            self.answer(self.attempt(self.next_command()))
 
-    def _receive(self) -> None:
-        for again in self._protocol.receive(self._connection.receive(), time.monotonic()):
-            self._connection.send(again)
-        if self._protocol.is_hung:
-            threading.Event().wait()
+    def next_command(self) -> messages.Command:
+        while (command := self._protocol.command) is None:
+            self._receive()
+        return command
 
-    def _answer(self, result: messages.Result) -> None:
+    def answer(self, result: messages.Result) -> None:
+        self.leave_batch()
+        deliver_warnings()
+        lifetime.flush_output()
         try:
             self._connection.send(self._protocol.answer(result, time.monotonic()))
         except WireError:
@@ -92,42 +102,61 @@ class _Worker:
             # The write begins after the reply, so that its hold on the GIL overlaps the round trip.
             self._write.start(self._activity, self._report)
 
-    def _report(self, report: messages.Written | messages.WriteFailed) -> None:
-        self._protocol.keep_report(report)
-        self._connection.send(report)
-
-    def _try(self, command: messages.Command) -> messages.Result:
+    def attempt(self, command: messages.Command) -> messages.Result:
+        """Carry out a command, and return its result or its failure."""
         try:
             result = self._perform(command)
         except (Exception, SystemExit) as error:
             if os.getpid() != self._pid:
                 raise
-            if self._probe and not (self._built and self._built.was_graph_cut):
-                self._probe.examine(error)
-            result = describe(error)
-        if isinstance(command, messages.Execute) and self._driver.was_graph_cut:
-            result = _GRAPH_CUT
-        self._activity.set_batch(None)
-        deliver_warnings()
-        lifetime.flush_output()
+            is_cut = isinstance(self._built, TrialDriver) and self._built.was_graph_cut
+            result = describe(error) if is_cut else self.failure_of(error)
+        if isinstance(command, messages.Execute) and self._trial.was_graph_cut:
+            return _GRAPH_CUT
         return result
+
+    def failure_of(self, error: BaseException) -> Failure:
+        """Describe an error, after any debugger has been opened on it."""
+        if self._probe:
+            self._probe.examine(error)
+        return describe(error)
+
+    def leave_batch(self) -> None:
+        self._activity.set_batch(None)
+
+    def ask_for_save(self) -> None:
+        self._protocol.is_suspending = True
+        self._connection.send(messages.SaveHere())
+
+    def report_other_data(self, batch_idx: int, expected: str, found: str) -> None:
+        self._connection.send(messages.OtherData(batch_idx, expected, found))
+
+    def _receive(self) -> None:
+        for again in self._protocol.receive(self._connection.receive(), time.monotonic()):
+            self._connection.send(again)
+        if self._protocol.is_hung:
+            threading.Event().wait()
+
+    def _report(self, report: messages.Written | messages.WriteFailed) -> None:
+        self._protocol.keep_report(report)
+        self._connection.send(report)
 
     def _perform(self, command: messages.Command) -> messages.Result:
         match command:
             case messages.Start():
                 return self._start(command)
             case messages.Execute(workload, replaying, suspend_at):
-                self._driver.progress.replaying = replaying
+                self._trial.progress.replaying = replaying
                 if workload.kind is Workload.Kind.RUN_STEP:
                     self._ranks.vote_at_next_batch()
                     self._expect(command.witness)
-                    return self._driver.train(workload, suspend_at, self._should_suspend)
-                self._wait_if_trapped(None)
-                return self._driver.validate(self._tick)
+                    return self._trial.train(workload, suspend_at, self.should_suspend)
+                self.wait_if_trapped(None)
+                return self._trial.validate(self.tick)
             case messages.Save():
                 return self._save(command)
             case messages.RunCommitHooks(uuid, path):
-                self._driver.run_commit_hooks(uuid, path)
+                self._trial.run_commit_hooks(uuid, path)
                 return messages.Done()
             case messages.ListState():
                 return messages.StateListing(*self._driver.list_state())
@@ -175,44 +204,45 @@ class _Worker:
             is_recorded,
         )
         Seeds(reproducibility.experiment_seed, self._device).stream("import")(0)
+        if is_script(settings.entrypoint):
+            host = ScriptHost(self, start)
+            self._built = ScriptDriver(setup, start, host, versions)
+            self.wait_if_trapped(None)
+            host.run(self._built, settings)
         trial_class = load_entrypoint(settings.entrypoint, Path(start.root), Path(start.code))
         self._built = TrialDriver(
             trial_class, setup, start.replaying, stored.uuid if stored else None
         )
-        self._wait_if_trapped(None)
+        self.wait_if_trapped(None)
         self._built.start(Path(stored.path) if stored else None)
         return messages.Ready(self._built.shape, versions, bool(self._built.hooks.on_any_rank))
 
     def _expect(self, witness: list[str]) -> None:
         """Have the next batch compared with this rank's part of a witness, if there is one."""
         expected = witness[self._ranks.rank] if len(witness) == self._ranks.size else ""
-
-        def report(batch_idx: int, found: str) -> None:
-            self._connection.send(messages.OtherData(batch_idx, expected, found))
-
-        self._driver.expect(expected, report)
+        self._trial.expect(expected, lambda at, found: self.report_other_data(at, expected, found))
 
     def _stop_for_debugger(self) -> None:
         if os.getpid() == self._pid:
             self._connection.send(messages.Debugging())
             time.sleep(_SECONDS_TO_CLEAR_SCREEN)
 
-    def _should_suspend(self, batch_idx: int) -> bool:
+    def should_suspend(self, batch_idx: int) -> bool:
         """Whether to suspend the step before this batch. All ranks get the same answer."""
         self._activity.set_batch(batch_idx)
-        self._tick()
+        self.tick()
         protocol = self._protocol
         if may_stop_here := bool(protocol.traps) or protocol.suspend_from is not None:
-            self._wait_if_trapped(batch_idx)
+            self.wait_if_trapped(batch_idx)
         return self._ranks.agree_to_suspend(batch_idx, protocol.is_suspending, may_stop_here)
 
-    def _wait_if_trapped(self, batch_idx: int | None) -> None:
+    def wait_if_trapped(self, batch_idx: int | None) -> None:
         if trapped := self._protocol.before_batch(batch_idx):
             self._connection.send(trapped)
             while self._protocol.is_trapped:
                 self._receive()
 
-    def _tick(self) -> None:
+    def tick(self) -> None:
         """Handle messages and report progress, when due. Otherwise this only reads the clock."""
         now = time.monotonic()
         if now < self._listen_at:
@@ -223,7 +253,8 @@ class _Worker:
         if now >= self._report_at:
             self._report_at = now + _PROGRESS_SECONDS
             self._connection.send(messages.Progress(self._driver.progress.batches))
-            self._has_buffers = self._has_buffers or self._driver.preallocate_snapshot()
+            if isinstance(self._built, TrialDriver) and not self._has_buffers:
+                self._has_buffers = self._built.preallocate_snapshot()
 
     def _save(self, save: messages.Save) -> Saved:
         last, self._write = self._write, None
@@ -245,7 +276,7 @@ class _Worker:
             with contextlib.suppress(Exception):
                 witness = self._built.take_witness(witness_at)
         try:
-            if self._built:
+            if isinstance(self._built, TrialDriver):
                 self._built.hooks.run("on_trial_shutdown", self._built.progress.batches)
         finally:
             lifetime.run_exit_handlers()
@@ -276,4 +307,6 @@ def serve(request: messages.Fork, activity: SharedActivity) -> NoReturn:
     connection = Connection(request)
     logging.getLogger("trialog").addHandler(NoticeHandler(connection))
     logging.getLogger("trialog").propagate = False
-    _Worker(connection, _claim_device(request.device), activity).serve()
+    worker = Worker(connection, _claim_device(request.device), activity)
+    connection.send(messages.Hello())
+    worker.serve_commands()

@@ -9,6 +9,7 @@ import re
 import sys
 import sysconfig
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType, TracebackType
@@ -44,6 +45,14 @@ class _Debugger(pdb.Pdb):
         users = [i for i, (frame, _) in enumerate(stack) if _is_users(frame.f_code.co_filename)]
         return stack, users[-1] if users and f is None else len(stack) - 1
 
+    def stop_in(self, frame: FrameType) -> None:
+        """Stop at the next line of a frame that is further up the stack."""
+        self.reset()
+        for each in (frame, *(it for it, _ in traceback.walk_stack(frame))):
+            each.f_trace, self.botframe = self.trace_dispatch, each
+        self.set_next(frame)
+        sys.settrace(self.trace_dispatch)
+
     def preloop(self) -> None:
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         super().preloop()
@@ -55,6 +64,8 @@ class _Debugger(pdb.Pdb):
 
 class Probe(Observer):
     """Watches the trial as a replay asks. `on_stop` is called before the debugger opens."""
+
+    is_watching = True
 
     def __init__(self, spec: messages.ProbeOptions, rank: int, on_stop: Callable[[], None]) -> None:
         self._spec = spec
@@ -81,23 +92,20 @@ class Probe(Observer):
         if batch_idx == self._spec.batch_idx:
             self._break_on_entry()
 
-    def watching(self, train_batch: Callable[..., Any], models: list[Any]) -> Callable[..., Any]:
+    def before_batch(self, batch_idx: int, models: Callable[[], list[Any]]) -> None:
         spec = self._spec
+        if spec.find_nan_from is not None and batch_idx >= spec.find_nan_from:
+            self._detector = self._detector or NanDetector(models())
+            self._detector.begin(batch_idx)
+        if batch_idx == spec.batch_idx:
+            self._break_on_entry()
+            self._break_if_running()
 
-        def observed(batch: Any, epoch_idx: int, batch_idx: int) -> Any:
-            if spec.find_nan_from is not None and batch_idx >= spec.find_nan_from:
-                self._detector = self._detector or NanDetector(models)
-                self._detector.begin(batch_idx)
-            if batch_idx == spec.batch_idx:
-                self._break_on_entry()
-            metrics = train_batch(batch=batch, epoch_idx=epoch_idx, batch_idx=batch_idx)
-            if self._detector and batch_idx == spec.batch_idx and not _has_finite_loss(metrics):
-                raise self._detector.error()
-            if self._detector:
-                self._detector.end()
-            return metrics
-
-        return observed
+    def after_batch(self, batch_idx: int, metrics: Any) -> None:
+        if self._detector and batch_idx == self._spec.batch_idx and not _has_finite_loss(metrics):
+            raise self._detector.error()
+        if self._detector:
+            self._detector.end()
 
     def examine(self, error: BaseException) -> None:
         """Open the debugger where an error was raised. On other ranks, wait for the debugger."""
@@ -127,7 +135,15 @@ class Probe(Observer):
         if self._stop_in:
             sys.settrace(watch)
 
-    def _attach(self) -> pdb.Pdb:
+    def _break_if_running(self) -> None:
+        """Open the debugger now if `_stop_in` is a script's function that holds its loop."""
+        for frame, _ in traceback.walk_stack(None) if self._stop_in else ():
+            if (Path(frame.f_code.co_filename).name, frame.f_code.co_name) == self._stop_in:
+                self._stop_in = None
+                self._attach().stop_in(frame)
+                return
+
+    def _attach(self) -> _Debugger:
         """Connect this process to the user's terminal, and return a debugger."""
         self._on_stop()
         keyboard, screen = self._spec.console

@@ -73,9 +73,8 @@ class BackgroundWrite:
             failure = describe(error)
         else:
             seconds = self.copy_seconds + time.monotonic() - began
-            return messages.Written(
-                save.uuid, digest, files, save.attempt, seconds, self.snapshot.has_live_graph
-            )
+            risks = self.snapshot.has_live_graph, self.snapshot.depth
+            return messages.Written(save.uuid, digest, files, save.attempt, seconds, *risks)
         for each in (path, *path.parent.glob(f"{packs.PREFIX}*")):
             with contextlib.suppress(OSError):  # If the disk is full, the log needs this space.
                 each.unlink()

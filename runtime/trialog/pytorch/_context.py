@@ -1,22 +1,17 @@
 """The context, through which a trial's code calls trialog."""
 
-import copy
-import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 
 import torch
 from attrs import frozen
 
 from trialog._core.config import lengths
-from trialog._core.config.parsing import unparse
 from trialog._core.config.settings import Length
 from trialog._errors import InvalidTrial
-from trialog.pytorch._batches import to_device
-from trialog.pytorch._distributed import DistributedContext
 from trialog.pytorch._reducers import Collector, MetricReducer
 from trialog.pytorch._schedulers import LRScheduler
+from trialog.pytorch._shared_context import Context
 
 if TYPE_CHECKING:
     from trialog._engine.trial.parts import TrialParts
@@ -53,35 +48,22 @@ class Experimental:
         self._parts.data_options.shard = False
 
 
-class PyTorchTrialContext:
+class PyTorchTrialContext(Context):
     """Registers what trialog must save, and tells a trial its settings and its progress.
 
     trialog makes one in each worker, and passes it to the trial's `__init__`.
     """
 
     def __init__(self, parts: "TrialParts", measure_loader: Callable[[], int]) -> None:
+        super().__init__(parts.setup, parts.progress, parts.collectives, parts.writer)
         self._parts = parts
-        self._setup = parts.setup
-        self._progress = parts.progress
         self._optimization = parts.optimization
-        self._distributed = DistributedContext(parts.collectives)
         self._measure_loader = measure_loader
-        self._config = copy.deepcopy(unparse(parts.setup.settings))
-
-    @property
-    def distributed(self) -> DistributedContext:
-        """This worker's rank, and the calls that exchange values among the ranks."""
-        return self._distributed
 
     @property
     def experimental(self) -> Experimental:
         """Options for mixed precision and for how batches are moved and sharded."""
         return Experimental(self._parts)
-
-    @property
-    def device(self) -> torch.device:
-        """The device on which this worker trains."""
-        return self._setup.device
 
     @property
     def models(self) -> list[torch.nn.Module]:
@@ -216,53 +198,6 @@ class PyTorchTrialContext:
         self.current_train_batch()
         return self._optimization.step(optimizer, clip_grads, auto_zero_grads, scaler)
 
-    def to_device(self, data: Any) -> Any:
-        """Move the tensors in `data` to this worker's device, as `pytorch.to_device` does."""
-        return to_device(data, self.device)
-
-    def get_hparam(self, name: str) -> Any:
-        """One of the config's `hyperparameters`. Raises `ValueError` for an unknown name."""
-        hparams = self.get_hparams()
-        if name not in hparams:
-            known = ", ".join(map(str, hparams)) or "none"
-            raise ValueError(
-                f"There is no hyperparameter {name!r}; the config has {known}. "
-                "Add it under hyperparameters."
-            )
-        return hparams[name]
-
-    def get_hparams(self) -> dict[str, Any]:
-        """The config's `hyperparameters`."""
-        hparams: dict[str, Any] = self._config["hyperparameters"]
-        return hparams
-
-    def get_data_config(self) -> dict[str, Any]:
-        """The config's `data`."""
-        data: dict[str, Any] = self._config["data"]
-        return data
-
-    def get_experiment_config(self) -> dict[str, Any]:
-        """The whole config, with its defaults filled in."""
-        return self._config
-
-    def get_global_batch_size(self) -> int:
-        """The samples in one batch over all ranks: `hyperparameters.global_batch_size`.
-
-        If the ranks cannot share it equally, it is rounded down, with a warning.
-        """
-        settings = self._setup.settings
-        size = lengths.global_batch_size(settings)
-        if size != (asked := settings.hyperparameters["global_batch_size"]):
-            warnings.warn(
-                f"global_batch_size {asked} is rounded down to {size}, to divide among the slots.",
-                stacklevel=1,
-            )
-        return size
-
-    def get_per_slot_batch_size(self) -> int:
-        """One rank's share of the global batch size. Give this to the data loaders."""
-        return self.get_global_batch_size() // self._setup.settings.resources.slots_per_trial
-
     def get_total_updates(self) -> int:
         """The number of optimizer updates in the `max_length` that the trial was created with.
 
@@ -278,37 +213,6 @@ class PyTorchTrialContext:
         measured = self._measure_loader() if needs_loader else 0
         return lengths.updates(first, measured).within(lengths.in_batches(length, first, measured))
 
-    def get_trial_id(self) -> str:
-        """The trial's unique id. It is the same after a resume, and new after a fork."""
-        return self._setup.trial_id
-
-    def get_experiment_id(self) -> str:
-        """The same as `get_trial_id`, since trialog has no experiments."""
-        return self.get_trial_id()
-
-    def get_trial_seed(self) -> int:
-        """The config's `reproducibility.experiment_seed`."""
-        return self._setup.settings.reproducibility.experiment_seed
-
-    def get_initial_batch(self) -> int:
-        """The batch from which this worker started: that of its checkpoint, or else 0."""
-        return self._setup.initial_batch
-
-    def get_output_dir(self) -> Path:
-        """The folder for the trial's own files, `output/` in the trial folder. This creates it."""
-        self._setup.output_dir.mkdir(exist_ok=True)
-        return self._setup.output_dir
-
-    def get_tensorboard_writer(self) -> Any:
-        """A `SummaryWriter` into `output/tensorboard`, which is flushed after each workload.
-
-        It drops what is written while `is_replaying()`. Each rank after the first has a subfolder.
-        Raises `InvalidTrial` if TensorBoard is not installed.
-        """
-        rank = self.distributed.rank
-        folder = self.get_output_dir() / "tensorboard" / (f"rank-{rank}" if rank else "")
-        return self._parts.tensorboard_writer(folder)
-
     def configure_apex_amp(self, *_: object, **__: object) -> NoReturn:
         """Not supported: raises `InvalidTrial`. Set `optimizations.precision` instead."""
         raise InvalidTrial("trialog has no Apex. Set optimizations.precision to fp16 or bf16.")
@@ -316,24 +220,6 @@ class PyTorchTrialContext:
     def set_profiler(self, *_: object, **__: object) -> NoReturn:
         """Not supported: raises `InvalidTrial`. Step a `torch.profiler` in `train_batch`."""
         raise InvalidTrial("trialog runs no profiler. Step a torch.profiler in train_batch.")
-
-    def is_replaying(self) -> bool:
-        """Whether the work in hand is a repeat or a test, so should have no outside effects.
-
-        It is true while a restored worker catches up with the log, and in the workers of `replay`,
-        `export`, `fork`, `chaos` and `run --test`. It is false for repeated batches that a kill
-        kept out of the log.
-        """
-        return self._progress.replaying
-
-    def current_train_batch(self) -> int:
-        """The index of the batch in training, or else of the latest, from 0 over the whole trial.
-
-        Raises `InvalidTrial` before the first batch, as do the three methods that ask about epochs.
-        """
-        if self._progress.batch_idx is None:
-            raise InvalidTrial("No batch has begun yet. Ask this in train_batch or after it.")
-        return self._progress.batch_idx
 
     def current_train_epoch(self) -> int:
         """The epoch of `current_train_batch()`, from 0."""
@@ -346,23 +232,6 @@ class PyTorchTrialContext:
     def is_epoch_end(self) -> bool:
         """Whether `current_train_batch()` is the last batch of its epoch."""
         return self._epoch_of(self.current_train_batch() + 1) != self.current_train_epoch()
-
-    def set_stop_requested(self, stop_requested: bool) -> None:
-        """Ask for the trial to save and end for good, after the current step or validation.
-
-        A request from one rank is enough. It binds only `run`: other calls and streams just report
-        it. Raises `InvalidTrial` for anything but a bool.
-        """
-        if not isinstance(stop_requested, bool):
-            raise InvalidTrial(
-                f"set_stop_requested takes a bool, not {type(stop_requested).__name__}. "
-                "Wrap the value in bool()."
-            )
-        self._progress.stop_requested = stop_requested
-
-    def get_stop_requested(self) -> bool:
-        """Whether a stop is requested. Another rank's request shows once its workload has ended."""
-        return self._progress.stop_requested
 
     def _epoch_of(self, batch_idx: int) -> int:
         assert self._progress.epochs, "the loader is measured before any batch begins"

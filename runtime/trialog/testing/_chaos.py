@@ -6,7 +6,7 @@ import os
 import shlex
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import Path
 
 from attrs import frozen
@@ -50,10 +50,11 @@ class Finding:
     metric: str | None
     what: str
 
-    def explain(self, command: str) -> str:
+    def explain(self, command: str, args: Sequence[str] = ()) -> str:
         """The report for the user. `command` is the command line to repeat, without its faults."""
         under = f"Under {self.faults}, " if self.faults else "In a second run, "
-        repeat = " ".join([command, *(f"--fault {fault}" for fault in self.faults)])
+        faults = (f"--fault {fault}" for fault in self.faults)
+        repeat = " ".join([command, *faults, *(["--", shlex.join(args)] if args else [])])
         cause = _LOSES_STATE if self.faults else _NEVER_REPEATS
         return f"{under}{self.what}\n{cause}\nRepeat it with: {repeat}"
 
@@ -84,7 +85,7 @@ class ChaosRunner:
         """
         state = trial_folder(self._baseline).read_state()
         batches = max(state.steps_completed, 1)
-        layout = epochs(state.settings, state.shape.loader_length if state.shape else 1)
+        layout = epochs(state.settings, (state.shape and state.shape.loader_length) or batches)
         for run in range(runs):
             drawn = FaultPlan.random(seed * 1_000_003 + run, batches)
             batch = max(int(batches * ((0.8 + (seed + run) * 0.618 * bool(run)) % 1)), 1)
@@ -140,11 +141,10 @@ class ChaosRunner:
     async def _run(self, folder: Path, plan: FaultPlan, label: str) -> None:
         fires = sum(fault.times for fault in plan)
         opening = OpenOptions(self._config, {"max_restarts": self._config.max_restarts + fires})
+        mode = RunMode(replaying=True, faults=plan, side_files=str(folder / "output" / ".files"))
         for tries in itertools.count():
             try:
-                async with self._runtime.open(
-                    folder, opening, RunMode(replaying=True, faults=plan)
-                ) as trial:
+                async with self._runtime.open(folder, opening, mode) as trial:
                     self._watch(label, trial)
                     if (await trial.run()).status != "preempted":
                         return

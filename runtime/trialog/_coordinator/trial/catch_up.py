@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from typing import NoReturn
 
 from attrs import evolve
 
@@ -11,7 +12,7 @@ from trialog._coordinator.trial.worker_group import Interrupted
 from trialog._core.bursts import logged_bursts
 from trialog._core.restore import divergence, position_after
 from trialog_wire import events, messages
-from trialog_wire.workloads import Failure, Saved, Suspended
+from trialog_wire.workloads import Ended, Failure, Saved, Suspended, Then
 
 
 async def catch_up(session: WorkerSession) -> None:
@@ -39,8 +40,13 @@ async def catch_up(session: WorkerSession) -> None:
 async def _repeat(session: WorkerSession, answer: events.Answer, more: int) -> None:
     """Run one logged workload again and compare its result, unless it is suspended on the way."""
     goal = position_after(answer)
-    suspend_at = goal.batches if isinstance(answer.response, Suspended) else None
-    result = await session.execute(messages.Execute(answer.workload, True, suspend_at, more))
+    logged = answer.response
+    suspend_at = goal.batches if isinstance(logged, Suspended) else None
+    then: Then = "end" if isinstance(logged, Ended) else getattr(logged, "then", "batch")
+    command = messages.Execute(answer.workload, True, suspend_at, more, logged=then)
+    result = await session.execute(command)
+    if isinstance(result, messages.ShortStep):
+        _fail_at_early_end(session, answer.workload.total_batches_processed + result.batches)
     if isinstance(result, Suspended):
         batches = answer.workload.total_batches_processed + result.batches_done
         if batches < goal.batches:
@@ -54,14 +60,25 @@ async def _repeat(session: WorkerSession, answer: events.Answer, more: int) -> N
         _report(session, difference)
 
 
+def _fail_at_early_end(session: WorkerSession, batches: int) -> NoReturn:
+    session.log.append(events.Diverged(batches, "end", "a batch", "the script's end"))
+    text = (
+        f"The script does not repeat itself: it now ends after {batches} batches, and the log has "
+        "more. The usual cause is a loop that depends on the clock, or on a file that has changed. "
+        "Take that out, or start in another folder."
+    )
+    session.fail(None, Failure("misuse", "Diverged", text, batches))
+
+
 def _report(session: WorkerSession, difference: events.Diverged) -> None:
-    if session.cut_at is not None and difference.batch_idx < session.cut_at:
+    if session.cut_at is not None and difference.batch_idx < session.cut_at[0]:
+        batches, reason = session.cut_at
         text = (
-            f"The config or the code changes after {session.cut_at} batches, between a forward "
-            "pass and its backward pass, and no checkpoint can hold that graph. Fork the trial "
-            "just after a backward pass, and make the change there."
+            f"The config or the code changes after {batches} batches, where no checkpoint is of "
+            f"use, since {reason}. Fork the trial at another batch, such as just after a backward "
+            "pass or at the end of an epoch, and make the change there."
         )
-        session.fail(None, Failure("misuse", "InvalidTrial", text, session.cut_at))
+        session.fail(None, Failure("misuse", "InvalidTrial", text, batches))
     session.log.append(difference)
     message = (
         f"The trial does not repeat itself: at batch {difference.batch_idx}, "

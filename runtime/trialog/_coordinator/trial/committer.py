@@ -130,7 +130,8 @@ class Committer:
         kept = self._log.state.checkpoints
         later = [it for it in kept if it.position >= checkpoint.position and it.has_live_graph]
         unusable = [it for it in kept if it.uuid == checkpoint.uuid or it in later]
-        await self._drop([events.CheckpointDropped(each.uuid, reason) for each in unusable])
+        names = [each.uuid for each in unusable] or [checkpoint.uuid]
+        await self._drop([events.CheckpointDropped(name, reason, is_intact=True) for name in names])
 
     async def _wait_to_try_again(self, is_urgent: Callable[[], bool]) -> bool:
         """Back off after a failed write. Return False if it is time to give up."""
@@ -182,6 +183,7 @@ class Committer:
                 report.seconds,
                 write.automatic,
                 report.has_live_graph,
+                report.depth,
             )
         )
         self._timer.write_committed()

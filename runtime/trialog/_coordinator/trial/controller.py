@@ -51,10 +51,14 @@ class TrialController:
 
     async def train(self, num_batches: int) -> views.StepResult:
         count = parse_length({"batches": num_batches}, "num_batches").count
-        step = await self.calls.call(lambda: self._direct.run_one(Workload.Kind.RUN_STEP, count))
-        assert isinstance(step, Trained)
-        rows = batch_rows(step.batch_metrics, count)
-        return views.StepResult(step.avg_metrics, rows, step.num_inputs, step.stop_requested)
+
+        async def train() -> views.StepResult:
+            step = await self._direct.run_one(Workload.Kind.RUN_STEP, count)
+            assert isinstance(step, Trained)
+            rows = batch_rows(step.batch_metrics, self._direct.batches_trained)
+            return views.StepResult(step.avg_metrics, rows, step.num_inputs, step.stop_requested)
+
+        return await self.calls.call(train)
 
     async def validate(self) -> views.ValidationResult:
         kind = Workload.Kind.COMPUTE_VALIDATION_METRICS
@@ -100,6 +104,8 @@ class TrialController:
         """For a progress bar: the batches done, their total if known, and any other activity."""
         state, session = self.log.state, self.supervisor.session
         total = schedule.resolve(state, state.settings.searcher.max_length)
+        if state.shape and state.shape.expected_batches >= state.steps_completed:
+            total = min(filter(None, [total, state.shape.expected_batches]), default=None)
         seen, activity = session.batches_seen if session else 0, "starting"
         if self.supervisor.lifecycle.preempting:
             activity = "saving"
@@ -107,4 +113,4 @@ class TrialController:
             activity = ""
         elif session and seen > session.plan.start.batches:
             activity = f"catching up: {seen}"
-        return max(state.steps_completed, seen), total, activity
+        return max(state.steps_completed, seen), total or None, activity

@@ -6,18 +6,23 @@ from collections.abc import AsyncGenerator, Iterable
 from typing import Any
 
 import trio
+from attrs import evolve
 
 from trialog._coordinator.log import TrialLog
 from trialog._coordinator.trial.calls import ending_error
+from trialog._coordinator.trial.scheduled import ScheduleRunner
 from trialog._coordinator.trial.supervisor import Supervisor, TrialEnded
 from trialog._core import workload_streams
+from trialog._core.config.settings import is_script
 from trialog._core.lifecycle import Goal
-from trialog._core.schedule import next_workload
+from trialog._core.schedule import is_at_last_lines, next_workload
 from trialog._core.workload_streams import StreamIndex
 from trialog._errors import ConfigError, InvalidHP, TrialogError
 from trialog_wire import events
-from trialog_wire.workloads import CALL, Response, Saved, Workload
+from trialog_wire.codec import pack
+from trialog_wire.workloads import CALL, SCRIPT, Response, Saved, Trained, Workload
 
+_VALIDATION = Workload.Kind.COMPUTE_VALIDATION_METRICS
 _Logged = tuple[Workload | None, Response | InvalidHP | None]
 """A workload and its response. The workload is None if building the trial raised `InvalidHP`."""
 
@@ -28,6 +33,8 @@ class DirectCalls:
     def __init__(self, log: TrialLog, supervisor: Supervisor) -> None:
         self._log, self._supervisor = log, supervisor
         self._index = StreamIndex()
+        self.batches_trained = 0
+        """The length of the latest step, which is shorter than was asked if a script ended."""
 
     async def run_one(
         self, kind: Workload.Kind, num_batches: int = 0, origin: str = CALL
@@ -38,16 +45,36 @@ class DirectCalls:
         Any other call finishes the step first, and only the log gets the step's response.
         """
         self._require_alive()
-        if kind is Workload.Kind.COMPUTE_VALIDATION_METRICS:
+        if kind is _VALIDATION:
             await self._require_validation()
+        if self._log.state.ended and kind is Workload.Kind.RUN_STEP:
+            path = self._log.folder.path
+            raise TrialogError(f"The script in {path} has ended. Fork it with other args to go on.")
         if step := self._log.state.suspended:
             is_same = (step.kind, step.num_batches, step.origin) == (kind, num_batches, origin)
             due = self._log.state.suspended_until(0)
             if is_same and (due == step or origin != CALL):
-                return await self._supervisor.run_to_end(step)
-            await self._supervisor.run_to_end(due or step)
-        workload = next_workload(self._log.state, kind, num_batches, origin)
-        return await self._supervisor.run_to_end(workload)
+                return await self._run(step)
+            await self._run(due or step)
+        return await self._run(next_workload(self._log.state, kind, num_batches, origin))
+
+    async def _run(self, workload: Workload) -> Response:
+        """Run a workload. A script's step takes in its validations, and its end if next."""
+        self.batches_trained = workload.num_batches
+        if not (is_script(self._log.state.settings.entrypoint) and workload.num_batches):
+            return await self._supervisor.run_to_end(workload)
+        log, run, step = self._log, self._supervisor.run_to_end, None
+        while step is None and not log.state.ended:
+            step = response if isinstance(response := await run(workload), Trained) else None
+        step = step or Trained({}, pack({}), 0)
+        self.batches_trained = log.state.steps_completed - workload.total_batches_processed
+        while log.state.then == "validation" or is_at_last_lines(log.state):
+            kind = _VALIDATION if log.state.then == "validation" else Workload.Kind.TERMINATE
+            await run(next_workload(log.state, kind, origin=SCRIPT))
+        if not log.state.ended:
+            return step
+        await ScheduleRunner(log, self._supervisor).finish(log.state.steps_completed)
+        return evolve(step, stop_requested=True)
 
     async def drive(self, stream: Iterable[object], name: str) -> Any:
         """Answer a stream from the log as far as that goes, and then from the workers."""
@@ -71,11 +98,14 @@ class DirectCalls:
         self, asked: Workload, name: str, logged: _Logged | None
     ) -> dict[str, Any] | InvalidHP:
         workload, response = logged or (None, None)
-        if workload:
+        if workload and isinstance(response, Trained) and self._was_last(workload):
+            asked, response = workload, evolve(response, stop_requested=True)
+        elif workload:
             workload_streams.require_same(name, workload, asked)
         try:
             if response is None:
                 response = await self.run_one(asked.kind, asked.num_batches, name)
+                asked = evolve(asked, num_batches=self.batches_trained)
             pending = self._log.state.pending
             if isinstance(response, Saved) and pending and pending.uuid == response.uuid:
                 self._require_alive()
@@ -110,6 +140,11 @@ class DirectCalls:
         if suspended and suspended.origin == name:
             yield suspended, None
 
+    def _was_last(self, step: Workload) -> bool:
+        """Whether a script ended with this step, which may then be shorter than was asked."""
+        state, end = self._log.state, step.total_batches_processed + step.num_batches
+        return state.ended is not None and end == state.steps_completed
+
     def _require_alive(self) -> None:
         state = self._log.state
         if state.invalid_hp or state.status in ("failed", "out_of_memory"):
@@ -119,6 +154,11 @@ class DirectCalls:
             raise TrialogError(f"The trial in {path} was stopped for good. Fork it to go on.")
 
     async def _require_validation(self) -> None:
+        if is_script(self._log.state.settings.entrypoint):
+            raise ConfigError(
+                "A script validates where it calls trialog.log_validation, so it cannot be asked "
+                "to. Use run(until=...) to the end of an epoch, and read the outcome's metrics."
+            )
         if self._log.state.shape is None:
             await self._supervisor.pursue(Goal.PREPARE)
         if not (self._log.state.shape and self._log.state.shape.validates):

@@ -16,5 +16,7 @@ class RunMode:
     """The trial fails if catch-up gives other results than the log has."""
     single_attempt: bool = False
     """A failed worker is not replaced, as in a replay."""
+    side_files: str | None = None
+    """Where the files go that a replaying script writes, if they must outlast the open trial."""
     probe: ProbeOptions | None = None
     faults: FaultPlan = Factory(FaultPlan)

@@ -2,11 +2,16 @@
 
 import logging
 
+from attrs import evolve
+
 from trialog._coordinator.trial import saving
 from trialog._coordinator.trial.session import WorkerSession
 from trialog._core.restore import rows_between
+from trialog._core.schedule import next_workload
 from trialog_wire import events, messages
-from trialog_wire.workloads import Response, Suspended, Workload
+from trialog_wire.workloads import SCRIPT, Ended, Response, Suspended, Validated, Workload
+
+_VALIDATION = Workload.Kind.COMPUTE_VALIDATION_METRICS
 
 
 async def perform(session: WorkerSession, workload: Workload, more: int = 0) -> Response | None:
@@ -23,6 +28,12 @@ async def perform(session: WorkerSession, workload: Workload, more: int = 0) -> 
             new_rows = rows_between(result, logged, result.batches_done) if logged else result
             session.log_answer(workload, new_rows)
         return None
+    if isinstance(result, messages.ShortStep):
+        workload, result = evolve(workload, num_batches=result.batches), result.response
+    elif isinstance(result, Ended):
+        workload = next_workload(session.log.state, Workload.Kind.TERMINATE, origin=SCRIPT)
+    elif isinstance(result, Validated) and workload.kind is not _VALIDATION:
+        workload = next_workload(session.log.state, _VALIDATION, origin=SCRIPT)
     had_nan = session.log.state.first_nan is not None
     session.log_answer(workload, result)
     if not had_nan and (batch_idx := session.log.state.first_nan) is not None:

@@ -42,6 +42,9 @@ async def save(session: WorkerSession, *, even_if_fresh: bool = False) -> None:
 
 async def between_workloads(session: WorkerSession) -> None:
     """Do what the checkpoint timer asks for, and run the hooks of any new commit."""
+    wanted, session.wants_save = session.wants_save, False
+    if wanted and session.position != session.timer.saved:
+        await begin_save(session, automatic=True)
     match session.timer.take_due(session.log.state, session.position):
         case "urgent save":
             await begin_save(session, automatic=True)

@@ -13,7 +13,7 @@ from trialog._errors import ConfigError
 from trialog._store.views import Outcome
 from trialog_wire import events
 from trialog_wire.values import Metrics
-from trialog_wire.workloads import Validated
+from trialog_wire.workloads import SCRIPT, Validated
 
 
 class ScheduleRunner:
@@ -29,7 +29,7 @@ class ScheduleRunner:
     async def run(self, length: Length | None) -> Outcome:
         try:
             try:
-                return await self._reach(length or self._state.settings.searcher.max_length)
+                return await self._reach(length)
             except TrialEnded:
                 if self._state.invalid_hp:
                     await self._end_as_invalid()
@@ -47,7 +47,7 @@ class ScheduleRunner:
                     raise
         return self._latest_outcome()
 
-    async def _reach(self, length: Length) -> Outcome:
+    async def _reach(self, length: Length | None) -> Outcome:
         target = await self._target(length)
         if target is not None and (known := await self._known_outcome(target)):
             return known
@@ -61,21 +61,23 @@ class ScheduleRunner:
             await self._supervisor.pursue(Goal.PREPARE)
         while workload := schedule.decide(self._state, target):
             await self._supervisor.run_to_end(workload, target)
-        return await self._finish(target)
+        return await self.finish(self._state.steps_completed if self._state.ended else target)
 
-    async def _target(self, length: Length) -> int | None:
+    async def _target(self, length: Length | None) -> int | None:
         """The length in batches, or None for a trial that ended before its loader was measured."""
         limit = self._state.settings.searcher.max_length
+        length = length or limit
         unknown = any(schedule.resolve(self._state, each) is None for each in (length, limit))
         if unknown and not self._state.has_ended:
             await self._supervisor.pursue(Goal.PREPARE)
-        target, end = schedule.resolve(self._state, length), schedule.resolve(self._state, limit)
+        end = schedule.limit_of(self._state)
+        target = schedule.resolve(self._state, length) if length.count else end
         if target is not None and end is not None and target > end:
             raise ConfigError(
                 f"until is {length}, which is beyond searcher.max_length ({limit}). "
                 "Open the trial with a longer max_length first."
             )
-        return target
+        return min(target, self._state.steps_completed) if target and self._state.ended else target
 
     async def _known_outcome(self, target: int) -> Outcome | None:
         """The outcome at the target, if the log has it already."""
@@ -90,6 +92,8 @@ class ScheduleRunner:
                 f"at least {state.batches_begun}, or fork the trial at {target}."
             )
         if state.reached is None or state.reached.steps_completed != target:
+            return None
+        if state.then == "validation" or schedule.is_at_last_lines(state):
             return None
         if status == "completed" and not state.has_ended:
             if not state.saved:
@@ -107,10 +111,10 @@ class ScheduleRunner:
                     if workload.total_batches_processed > target:
                         break
                     if workload.total_batches_processed == target:
-                        found = metrics
+                        found = (found or {}) | metrics if workload.origin == SCRIPT else metrics
         return found
 
-    async def _finish(self, target: int) -> Outcome:
+    async def finish(self, target: int) -> Outcome:
         """Log the outcome, once the schedule has nothing more to do."""
         state = self._state
         status = "stopped" if state.stop_requested else schedule.status_at(state, target)
@@ -120,7 +124,9 @@ class ScheduleRunner:
             await self._supervisor.pursue(Goal.SAVE)
             await self._supervisor.release()
         reached = self._state.reached
-        if status != "stopped" and not (reached and reached.steps_completed == target):
+        if status != "stopped" and (
+            state.ended or not reached or reached.steps_completed != target
+        ):
             self._log.append(events.TargetReached(target, self._latest_metrics()))
         self._log.set_status(status)
         return self._latest_outcome()

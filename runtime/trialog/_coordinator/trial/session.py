@@ -16,7 +16,7 @@ from trialog._coordinator.platform import Platform
 from trialog._coordinator.trial.committer import Committer
 from trialog._coordinator.trial.mode import RunMode
 from trialog._coordinator.trial.worker_group import (
-    GraphCut,
+    CheckpointUnusable,
     WorkerGone,
     WorkerGroup,
     WorkerUnusable,
@@ -26,9 +26,7 @@ from trialog._core.checkpoint_timer import CheckpointTimer
 from trialog._core.lifecycle import Lifecycle, WorkerStatus
 from trialog._core.restore import RestorePlan
 from trialog_wire import events, messages
-from trialog_wire.workloads import Failure, Response, Suspended, Trained, Validated, Workload
-
-WorkResult = Trained | Suspended | Validated
+from trialog_wire.workloads import Failure, Response, Suspended, Workload
 
 _OTHER_DATA = (
     "The data has changed: batch %d is not the one that would have come next before the trial was "
@@ -62,8 +60,10 @@ class WorkerSession:
         self.batches_seen = plan.start.batches
         """The batch count that they last reported, which may lie inside a step."""
         self.caught_up = self.has_diverged = self.has_callbacks = False
-        self.cut_at: int | None = None
-        """Where a revision begins inside an autograd graph, so that it repeats earlier batches."""
+        self.wants_save = False
+        """Whether a script has asked for a checkpoint where it now is."""
+        self.cut_at: tuple[int, str] | None = None
+        """Where and why no checkpoint can hand over to a revision, which so repeats batches."""
         # A single attempt never restarts its workers, so timed checkpoints would be wasted.
         self.timer = CheckpointTimer(plan.start, is_enabled=not mode.single_attempt)
         self.committer = Committer(platform, log, workers, self.timer, self.ask, self._listen)
@@ -86,7 +86,7 @@ class WorkerSession:
         self._timed_until = trio.current_time()
         return await self._result(workload, is_work=isinstance(command, messages.Execute))
 
-    async def execute(self, command: messages.Execute) -> WorkResult:
+    async def execute(self, command: messages.Execute) -> messages.WorkResult:
         """Run a step or a validation. In a burst, this only waits for the step's result."""
         workload, previous = command.workload, self._latest
         self._latest = workload
@@ -103,11 +103,18 @@ class WorkerSession:
                 command = evolve(command, witness=witness.hashes)
             result = await self.ask(command, workload)
         if isinstance(result, messages.Damaged):
-            assert self.plan.checkpoint, "only a restore cuts a graph"
-            await self.committer.drop_unusable(self.plan.checkpoint, result.reason)
-            raise GraphCut
-        assert isinstance(result, WorkResult), result
+            await self.drop_restored(result)
+        assert isinstance(result, messages.WorkResult), result
         return result
+
+    async def drop_restored(self, damaged: messages.Damaged) -> NoReturn:
+        """Drop the checkpoint that the workers restored, and give them up."""
+        assert self.plan.checkpoint, "only a restore finds damage"
+        if damaged.is_intact:
+            await self.committer.drop_unusable(self.plan.checkpoint, damaged.reason)
+            raise CheckpointUnusable(damaged.reason)
+        await self.committer.drop_damaged(self.plan.checkpoint, damaged.reason)
+        raise WorkerUnusable
 
     def log_answer(self, workload: Workload, response: Response | Suspended) -> None:
         """Log the answer to a new workload, which brings the workers to the end of the log."""
@@ -186,6 +193,8 @@ class WorkerSession:
             case messages.OtherData(batch_idx, expected, found) if self.log.state.witness:
                 self.log.append(events.Diverged(batch_idx, "data", expected, found))
                 _log.warning(_OTHER_DATA, batch_idx)
+            case messages.SaveHere():
+                self.wants_save = self.timer.is_enabled
             case messages.Written() | messages.WriteFailed():
                 self.committer.receive(news)
         self.log.sync_soon()

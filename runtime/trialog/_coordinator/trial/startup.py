@@ -3,7 +3,6 @@
 import logging
 
 from trialog._coordinator.trial.session import WorkerSession
-from trialog._coordinator.trial.worker_group import WorkerUnusable
 from trialog._core.config.parsing import unparse
 from trialog_wire import events, messages
 
@@ -30,11 +29,14 @@ async def start(session: WorkerSession, default_threads: int) -> None:
         rendezvous=str(session.workers.scratch / "rendezvous"),
         probe=session.mode.probe,
         engine_scheme=state.engine_scheme,
+        build=revision.build,
+        is_careful=state.is_careful,
+        side_files=session.mode.side_files
+        or (str(folder.scratch / "files") if session.mode.replaying else None),
     )
     ready = await session.ask(command)
-    if checkpoint and isinstance(ready, messages.Damaged):
-        await session.committer.drop_damaged(checkpoint, ready.reason)
-        raise WorkerUnusable
+    if isinstance(ready, messages.Damaged):
+        await session.drop_restored(ready)
     assert isinstance(ready, messages.Ready), ready
     _warn_if_changed(dict(state.environment or ready.environment), ready.environment)
     if state.shape and state.steps_completed and revision is state.revision:
@@ -44,7 +46,14 @@ async def start(session: WorkerSession, default_threads: int) -> None:
     restored, pids = stored.uuid if stored else None, session.workers.pids
     session.log.append(
         events.WorkerStarted(
-            pids[0], plan.revision, restored, ready.shape, threads, ready.environment, pids
+            pids[0],
+            plan.revision,
+            restored,
+            ready.shape,
+            threads,
+            ready.environment,
+            pids,
+            ready.build,
         )
     )
 

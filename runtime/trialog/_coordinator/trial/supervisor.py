@@ -18,7 +18,7 @@ from trialog._coordinator.trial.performing import perform
 from trialog._coordinator.trial.session import WorkerSession
 from trialog._coordinator.trial.startup import start
 from trialog._coordinator.trial.worker_group import (
-    GraphCut,
+    CheckpointUnusable,
     Interrupted,
     WorkerGroup,
     WorkerUnusable,
@@ -50,7 +50,7 @@ class Supervisor:
         self._claim: Claim | None = None
         self._waiting: trio.CancelScope | None = None
         self._broken_revisions: set[int] = set()
-        self._cut_at: int | None = None
+        self._cut_at: tuple[int, str] | None = None
 
     def advance(self, received: Input) -> None:
         """Give the lifecycle an input from the trial's own task."""
@@ -73,6 +73,8 @@ class Supervisor:
 
     async def run_to_end(self, workload: Workload, target: int = 0) -> Response:
         """Run a workload to its end, however often it is suspended, and return its response.
+
+        A script may answer with a validation of its own instead, or with its end.
 
         `target` is the batch count that `run` is heading for. The workers may burst toward it.
         """
@@ -98,8 +100,8 @@ class Supervisor:
                 if action:
                     response = await self._carry_out(action, goal, workload, target)
                 goals[:1] = then
-            except GraphCut:
-                await self._go_back_before_graph()
+            except CheckpointUnusable as unusable:
+                await self._go_back(unusable.reason)
             except WorkerUnusable as unusable:
                 await self._recover(unusable.failure)
         if goal is Goal.PREEMPT:
@@ -167,14 +169,14 @@ class Supervisor:
             with contextlib.suppress(Interrupted):
                 await self._recover(unusable.failure)
 
-    async def _go_back_before_graph(self) -> None:
+    async def _go_back(self, reason: str) -> None:
         assert self.session, "only workers restore"
         plan = self.session.plan
         for earlier, revision in enumerate(self._log.state.revisions[1 : plan.revision + 1]):
             if revision.since >= plan.start:
-                # The earlier revision could only hand over inside the same graph again.
+                # The earlier revision could only hand over with such a checkpoint again.
                 self._broken_revisions.add(earlier)
-                self._cut_at = revision.since.batches
+                self._cut_at = revision.since.batches, reason
         await self._recover(None)
 
     async def _recover(self, failure: Failure | None) -> None:

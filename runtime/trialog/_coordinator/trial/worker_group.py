@@ -27,6 +27,7 @@ News = (
     | messages.Written
     | messages.WriteFailed
     | messages.OtherData
+    | messages.SaveHere
 )
 
 
@@ -47,8 +48,12 @@ class WorkerUnusable(Exception):
         self.failure = failure
 
 
-class GraphCut(WorkerUnusable):
-    """The workers needed an autograd graph that their checkpoint lacks, so that was dropped."""
+class CheckpointUnusable(WorkerUnusable):
+    """The workers needed something that their checkpoint could not hold, so that was dropped."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__()
+        self.reason = reason
 
 
 class Interrupted(Exception):
@@ -226,7 +231,7 @@ class WorkerGroup:
                     "the coordinator again if trialog was upgraded while it ran."
                 )
                 self._undecodable = Failure("misuse", "ProtocolError", text, rank=rank.index)
-            case messages.Notice() | messages.OtherData():
+            case messages.Notice() | messages.OtherData() | messages.SaveHere():
                 return message
             case messages.Hello():
                 rank.send(rank.request)

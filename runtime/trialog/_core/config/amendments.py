@@ -1,5 +1,6 @@
 """Which changes of config a trial accepts once it has begun to train."""
 
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,10 +35,12 @@ def changes(old: Settings, new: Settings) -> dict[str, tuple[Any, Any]]:
     return {key: (a, b) for key, a, b in _differences(unparse(old), unparse(new), "")}
 
 
-def check_amendment(state: State, new: Settings) -> None:
-    """Raise `ConfigError` if the trial cannot go on under the `new` settings."""
+def check_amendment(state: State, new: Settings, folder: str = "DIR") -> None:
+    """Raise `ConfigError` if the trial in `folder` cannot go on under the `new` settings."""
     if state.steps_completed == 0:
         return
+    if new.args != state.settings.args and new.entrypoint == state.settings.entrypoint:
+        raise _other_args(state, new, shlex.quote(folder))
     allowed = _ANY_TIME + (() if state.validation else _UNTIL_VALIDATED)
     for key, (before, after) in changes(state.settings, new).items():
         if not any(f"{key}.".startswith(f"{each}.") for each in allowed):
@@ -60,11 +63,22 @@ def check_length(state: State, new: Settings) -> None:
     """Raise `ConfigError` if the new `max_length` is below the batches already begun."""
     begun = state.batches_begun
     end = resolve(state, new.searcher.max_length)
-    if end is not None and end < begun:
+    if end and end < begun:
         raise ConfigError(
             f"searcher.max_length is {new.searcher.max_length}, but the trial has gone on to "
             f"batch {begun}. Raise it, or use `trialog export --at` for earlier weights."
         )
+
+
+def _other_args(state: State, new: Settings, folder: str) -> ConfigError:
+    was, now = (shlex.join(each.args) for each in (state.settings, new))
+    return ConfigError(
+        f"The script has trained {state.steps_completed} batches with the args "
+        f"{was or '(none)'}, and is now given {now or 'none'}. Choose one of:\n"
+        f"  trialog resume {folder}  # go on as before\n"
+        f"  trialog fork {folder} NEW -- {now}  # go on from here with the new args\n"
+        f"  trialog run {shlex.quote(new.entrypoint)} --dir NEW -- {now}  # start afresh"
+    )
 
 
 def _differences(old: Any, new: Any, path: str) -> Iterator[tuple[str, Any, Any]]:

@@ -1,7 +1,9 @@
 """Converts plain values to `Settings` and back, with errors that name the key."""
 
 import difflib
+import operator
 import re
+import shlex
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -12,6 +14,7 @@ import cattrs
 from trialog._core.config.lengths import global_batch_size, needs_batch_size
 from trialog._core.config.paths import parse_path
 from trialog._core.config.settings import (
+    Args,
     Batches,
     Count,
     Frequency,
@@ -23,6 +26,7 @@ from trialog._core.config.settings import (
     Seconds,
     Settings,
     Unit,
+    is_script,
 )
 from trialog._errors import ConfigError
 from trialog_wire.values import UnstorableError, plain
@@ -47,6 +51,16 @@ _CLUSTER_ONLY = frozenset(
 )
 _SEARCH_SPACES = ("int", "double", "log", "categorical")
 _ENTRYPOINT = re.compile(r"(.+\.py|\w+(\.\w+)*):\w+(\.(\w+|<locals>))*")
+_NOT_FOR_SCRIPTS = {
+    "min_validation_period": "A script validates where it calls trialog.log_validation",
+    "perform_initial_validation": "A script validates where it calls trialog.log_validation",
+    "reproducibility.validation_seed": "A script validates in its own way",
+    "curriculum_epochs": "A script orders its own data",
+    "optimizations.aggregation_frequency": "A script accumulates its own gradients",
+    "optimizations.precision": "A script chooses its own precision",
+    "resources.slots_per_trial": "A script runs on one rank",
+    "state.find": "A script lists no state, so trialog must find it",
+}
 _LENGTH_FORMS = (
     "a number of batches, or one of {batches: n}, {records: n}, {epochs: n} and {updates: n}"
 )
@@ -60,6 +74,8 @@ def parse(values: Mapping[str, Any]) -> tuple[Settings, list[str]]:
     ignored: list[str] = []
     known = _known_keys(to_plain(values), Settings, "", ignored)
     known.setdefault("searcher", {})
+    if is_script(known.get("entrypoint")):
+        known["searcher"].setdefault("max_length", 0)
     if isinstance(hyperparameters := known.get("hyperparameters"), dict):
         known["hyperparameters"] = _constants(hyperparameters, "hyperparameters")
     try:
@@ -191,12 +207,24 @@ def _constants(values: dict[str, Any], path: str) -> dict[str, Any]:
 
 
 def _check_together(settings: Settings) -> None:
-    if not _ENTRYPOINT.fullmatch(settings.entrypoint):
+    usual = Settings(entrypoint="", searcher=settings.searcher)
+    if is_script(settings.entrypoint):
+        for key, reason in _NOT_FOR_SCRIPTS.items():
+            given, default = (operator.attrgetter(key)(it) for it in (settings, usual))
+            if given != default and given != Length(0, getattr(given, "unit", "batches")):
+                raise ConfigError(f"{key} is set, but does not apply. {reason}. Leave it out.")
+    elif not _ENTRYPOINT.fullmatch(settings.entrypoint):
         raise ConfigError(
-            f"entrypoint is {settings.entrypoint!r:.80}. Write module:Class or path/file.py:Class."
+            f"entrypoint is {settings.entrypoint!r:.80}. Write module:Class or path/file.py:Class, "
+            "or for a script path/file.py."
         )
-    if settings.searcher.max_length.count == 0:
+    elif settings.searcher.max_length.count == 0:
         raise ConfigError("searcher.max_length is 0. Give a length of at least 1.")
+    elif (settings.args, settings.workdir) != (usual.args, usual.workdir):
+        raise ConfigError(
+            f"args and workdir are for a script, and {settings.entrypoint:.80} is a class. "
+            "Give it hyperparameters instead."
+        )
     if needs_batch_size(settings):
         global_batch_size(settings)
 
@@ -266,6 +294,15 @@ def _paths(value: Any, _: object) -> tuple[str, ...]:
     return tuple(check(each, str) for each in (value if isinstance(value, list) else [value]))
 
 
+def _args(value: Any, _: object) -> tuple[str, ...]:
+    words = shlex.split(value) if isinstance(value, str) else value
+    check = _checked(
+        "a list of text and numbers; put anything else in quotes",
+        lambda each: type(each) in (str, int, float) and "\0" not in str(each),
+    )
+    return tuple(str(check(each, str)) for each in (words if isinstance(words, list) else [words]))
+
+
 def _listed(value: object) -> object:
     return list(value) if isinstance(value, tuple) else value
 
@@ -291,6 +328,7 @@ def _make_converter() -> cattrs.Converter:
         Count: _whole(0),
         Positive: _whole(1),
         Length: _length,
+        Args: _args,
         Batches: _batches,
         Frequency: _frequency,
         Globs: _globs,
@@ -304,7 +342,7 @@ def _make_converter() -> cattrs.Converter:
         _checked("a mapping of names to values", lambda value: isinstance(value, dict)),
     )
     converter.register_unstructure_hook(Length, lambda length: {length.unit: length.count})
-    for annotation in (Batches, Frequency, Globs, Interval, Paths):
+    for annotation in (Args, Batches, Frequency, Globs, Interval, Paths):
         converter.register_unstructure_hook(annotation, _listed)
     return converter
 

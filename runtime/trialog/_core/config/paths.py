@@ -15,6 +15,8 @@ ROOTS = (
     "globals",
     "config",
     "torch",
+    "script",
+    "locals",
 )
 ANY: Final = ...
 """The step `*`, which stands for any one attribute, key or index."""

@@ -4,6 +4,7 @@ from typing import Any, Literal, NewType
 
 from attrs import Factory, frozen
 
+Args = NewType("Args", tuple[str, ...])
 Count = NewType("Count", int)
 Positive = NewType("Positive", int)
 Batches = NewType("Batches", tuple[int, ...])
@@ -86,6 +87,8 @@ class Settings:
 
     name: str = "trial"
     entrypoint: str
+    args: Args = Args(())
+    workdir: str = "."
     code: CodeSettings = CodeSettings()
     hyperparameters: dict[str, Any] = Factory(dict)
     data: dict[str, Any] = Factory(dict)
@@ -105,3 +108,13 @@ class Settings:
     max_restarts: Count = Count(5)
     recovery: Recovery = Recovery()
     state: StateSettings = StateSettings()
+
+
+def is_script(entrypoint: object) -> bool:
+    """Whether an entrypoint names a script, and not a class."""
+    return isinstance(entrypoint, str) and entrypoint.endswith(".py")
+
+
+def location_of(entrypoint: str) -> str:
+    """The entrypoint without any class: a file's path or a module's name."""
+    return entrypoint if is_script(entrypoint) else entrypoint.rpartition(":")[0]

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -34,7 +34,7 @@ class IndexedData:
     ) -> None:
         self._setup, self.loader = setup, loader
         seed = seeds.own(setup.ranks.rank).for_loading("fetch", setup.scheme)
-        self._fetcher = _Fetcher(loader, seed, setup, frozenset(setup.settings.skip_batches))
+        self._fetcher = Fetcher(loader, seed, setup, frozenset(setup.settings.skip_batches))
         self._indices: Iterator[Any] | None = None
         self._batches: Iterator[Batch] = iter(())
         self._until = 0
@@ -105,11 +105,11 @@ class ValidationData:
         seed = seeds.for_loading("validation order", setup.scheme)
         shard &= not isinstance(loader.dataset, IterableDataset)
         self._order = BatchOrder(loader, seed, setup, shard)
-        self._fetcher = _Fetcher(loader, seeds.for_loading("validation fetch", setup.scheme), setup)
+        self._fetcher = Fetcher(loader, seeds.for_loading("validation fetch", setup.scheme), setup)
 
     def follow(self, found: FoundState) -> None:
         """Seed the generators that the data set and the collator own, from now on."""
-        self._fetcher.found = found
+        self._fetcher.find_generators = found.find_generators
         self._fetcher.rescan()
 
     @contextlib.contextmanager
@@ -148,7 +148,7 @@ class ValidationData:
             yield from map(Batch, itertools.repeat(None), batches)
 
 
-class _Fetcher(Dataset[Batch | DescribedError | None]):
+class Fetcher(Dataset[Batch | DescribedError | None]):
     """The user's data set and collation, indexed by (position, sample indices)."""
 
     def __init__(
@@ -164,7 +164,7 @@ class _Fetcher(Dataset[Batch | DescribedError | None]):
         self._in_process = setup.observer.loads_in_process
         self._call = on_one_thread if setup.scheme.loads_on_one_thread else on_all_threads
         self._is_new_child = False
-        self.found: FoundState | None = None
+        self.find_generators: Callable[[generators.Owned, Any], bool] = lambda *_: False
         self.owned: generators.Owned = []
 
     def seeding_owned(self, position: int) -> contextlib.AbstractContextManager[None]:
@@ -183,7 +183,7 @@ class _Fetcher(Dataset[Batch | DescribedError | None]):
     def rescan(self) -> bool:
         """Find the generators of the data set and the collator, and say whether any is new."""
         parts = self._loader.dataset, self._loader.collate_fn
-        return self.found is not None and self.found.find_generators(self.owned, parts)
+        return self.find_generators(self.owned, parts)
 
     def _seeded_fetch(self, key: tuple[int, Any]) -> Batch | DescribedError:
         if not self.owned:

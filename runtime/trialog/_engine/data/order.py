@@ -135,7 +135,7 @@ class BatchOrder:
         its list.
         """
         copies = self._scheme.copies_indices and not self._memoryless
-        return map(_copied, sampler) if copies else iter(sampler)
+        return map(copied, sampler) if copies else iter(sampler)
 
     def _seed_chunk(self, number: int, chunk: int) -> None:
         seed, position = self._seed, number + chunk * _PASSES
@@ -179,14 +179,14 @@ class BatchOrder:
         return list(data.BatchSampler(samples, sampler.batch_size, sampler.drop_last))
 
 
-def _copied(indices: Any) -> Any:
+def copied(indices: Any) -> Any:
     """Copy the mutable parts of `indices`. A hashable value, tensors aside, counts as immutable."""
     if type(indices) in (list, tuple):
-        return type(indices)([each if type(each) is int else _copied(each) for each in indices])
+        return type(indices)([each if type(each) is int else copied(each) for each in indices])
     if isinstance(indices, tuple) and hasattr(indices, "_make"):
-        return indices._make(map(_copied, indices))
+        return indices._make(map(copied, indices))
     if type(indices) is dict:
-        return {key: _copied(each) for key, each in indices.items()}
+        return {key: copied(each) for key, each in indices.items()}
     if isinstance(indices, torch.Tensor):
         return indices.clone()
     return indices if isinstance(indices, Hashable) else copy.copy(indices)

@@ -34,7 +34,7 @@ class SteeredData(IndexedData):
     def follow(self, found: FoundState, epochs: EpochBoundaries) -> None:
         """Call this once the trial is built, and before anything is restored."""
         self._found, self._epochs, settings = found, epochs, self._setup.settings
-        self._fetcher.found = found
+        self._fetcher.find_generators = found.find_generators
         size = len(data) if hasattr(data := self.loader.dataset, "__len__") else None
         self._as_built = {
             "epochs": [self.length, self._pass_length, self._setup.ranks.size],

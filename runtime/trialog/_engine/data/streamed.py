@@ -57,7 +57,7 @@ class StreamedData:
         self.loader = loader
         self._seed = seeds.own(setup.ranks.rank).for_loading("stream", setup.scheme)
         self._call = on_one_thread if setup.scheme.loads_on_one_thread else on_all_threads
-        self._stateful = _is_stateful(loader)
+        self._stateful = is_stateful(loader)
         self._generators = generators_of(loader) if isinstance(loader, DataLoader) else {}
         self._batches: Iterator[Any] | None = None
         self._pass = self._taken = 0
@@ -74,10 +74,8 @@ class StreamedData:
             make_repeatable(loader)
             if shard and setup.ranks.size > 1:
                 _require_sharded(loader)
-            if self._stateful and _has_state(loader.dataset):
-                loader.worker_init_fn = functools.partial(
-                    _save_generators, loader.worker_init_fn, self._collators
-                )
+            if self._stateful:
+                save_generators_too(loader, self._collators)
 
     def follow(self, found: FoundState, epochs: EpochBoundaries) -> None:
         """Call this once the trial is built, and before anything is restored."""
@@ -193,13 +191,19 @@ def _has_state(part: object) -> bool:
     return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
 
 
-def _is_stateful(loader: Any) -> bool:
+def is_stateful(loader: Any) -> bool:
     """Whether the loader can resume from its own `state_dict`."""
     if type(loader).__iter__.__module__.startswith("torchdata.stateful_dataloader"):
         # With no state to save, torchdata would read the pass again itself, under other seeds.
         is_generator = inspect.isgeneratorfunction(getattr(loader.dataset, "__iter__", None))
         return _has_state(loader.dataset) or not is_generator
     return _has_state(loader)
+
+
+def save_generators_too(loader: DataLoader[Any], owned: generators.Owned) -> None:
+    """Have the generators of a loader's processes saved with the state of its data set."""
+    if _has_state(loader.dataset):
+        loader.worker_init_fn = functools.partial(_save_generators, loader.worker_init_fn, owned)
 
 
 def _save_generators(

@@ -27,7 +27,9 @@ class MetricColumns:
                 column = self._values[_checked_name(name)] = []
             if len(column) < self.rows:
                 column += [None] * (self.rows - len(column))
-            if type(value) is not torch.Tensor or value.is_complex():
+            if type(value) is float:
+                pass
+            elif type(value) is not torch.Tensor or value.is_complex():
                 value = plain(value, f"The metric {name}")
             elif not value.is_cpu and value.numel() <= MAX_ITEMS:
                 value = value.detach().clone()  # Reading it now would make the host wait.
@@ -49,6 +51,20 @@ class MetricColumns:
         for column in self._values.values():
             column += [None] * (self.rows - len(column))
         return self._values
+
+
+def held(metrics: Mapping[str, Any]) -> Metrics:
+    """A copy of metrics for a later `MetricColumns.add`. This does not wait for a device."""
+    copies = {}
+    for name, value in metrics.items():
+        if type(value) is not torch.Tensor or value.is_complex() or value.numel() > MAX_ITEMS:
+            value = plain(value, f"The metric {name}")
+        elif value.is_cpu and value.ndim == 0:
+            value = value.item()
+        else:
+            value = value.detach().clone()
+        copies[name if type(name) is str else _checked_name(name)] = value
+    return copies
 
 
 def as_metrics(metrics: object, method: str) -> Mapping[str, Any]:

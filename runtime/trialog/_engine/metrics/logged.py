@@ -38,6 +38,10 @@ class LoggedMetrics:
         for meters in REGISTRY.named.values():
             meters.settle()
 
+    def listen(self) -> None:
+        """Collect what is logged from now on, in place of the last to listen in this way."""
+        REGISTRY.keep_open(self._meters)
+
     def changes(self) -> Metrics:
         """The merged values that are new or changed since the last call. All ranks must call it."""
         values, timed = REGISTRY.read_all_ranks(self._meters)

@@ -2,9 +2,12 @@
 
 from typing import Any, TypeVar
 
+from trialog._core.config.settings import Settings
 from trialog._engine.metrics.columns import MetricColumns, first_non_finite
 from trialog._engine.ranks.group import Ranks
+from trialog._failures import DescribedError
 from trialog_wire.codec import pack, unpack
+from trialog_wire.workloads import Failure
 
 T = TypeVar("T")
 
@@ -44,6 +47,13 @@ class StepMetrics:
         self.inputs += sum(inputs)
         self.own, self.own_inputs = MetricColumns(), 0
         return list(extras)
+
+    def require_finite(self, first: int, settings: Settings) -> None:
+        """Apply `recovery.on_nan` to the merged batches, of which `first` is the first."""
+        if self.nan_row is not None and settings.recovery.on_nan == "fail":
+            batch_idx = first + self.nan_row
+            message = f"The loss of batch {batch_idx} is not finite, and recovery.on_nan is fail."
+            raise DescribedError(Failure("misuse", "NonFiniteLoss", message, batch_idx))
 
     def state_dict(self) -> dict[str, Any]:
         counts = {key: getattr(self, key) for key in ("rows", "inputs", "overflows", "nan_row")}

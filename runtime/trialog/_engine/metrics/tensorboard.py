@@ -8,7 +8,24 @@ from trialog._engine.setup import Progress
 from trialog._errors import InvalidTrial
 
 
-def open_writer(folder: Path, progress: Progress) -> Any:
+class LazyWriter:
+    """A trial's one writer, which is opened when it is first asked for."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._writer: Any = None
+
+    def get(self, folder: Path) -> Any:
+        self._writer = self._writer or _open_writer(folder, self._progress)
+        return self._writer
+
+    def flush(self) -> None:
+        """Call this after each workload: once that is logged, a replay does not write it again."""
+        if self._writer:
+            self._writer.flush()
+
+
+def _open_writer(folder: Path, progress: Progress) -> Any:
     """Open a `SummaryWriter` that writes nothing while the trial is replaying."""
     try:
         from torch.utils.tensorboard import SummaryWriter

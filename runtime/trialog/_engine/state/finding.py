@@ -65,7 +65,7 @@ class FoundState:
         self, roots: dict[str, Any], own: OwnCode, wrapped: Optimization, setup: EngineSetup
     ) -> None:
         settings = setup.settings
-        with _without_collections():
+        with without_collections():
             self._tracker = Tracker(roots, own, wrapped, settings.state.exclude)
         self._data_config = xxhash.xxh3_64_hexdigest(pack(settings.data))
         seed = settings.reproducibility.experiment_seed
@@ -102,10 +102,10 @@ class FoundState:
     @contextlib.contextmanager
     def starting(self, data: Data, *, has_hooks: bool) -> Iterator[None]:
         """Run `on_training_start` in this, whether or not there was a restore. It ends that."""
-        RemovableHandle.next_id, began = _HOOKS_OF_TRAINING, _clocks()
+        RemovableHandle.next_id, began = _HOOKS_OF_TRAINING, clocks()
         with self._recording(has_hooks) as assigned:
             yield
-        spans = list(zip(began, _clocks(), strict=True))
+        spans = list(zip(began, clocks(), strict=True))
         resume, stored, self._resume, self._stored = self._resume, self._stored, None, {}
         if resume is None:
             if has_hooks:
@@ -118,7 +118,7 @@ class FoundState:
         if data.as_opened is not None:
             resume.reopen_data(data.as_opened, data.reopen, data.restored_by_itself())
         self._give_fork_notices(resume, stored)
-        resume.finish(lambda value: _is_time(value, spans))
+        resume.finish(lambda value: is_time(value, spans))
         RemovableHandle.next_id = max(RemovableHandle.next_id, stored["next_hook"])
 
     def _recording(self, is_needed: bool) -> contextlib.AbstractContextManager[Keys]:
@@ -190,11 +190,11 @@ class FoundState:
         return xxhash.xxh3_64_hexdigest(b"".join([data, *map(memory.content_hash, tensors)]))
 
 
-def _clocks() -> tuple[float, ...]:
+def clocks() -> tuple[float, ...]:
     return time.time(), time.monotonic(), time.process_time()
 
 
-def _is_time(value: object, spans: list[tuple[float, float]]) -> bool:
+def is_time(value: object, spans: list[tuple[float, float]]) -> bool:
     """Whether a value may be a reading of a clock within its span, in any usual unit."""
     if not isinstance(value, int | float):
         return isinstance(value, datetime.datetime)
@@ -204,7 +204,7 @@ def _is_time(value: object, spans: list[tuple[float, float]]) -> bool:
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
+def without_collections() -> Iterator[None]:
     """Pause the garbage collector, which the walk's many lasting objects would start in vain."""
     was_enabled = gc.isenabled()
     gc.disable()

@@ -35,7 +35,7 @@ class Options:
                 rate = group.get("lr")
                 group.update(_merge({key: group[key] for key in old if key in group}, old, new))
                 if rate is not None:
-                    group["lr"] = _rebased(rate, _base_rate(old), _base_rate(new))
+                    group["lr"] = rebased(rate, base_rate(old), base_rate(new))
         as_built = zip(then["schedulers"], now["schedulers"], strict=False)
         for each, state in schedulers:
             merged = _merge(state, *next(as_built, (None, None)))
@@ -54,11 +54,11 @@ def _plain_copy(value: Any) -> Any:
     return copy.deepcopy(value) if is_plain(value) else value
 
 
-def _base_rate(group: dict[str, Any]) -> Any:
+def base_rate(group: dict[str, Any]) -> Any:
     return group.get("initial_lr", group.get("lr"))
 
 
-def _rebased(rate: Any, old_base: Any, new_base: Any) -> Any:
+def rebased(rate: Any, old_base: Any, new_base: Any) -> Any:
     """Scale a scheduled learning rate by the change in its base rate."""
     if _equal(old_base, new_base):
         return rate

@@ -47,6 +47,8 @@ class Snapshot:
     groups: packs.Groups
     has_live_graph: bool = False
     """Whether it cuts an autograd graph that may still see a backward pass."""
+    depth: int = 0
+    """How many of a script's loops have first lines that a restore must run again."""
 
     def wait(self) -> None:
         """Wait until the copy is complete."""

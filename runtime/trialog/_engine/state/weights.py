@@ -1,6 +1,7 @@
 """Reads one model's weights from a checkpoint, and converts them to safetensors."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,23 +10,48 @@ import torch
 
 from trialog._engine.state import snapshot
 from trialog._errors import ConfigError
+from trialog_wire.codec import unpack
+from trialog_wire.values import Metrics
+
+WEIGHTS = ("models_state_dict", "model_names", "aliases")
+"""The entries of a checkpoint that hold its models. Only a script's has `aliases`."""
 
 _WAY_OUT = "Read the weights in Python with trialog.load_weights, and save them with torch.save."
 
 
-def read_weights(checkpoint: Path, model: str | None) -> dict[str, Any]:
-    """The `state_dict` of the named model, or of the first. Raises `ConfigError` if unknown."""
-    saved = snapshot.read(checkpoint, wants=("model_names", "models_state_dict").__contains__)
-    names = saved["model_names"]
-    if model is not None and model not in names:
-        known = ", ".join(name for name in names if name) or "none"
+def read_weights(
+    checkpoint: Path, model: str | None, is_wanted: Callable[[Metrics], bool] = lambda _: False
+) -> dict[str, Any]:
+    """The `state_dict` of the named model, or of the first. Raises `ConfigError` if unknown.
+
+    If a script logged a validation here whose metrics are wanted, the weights are as of that call.
+    """
+    saved = snapshot.read(checkpoint, wants=(*WEIGHTS, "validations").__contains__)
+    is_script = "validations" in saved
+    logged = (
+        it for it in saved.get("validations", ()) if is_wanted(unpack(bytes.fromhex(it["metrics"])))
+    )
+    saved = next((each["weights"] or saved for each in logged), saved)
+    places = {name: (i, "") for i, name in enumerate(saved["model_names"]) if name}
+    places |= saved.get("aliases", {})
+    if not saved["models_state_dict"]:
         raise ConfigError(
-            f"No model is named {model!r}; the names given to wrap_model are: {known}. "
+            "No variable of the script holds a module with parameters at that point. Keep the "
+            "model in a variable while the loop runs."
+        )
+    if model is not None and model not in places:
+        source = (
+            "the script's variables with a model" if is_script else "the names given to wrap_model"
+        )
+        raise ConfigError(
+            f"No model is named {model!r}; {source} are: {', '.join(places) or 'none'}. "
             "Use one of those, or no name for the first model."
         )
-    state = snapshot.decode(saved["models_state_dict"][names.index(model) if model else 0])
+    index, prefix = places[model] if model else (0, "")
+    state = snapshot.decode(saved["models_state_dict"][index])
+    own = {key.removeprefix(prefix): it for key, it in state.items() if key.startswith(prefix)}
     # torch.compile puts a module behind this attribute.
-    return {key.replace("_orig_mod.", ""): value for key, value in state.items()}
+    return {key.replace("_orig_mod.", ""): value for key, value in own.items()}
 
 
 def as_safetensors(weights: dict[str, Any]) -> bytes:

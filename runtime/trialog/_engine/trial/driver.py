@@ -116,7 +116,7 @@ class TrialDriver:
         """Run a step, or the rest of a suspended one."""
         result = self._training.run(workload, suspend_at, should_suspend)
         self._autotuning.check_compiler()
-        self._parts.flush()
+        self._parts.writer.flush()
         return result
 
     def validate(self, tick: Callable[[], object]) -> Validated:
@@ -125,7 +125,7 @@ class TrialDriver:
         result = self._evaluation.run(tick)
         self._parts.optimization.replicas.share_materialized()
         self._autotuning.check_compiler()
-        self._parts.flush()
+        self._parts.writer.flush()
         return result
 
     def preallocate_snapshot(self) -> bool:

@@ -1,12 +1,11 @@
 """What a trial's context and its driver share."""
 
-from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from attrs import Factory, define, frozen
 
 from trialog._engine.metrics.reducers import Reducers
-from trialog._engine.metrics.tensorboard import open_writer
+from trialog._engine.metrics.tensorboard import LazyWriter
 from trialog._engine.ranks.agreement import CheckedCollectives
 from trialog._engine.setup import EngineSetup, Progress
 from trialog._engine.state.modes import ModesResetEachStep, PersistentModes
@@ -31,8 +30,8 @@ class TrialParts:
     reducers: Reducers
     modes: ModesResetEachStep
     collectives: CheckedCollectives
+    writer: LazyWriter
     data_options: DataOptions = Factory(DataOptions)
-    writers: list[Any] = Factory(list)
 
     @classmethod
     def of(cls, setup: EngineSetup, replaying: bool) -> Self:
@@ -42,18 +41,5 @@ class TrialParts:
             optimization.models
         )
         reducers = Reducers(setup.ranks, setup.scheme)
-        return cls(setup, progress, optimization, reducers, modes, CheckedCollectives(setup.ranks))
-
-    def tensorboard_writer(self, folder: Path) -> Any:
-        """The trial's one writer, which is opened in `folder` when it is first asked for."""
-        if not self.writers:
-            self.writers.append(open_writer(folder, self.progress))
-        return self.writers[0]
-
-    def flush(self) -> None:
-        """Flush the TensorBoard writer after a workload.
-
-        Once a workload is in the log, a replay does not write its reports again.
-        """
-        for writer in self.writers:
-            writer.flush()
+        collectives, writer = CheckedCollectives(setup.ranks), LazyWriter(progress)
+        return cls(setup, progress, optimization, reducers, modes, collectives, writer)

@@ -20,7 +20,7 @@ from trialog._failures import DescribedError, describe
 from trialog.pytorch._batches import to_device
 from trialog.pytorch._trial import PyTorchTrial
 from trialog_wire.codec import batch_rows, pack
-from trialog_wire.workloads import Failure, Suspended, Trained, Workload
+from trialog_wire.workloads import Suspended, Trained, Workload
 
 _MOST_BATCHES_TO_BACKWARD = 64
 
@@ -183,10 +183,7 @@ class Training:
         reducers.compare([names for _, names in by_rank], training=True)
         step.overflows += self._optimization.overflows
         self._optimization.overflows = 0
-        if step.nan_row is not None and settings.recovery.on_nan == "fail":
-            batch_idx = first + step.nan_row
-            message = f"The loss of batch {batch_idx} is not finite, and recovery.on_nan is fail."
-            raise DescribedError(Failure("misuse", "NonFiniteLoss", message, batch_idx))
+        step.require_finite(first, settings)
         return any(stop_requested for stop_requested, _ in by_rank)
 
     def _finish(self, first: int) -> Trained:

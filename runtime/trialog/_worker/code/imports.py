@@ -81,13 +81,8 @@ def load_entrypoint(entrypoint: str, root: Path, code: Path) -> object:
     is_pickled = CLASS_FILE in recording.files
     file = recording.entrypoint_file() if location.endswith(".py") and not is_pickled else None
     name = _module_name(file) if file else None
-    overlay = _Overlay(recording, WarningRelay(), name)
-    overlay.install()
-    overlay.included.warn_of_changes()
-    atexit.register(overlay.included.warn_of_changes)
-    atexit.register(deliver_warnings)
+    _install(recording, name)
     sys.path.insert(0, str(root))
-    os.chdir(_working_folder(recording))
     if is_pickled:
         return load_class(recording.files[CLASS_FILE])
     module = _import_file(name, file) if name and file else _import(location, recording.root)
@@ -95,6 +90,21 @@ def load_entrypoint(entrypoint: str, root: Path, code: Path) -> object:
         return functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
         raise ConfigError(f"{location} defines no {attribute}. Correct the entrypoint.") from None
+
+
+def install_recording(script: str, root: Path, code: Path) -> Recording:
+    """As `load_entrypoint`, for a script, which is not imported."""
+    _install(recording := Recording(script, root, code), None)
+    return recording
+
+
+def _install(recording: Recording, entry_module: str | None) -> None:
+    overlay = _Overlay(recording, WarningRelay(), entry_module)
+    overlay.install()
+    overlay.included.warn_of_changes()
+    atexit.register(overlay.included.warn_of_changes)
+    atexit.register(deliver_warnings)
+    os.chdir(_working_folder(recording))
 
 
 def is_recorded(path: str) -> bool:

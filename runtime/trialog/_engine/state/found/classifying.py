@@ -143,6 +143,10 @@ class Classifier(dict[type, Kind | None]):
             return None
         if cls is foreign.TorchSwitches:
             return foreign.SWITCHES
+        if cls is kinds.Variables:
+            return NAMESPACE
+        if libraries.is_ours(cls) and issubclass(cls, Iterator):
+            return OPAQUE
         if libraries.is_ours(cls):
             return kinds.Parts("scheduler") if cls is LRScheduler else KNOWN
         if issubclass(cls, torch.nn.Module) and any(c.__name__ in _WRAPPERS for c in cls.__mro__):

@@ -74,6 +74,14 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def _generators(parts: Iterable[object], graph: Graph) -> Iterator[Any]:
+    for obj, kind in reachable(parts, graph):
+        node = graph.by_id.get(id(obj))
+        if kind is classifying.GENERATOR and (not node or node.is_watched):
+            yield obj
+
+
+def reachable(parts: Iterable[object], graph: Graph) -> Iterator[tuple[Any, kinds.Kind]]:
+    """Yield the objects that a loader's parts hold or name in their code, each with its kind."""
     classifier, queue = graph.classifier, list(parts)
     seen: set[int] = set()
     for obj in queue:
@@ -83,10 +91,9 @@ def _generators(parts: Iterable[object], graph: Graph) -> Iterator[Any]:
         node = graph.by_id.get(id(obj))
         if node and (node.kind is classifying.EXCLUDED or _is_root(obj, graph)):
             continue
-        if kind is classifying.GENERATOR:
-            if not node or node.is_watched:
-                yield obj
-        elif not isinstance(kind, kinds.Array | kinds.Namespace) and not _is_long(obj, kind):
+        yield obj, kind
+        is_leaf = isinstance(kind, kinds.Array | kinds.Namespace | kinds.Generator)
+        if not is_leaf and not is_long(obj, kind):
             held = [each for _, each in kind.children(kind.read(obj)) if classifier[type(each)]]
             queue += [*held, *_named_in_code(obj, kind, graph)]
 
@@ -110,5 +117,5 @@ def _is_root(obj: object, graph: Graph) -> bool:
     return bool(node and graph.is_root(node))
 
 
-def _is_long(obj: Any, kind: kinds.Kind) -> bool:
+def is_long(obj: Any, kind: kinds.Kind) -> bool:
     return isinstance(kind, kinds.Mapping | kinds.Sequence) and len(obj) > _MOST_ITEMS

@@ -17,7 +17,7 @@ from trialog._engine.state.found.libraries import OwnCode
 
 Path = tuple[Any, ...]
 
-GROUPS = ("models", "optimizers", "schedulers", "callbacks", "globals", "torch")
+GROUPS = ("models", "optimizers", "schedulers", "callbacks", "globals", "torch", "locals")
 """The roots that are lists or dicts of further roots."""
 OWNED_GENERATORS = "generators of the training data"
 _MOST_ENTERED = 100_000
@@ -93,6 +93,16 @@ class Change(NamedTuple):
     now: Fields
 
 
+class Outside:
+    """Names objects that each worker makes anew, so that no pickle holds them. This names none."""
+
+    def name_of(self, obj: object) -> object:
+        """A name for a closure's cell or an excluded object, or None."""
+
+    def find(self, name: Any) -> object:
+        raise LookupError(name)
+
+
 class Graph:
     """Walks a built trial from its roots, and finds what has changed since.
 
@@ -105,7 +115,7 @@ class Graph:
     ) -> None:
         self.nodes: list[Node] = []
         self.by_id: dict[int, Node] = {}
-        self.classifier = classifier
+        self.classifier, self.outside = classifier, Outside()
         self._own, self._excluded = own, excluded
         self._queue: collections.deque[Node] = collections.deque()
         self._last: collections.deque[Node] = collections.deque()
@@ -202,11 +212,15 @@ class Graph:
 
         Their state as imported is not known, so everything in them but code counts as changed.
         """
-        group = self.by_id[id(self.top.built["globals"])]
-        for name, namespace in self._own.new_namespaces().items():
+        self.add_late("globals", self._own.new_namespaces(), is_filled=True)
+
+    def add_late(self, root: str, namespaces: dict[str, Any], *, is_filled: bool) -> None:
+        """Add namespaces to a group of roots. `is_filled` says that they are no longer as built."""
+        group = self.by_id[id(self.top.built[root])]
+        for name, namespace in namespaces.items():
             group.obj[name] = group.built[name] = namespace
             if node := self._add(namespace, group, name):
-                node.is_late = True
+                node.is_late = is_filled
         self._drain(self._last)
 
     def _step(self, node: Node) -> Any:

@@ -44,6 +44,10 @@ class Items(tuple[Any, ...]):
     """The members of a list or a set, as one field."""
 
 
+class Variables(dict[str, Any]):
+    """A copy of a function's variables, which are saved one by one, as globals are."""
+
+
 def same(a: Any, b: Any) -> bool:
     """Whether a field is as it was: the same object, or a plain value with the same bits."""
     kind = type(a)
@@ -375,6 +379,12 @@ class Tensor(Array):
             setattr(obj, key, value)
         else:
             _put(dict, vars(obj), key, value)
+
+
+def put_back(kind: Kind, obj: Any, key: Any, then: Fields) -> None:
+    """Make one field of an object as it was when `then` was read."""
+    is_order = isinstance(kind, Mapping) and type(key) is str and key == ORDER
+    kind.write(obj, key, list(then) if is_order else then.get(key, ABSENT))
 
 
 def layout_of(tensor: torch.Tensor) -> int:

@@ -33,8 +33,16 @@ _RESOURCES = (
 class OwnCode:
     """The modules whose globals, classes and closures belong to the trial."""
 
-    def __init__(self, classes: Sequence[type], is_recorded: Callable[[str], object]) -> None:
-        """The modules of `classes` count, and so does each one whose file `is_recorded`."""
+    def __init__(
+        self,
+        classes: Sequence[type],
+        is_recorded: Callable[[str], object],
+        script: dict[str, Any] | None = None,
+    ) -> None:
+        """The modules of `classes` count, and so does each one whose file `is_recorded`.
+
+        `script` has the globals of a script that runs as `__main__`.
+        """
         self._is_recorded = is_recorded
         self._seen: set[str] = set()
         self._names = {each.__module__ for each in classes if not is_ours(each)}
@@ -42,7 +50,7 @@ class OwnCode:
         # A class that was pickled from a main script has globals of its own.
         methods = (it for each in classes for it in vars(each).values())
         scopes = (each.__globals__ for each in methods if type(each) is FunctionType)
-        self._main = next((it for it in scopes if it.get("__name__") == "__main__"), None)
+        self._main = next((it for it in scopes if it.get("__name__") == "__main__"), script)
 
     def __contains__(self, module: object) -> bool:
         return module in self._names

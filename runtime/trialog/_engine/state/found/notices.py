@@ -27,6 +27,8 @@ _LEFT_OUT = (classifying.HANDLE, classifying.BULK, classifying.READ_ONLY, classi
 class Notices:
     """Gives each notice once, and no more than a screenful in all."""
 
+    way_out = _WAY_OUT
+
     def __init__(self) -> None:
         self._given: set[str] = set()
 
@@ -39,7 +41,7 @@ class Notices:
         """Name what the walk could not see into, and what it must hash for each checkpoint."""
         for node, why in unseen(graph):
             name = name_of(node)
-            self.give(name, f"trialog cannot save changes to {name}, since {why}. {_WAY_OUT}")
+            self.give(name, f"trialog cannot save changes to {name}, since {why}. {self.way_out}")
         hashed = (
             (node, memory.size_of(node.obj))
             for node in graph.nodes
@@ -63,13 +65,13 @@ class Notices:
         self.give(
             own[0],
             f"on_training_start sets {own[0]} differently in each worker, so trialog leaves all "
-            f"that it sets, and does not restore {_some(lost)}. If that bears on results, set "
-            f"it in __init__, or list {_some(own)} in state.exclude.",
+            f"that it sets, and does not restore {some(lost)}. If that bears on results, set "
+            f"it in __init__, or list {some(own)} in state.exclude.",
         )
 
     def of_fork(self, why: str, names: list[str], way_out: str) -> None:
         if names:
-            self.give(names[0], f"{why}, but {_some(names)} comes from the checkpoint. {way_out}")
+            self.give(names[0], f"{why}, but {some(names)} comes from the checkpoint. {way_out}")
 
     def of_changed_samples(self, node: Node) -> None:
         self.give(
@@ -140,7 +142,7 @@ def outermost(entry: Entry) -> str:
     """The path of the attribute of a root that an entry lies in."""
     chain = list(entry.node.ancestors())[::-1]
     shown = [each for each in chain if each.key not in (*kinds.MODULE_PARTS, kinds.ATTRIBUTES)]
-    depth = 2 if isinstance(chain[0].obj, dict | list) else 1
+    depth = 2 if isinstance(chain[0].obj, dict | list) and chain[0].key != "script" else 1
     return name_of(shown[depth]) if len(shown) > depth else entry.name
 
 
@@ -154,7 +156,7 @@ def _large(sizes: Iterable[tuple[Node, int]], least: int) -> Iterator[tuple[Node
     return ((node, totals[node]) for node in large - {each.parent for each in large})
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + more
 
@@ -166,7 +168,7 @@ def _describe(loss: Loss) -> str:
     if not names:
         return f"{text} {_WAY_OUT}"
     return (
-        f"{text} The changes to {_some(names)} are lost with it, unless a "
+        f"{text} The changes to {some(names)} are lost with it, unless a "
         f"state_dict holds them. To keep them, list {name} in state.exclude, with any flag that "
         "says whether it is there."
     )

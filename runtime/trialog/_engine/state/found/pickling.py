@@ -17,7 +17,7 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -37,6 +37,7 @@ _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threa
 # An optimizer's own pickle drops most attributes, and a hook's handle may fail to load.
 _PICKLED_RAW = (torch.optim.Optimizer, torch.utils.hooks.RemovableHandle)
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__")
+_REDUCERS: dict[type, Callable[[Any, References], Any]] = {}
 
 
 class Unsavable(ValueError):
@@ -59,6 +60,15 @@ class Pickled:
     def digest(self) -> bytes:
         hashes = (memory.content_hash(each.tensor) for each in self.tensors)
         return xxhash.xxh3_128_digest(b"".join([self.data, *hashes]))
+
+
+def register(
+    kind: type, reduce: Callable[[Any, References], Any], builders: dict[str, Callable[..., Any]]
+) -> None:
+    """Have `reduce` pickle the objects of a class. `builders` names the functions that it gives."""
+    _REDUCERS[kind] = reduce
+    _BUILDERS.update(builders)
+    _BUILDER_NAMES.update({builder: name for name, builder in builders.items()})
 
 
 def dump(value: Any, references: References) -> Pickled:
@@ -95,7 +105,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return "built", self._graph.path(node)
         if id(obj) in references.moments:
             return "moments", *references.moments[id(obj)]
-        if id(obj) in references.blanks:
+        is_blank = id(obj) in references.blanks
+        if (is_blank or kind is CellType) and (name := self._graph.outside.name_of(obj)):
+            return "outside", name
+        if kind is Graph:
+            return ("graph",)
+        if is_blank:
             return "blank", kind if kind in (dict, list, set) else type(None)
         if kind is Copy and not _is_small(obj.tensor):
             return "tensor", self.tensors.setdefault(obj, len(self.tensors))
@@ -105,6 +120,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
+        if kind in _REDUCERS:
+            return _REDUCERS[kind](obj, self._references)
         if kind is OwnPid:
             return _own_pid, ()
         if kind is Copy:
@@ -116,7 +133,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             place = self._memory_of(obj)
             return memory.array_view, (*place, obj.dtype, obj.shape, obj.strides, obj.flags["W"])
         if kind is FunctionType:
-            return NotImplemented if _is_importable(obj) else self._function(obj)
+            # A function that the trial defines after its build is not there in a new worker.
+            home = self._by_id.get(id(obj.__globals__))
+            is_own = home is not None and home.kind is classifying.NAMESPACE
+            is_named = _is_importable(obj) and (not is_own or id(obj) in self._by_id)
+            return NotImplemented if is_named else self._function(obj)
         if kind is CodeType:
             if nested := self._references.code.get(id(obj)):
                 return _find_code, (*nested, obj.co_freevars, _code_hash(obj))
@@ -213,6 +234,10 @@ class _Unpickler(pickle.Unpickler):
                 return node.obj if how == "built" else id(node.obj)
             case "moments", optimizer, parameter, *keys:
                 return functools.reduce(dict.__getitem__, keys, optimizer.state[parameter])
+            case "outside", name:
+                return self._graph.outside.find(name)
+            case ("graph",):
+                return self._graph
             case "blank", kind:
                 return kind()
             case "tensor", number:

@@ -14,6 +14,8 @@ from trialog._engine.state.found.graph import Change, Graph, Node
 from trialog._engine.state.found.pouring import pour
 from trialog._engine.state.found.saving import Heading
 
+_TENSOR_ORDER = {"__class__": 0, kinds.LAYOUT: 1, kinds.VALUES: 2, kinds.HISTORY: 3}
+
 _log = logging.getLogger("trialog")
 
 
@@ -38,7 +40,10 @@ class Restoration:
         graph: Graph,
         tripwire: autograd.Tripwire,
         is_excluded: Callable[[Node, Any], bool],
+        on_loss: Callable[[Heading, str], None] | None = None,
     ) -> None:
+        """`on_loss` is told of each entry that cannot be restored. By default it gives a notice."""
+        self._on_loss = on_loss or give_notice
         self._graph, self._tripwire, self._is_excluded = graph, tripwire, is_excluded
         # A tensor that torch has read from a file could never be resized.
         self._tensors = [
@@ -66,7 +71,16 @@ class Restoration:
         try:
             saved.entry.write(self._tripwire)
         except (ValueError, RuntimeError, TypeError, AttributeError) as error:
-            _give_notice(saved.heading, str(error))
+            self._on_loss(saved.heading, str(error))
+
+    def in_order(self) -> list[Loaded]:
+        """The loaded entries, in the order in which they must be written."""
+
+        def place(saved: Loaded) -> tuple[int, int]:
+            node, key = saved.entry.key
+            return node.index, _TENSOR_ORDER.get(key, len(_TENSOR_ORDER))
+
+        return sorted(self.loaded.values(), key=place)
 
     def mend(self, changes: list[Change]) -> bool:
         """Where a `load_state_dict` has replaced an object that others hold, put that one back.
@@ -110,13 +124,13 @@ class Restoration:
             payloads = pickling.load(data, tensors, self._graph, self._tripwire)
         except Exception as error:
             for heading in headings:
-                _give_notice(heading, str(error))
+                self._on_loss(heading, str(error))
             return
         for heading, payload in zip(headings, payloads, strict=True):
             try:
                 entry = read_payload(payload, self._graph)
             except LookupError:
-                _give_notice(heading, "the trial no longer builds it")
+                self._on_loss(heading, "the trial no longer builds it")
                 continue
             node, values = entry.node, entry.values
             entry.values = {k: each for k, each in values.items() if not self._is_excluded(node, k)}
@@ -136,7 +150,7 @@ def _sharing_memory(graph: Graph) -> set[Node]:
     return {node for nodes in by_start.values() if len(nodes) > 1 for node in nodes}
 
 
-def _give_notice(heading: Heading, why: str) -> None:
+def give_notice(heading: Heading, why: str) -> None:
     _log.warning(
         f"The checkpoint's {heading.name} is not restored: {why:.200}. "
         "If the trial still needs it, put the code that builds it back as it was."

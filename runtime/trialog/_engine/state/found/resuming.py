@@ -17,8 +17,6 @@ from trialog._engine.state.found.graph import Change, Node
 from trialog._engine.state.found.restoring import Loaded, Restoration
 from trialog._engine.state.found.tracker import Tracker
 
-_TENSOR_ORDER = {"__class__": 0, kinds.LAYOUT: 1, kinds.VALUES: 2, kinds.HISTORY: 3}
-
 
 class Resume:
     """One restore of found state. Call its methods in the order in which they stand."""
@@ -35,7 +33,7 @@ class Resume:
 
     def restore_structure(self) -> None:
         self._saved.load(only_early=True)
-        for each in _in_order(self._saved):
+        for each in self._saved.in_order():
             if each.heading.is_early:
                 self._saved.write(each)
 
@@ -71,7 +69,7 @@ class Resume:
         """
         then = self._restoration(as_opened)
         then.load()
-        written = [each for each in _in_order(then) if self._unless_loaded(each)]
+        written = [each for each in then.in_order() if self._unless_loaded(each)]
         for each in written:
             then.write(each)
         before = {node: node.kind.read(node.obj) for node in self._tracker.reach.nodes}
@@ -93,7 +91,7 @@ class Resume:
         """
         tracker, standing = self._tracker, self._standing(is_time)
         own, started = _entry_keys(self._changes), set(self._started)
-        for each in _in_order(self._saved):
+        for each in self._saved.in_order():
             key = each.entry.key
             if key in standing:
                 continue
@@ -161,14 +159,6 @@ class Resume:
         return standing | {each.entry.key for each in (own + lost if own else ())}
 
 
-def _in_order(restoration: Restoration) -> list[Loaded]:
-    def place(saved: Loaded) -> tuple[int, int]:
-        node, key = saved.entry.key
-        return node.index, _TENSOR_ORDER.get(key, len(_TENSOR_ORDER))
-
-    return sorted(restoration.loaded.values(), key=place)
-
-
 def _keys(changes: list[Change]) -> Keys:
     return {node: list(keys) for node, keys, _ in changes}
 
@@ -197,7 +187,4 @@ def _undo(entry: Entry, saved: Loaded | None) -> None:
     node, later = entry.node, saved.entry.values if saved else {}
     keys = [key for key in entry.values if key not in later]
     for key in keys if not isinstance(node.kind, kinds.Array) else ():
-        is_order = isinstance(node.kind, kinds.Mapping) and key == kinds.ORDER
-        node.kind.write(
-            node.obj, key, list(node.built) if is_order else node.built.get(key, kinds.ABSENT)
-        )
+        kinds.put_back(node.kind, node.obj, key, node.built)

@@ -73,11 +73,13 @@ def capture(
     references: References,
     remade: Mapping[EntryKey, bool],
     lost: Iterable[tuple[Entry, str]],
+    holds_back: bool,
 ) -> Capture:
     """Pickle these entries.
 
     `remade` has those that each worker sets anew, and says of each whether that may lose anything.
-    `lost` has those that are known to be unsavable, each with what it holds.
+    `lost` has those that are known to be unsavable, each with what it holds. With
+    `holds_back`, what may be a flag for an unsavable entry is left out with it.
     """
     result, pickles, failed = Capture(), {}, list(lost)
     for entry in entries:
@@ -89,7 +91,7 @@ def capture(
             elif remade[entry.key]:
                 result.losses.append(Loss(entry, str(error), [], is_remade=True))
     for entry, holds in failed:
-        others = [each for each in pickles if not each.is_early and _goes_with(each, entry)]
+        others = [it for it in pickles if holds_back and not it.is_early and _goes_with(it, entry)]
         result.losses.append(Loss(entry, holds, others))
         for each in others:
             del pickles[each]

@@ -31,7 +31,7 @@ from trialog._engine.state.found.saving import Capture, capture
 from trialog._engine.state.found.steering import Steering
 from trialog._engine.updates.optimization import Optimization
 
-_SEEDED_BY_POSITION = (random._inst, np.random.mtrand._rand, torch.default_generator)
+SEEDED_BY_POSITION = (random._inst, np.random.mtrand._rand, torch.default_generator)
 _NEVER_COPIED = (
     torch.nn.Module,
     torch.nn.Parameter,
@@ -43,18 +43,21 @@ _NEVER_COPIED = (
 class Tracker:
     """Anchors the objects of a built trial, and captures what has changed in them."""
 
+    holds_back = True
+    """Whether an object that has gained something unsavable stays as built, whole."""
+
     def __init__(
         self, roots: dict[str, Any], own: OwnCode, wrapped: Optimization, exclude: Sequence[str]
     ) -> None:
         self._wrapped, self._exclude = wrapped, exclude
         self._classifier = classifying.Classifier(own)
-        self._roots = {"seeded": _SEEDED_BY_POSITION} | wrapping.roots(wrapped) | roots
+        self._roots = {"seeded": SEEDED_BY_POSITION} | wrapping.roots(wrapped) | roots
         self._roots |= {"torch": foreign.of_torch(), "globals": own.new_namespaces()}
         self._excluded_values: set[int] = set()
         self._excluded_places: set[tuple[int, Any]] = set()
-        self._find_excluded()
+        self.find_excluded()
         self.graph = graph = Graph(self._roots, own, self._classifier, self._excluded_values)
-        for each in (*_SEEDED_BY_POSITION, self._roots["globals"]):
+        for each in (*SEEDED_BY_POSITION, self._roots["globals"]):
             graph.by_id[id(each)].is_watched = False
         wrapping.mark(graph, wrapped)
         graph.read_contents()
@@ -171,7 +174,7 @@ class Tracker:
         leaving: Iterable[object],
         covers: Callable[[Node, Any], bool] = lambda *_: True,
     ) -> Capture:
-        self._find_excluded()
+        self.find_excluded()
         changes = self.graph.changes(nodes, saved)
         if changes and (states := wrapping.saved_states(self._wrapped)):
             changes = [each for each in changes if not each.node.is_within(states)]
@@ -198,13 +201,16 @@ class Tracker:
             if node.parent and not libraries.is_startable(node.obj)
             if not self.is_excluded(node.parent, node.key)
         ]
-        return capture(entries, references, remade, lost) if references else Capture()
+        return (
+            capture(entries, references, remade, lost, self.holds_back) if references else Capture()
+        )
 
     def _references(self, refers_to: Callable[[Node], bool] = lambda _: True) -> References:
         moments = wrapping.moments(self.graph, self._wrapped, wrapping.saved_states(self._wrapped))
         return References(self.graph, refers_to, moments, self._excluded_values)
 
-    def _find_excluded(self) -> None:
+    def find_excluded(self) -> None:
+        """See what the paths of `state.exclude` lead to now."""
         found = names.places(self._exclude, self._roots, self._classifier)
         self._excluded_places = {(id(each.holder), each.key) for each in found}
         self._excluded_values = {id(it.value) for it in found if self._classifier.of(it.value)}

@@ -1,0 +1,1 @@
+"""Iterators whose place a checkpoint can hold: passes over loaders, and generators."""

@@ -1,0 +1,184 @@
+"""One run of a marked loop: its iterator, its place, and the seeds that follow from that."""
+
+import ast
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType, NoneType
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from trialog._engine.script import frames as framing
+from trialog._engine.script.iterating import iterators
+from trialog._engine.script.iterating.passes import Loading
+from trialog._engine.script.source import Site
+from trialog._engine.seeding import Seeds
+
+Values = dict[str, dict[str, Any]]
+"""Some variables of each function by its name, and of the script's globals under the empty name."""
+
+_PLAIN = {NoneType, bool, int, float, str, np.int64, np.float32, np.float64}
+_FEW_ELEMENTS = 1024
+
+
+class Loop:
+    """An open `batches` or `epochs` loop. `index` counts the items that it has given."""
+
+    def __init__(
+        self,
+        iterator: Iterator[Any],
+        is_batches: bool,
+        frames: list[FrameType],
+        statement: ast.For,
+        parent: "Loop | None",
+    ) -> None:
+        self.is_batches, self.frames, self.statement, self.parent = (
+            is_batches,
+            frames,
+            statement,
+            parent,
+        )
+        self.site = Site.of(frames[-1])
+        self.path: str = f"{parent.path}/{parent.index}.{len(parent.finished)}" if parent else ""
+        self.index: int = 0
+        self.ahead: list[Any] = []
+        """An item that is fetched already, since only that could tell whether there is one."""
+        self.item: Any = None
+        self.values: Values = {}
+        """The plain variables as the current epoch began."""
+        self.finished: list[Values] = []
+        """For each loop that has ended within the current epoch, the variables as it ended."""
+        self.digest = ""
+        """For a loop that `is_read_again`, a hash of its items so far."""
+        self.is_empty = False
+        self.sees_models: bool | None = None
+        self.follow(iterator)
+        self.is_read_again = not is_batches and self._counters is None
+        """A resume reads its items again, since an epoch's iterable may be any generator."""
+
+    def follow(self, iterator: Iterator[Any]) -> None:
+        self.iterator, self._counters = iterator, iterators.counters_of(iterator)
+
+    def seed_by(self, seeds: Seeds) -> None:
+        self._seed_fetch = seeds.stream(f"{self.path}/fetch")
+        self.seed_body = seeds.stream(f"{self.path}/body")
+        self.seed_after = seeds.stream(f"{self.path}/after")
+
+    def number_batches(self, next_batch: int) -> None:
+        """Tell the passes that this loop reads which of the trial's batches they give."""
+        for each in iterators.passes_in(self.iterator):
+            each.first_batch = next_batch + len(self.ahead) - each.count
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether its iterator is only of ranges, lists and passes."""
+        return self._counters is not None
+
+    def length(self) -> int:
+        """How many items it has in all, or 0 if that is not known."""
+        counts = [each() for each in self._counters or ()]
+        known = [each for each in counts if each is not None]
+        return self.index + len(self.ahead) + min(known) if known else 0
+
+    def has_item(self) -> bool:
+        """Whether another item comes. This loads it only if nothing else can tell."""
+        if self.ahead or self.is_empty:
+            return not self.is_empty
+        if not self.index:
+            self._seed_fetch(0)  # A pass draws its order when it is first asked for its length.
+        if self._counters is not None:
+            for left in self._counters:
+                if not left():
+                    break
+            else:
+                return True
+        if self.index:
+            self._seed_fetch(self.index)
+        for item in self.iterator:
+            self.ahead.append(item)
+            if self.is_read_again:
+                self.digest = xxhash.xxh3_64_hexdigest(
+                    f"{self.digest}{_outline(item)}".encode(errors="replace")
+                )
+            return True
+        self.is_empty = True
+        return False
+
+    def take(self) -> Any:
+        """The next item. Call this only if `has_item`."""
+        self.index += 1
+        if self.ahead:
+            return self.ahead.pop()
+        loading = Loading.current
+        loading.is_in_marked_fetch = True
+        try:
+            return next(self.iterator)
+        finally:
+            loading.is_in_marked_fetch = False
+
+    def outline(self) -> dict[str, Any]:
+        """What a resume must know of the loop's place before it restores anything."""
+        outline = {
+            key: getattr(self, key) for key in ("is_batches", "is_read_again", "index", "digest")
+        }
+        counts = {"taken": self.index + len(self.ahead), "finished": len(self.finished)}
+        return outline | counts | {"function": self.site.code.co_name}
+
+    def saved(self) -> dict[str, Any]:
+        """The loop's place, to be pickled with the script's variables."""
+        place = self.outline() | {"values": self.values, "finished": self.finished}
+        if self.is_read_again:
+            return place
+        return place | {"iterator": self.iterator, "ahead": self.ahead, "item": self.item}
+
+
+def plain_values(frames: Sequence[FrameType], light_from: int | None = None) -> Values:
+    """The variables that are numbers or text.
+
+    Frames from `light_from` on are about to return, so their other small values are kept too.
+    """
+    values = {"": _some(frames[0].f_globals, lambda it: type(it) in _PLAIN)}
+    leaving = () if light_from is None else frames[light_from:]
+    for name, frame in framing.by_name(frames).items():
+        wanted = _is_light if frame in leaving else lambda it: type(it) in _PLAIN
+        values[name] = _some(framing.read(frame), wanted)
+    return values
+
+
+def set_values(frames: Sequence[FrameType], values: Values) -> None:
+    frames[0].f_globals.update(values[""])
+    for name, frame in framing.by_name(frames).items():
+        framing.write(frame, values.get(name, {}))
+
+
+def is_plain(item: Any) -> bool:
+    """Whether an item is made of numbers, text and arrays, and so refers to no other object."""
+    if type(item) in (tuple, list):
+        return all(map(is_plain, item))
+    return type(item) in _PLAIN or (type(item) is np.ndarray and not item.dtype.hasobject)
+
+
+def _some(scope: dict[str, Any], wanted: Callable[[Any], bool]) -> dict[str, Any]:
+    return {name: each for name, each in scope.items() if wanted(each) and name[:2] != "__"}
+
+
+def _is_light(value: Any, depth: int = 2) -> bool:
+    """Whether a value is a running total or the like, which is cheap to keep in memory."""
+    kind = type(value)
+    if kind in _PLAIN or kind is torch.Tensor or kind is np.ndarray:
+        return (
+            kind in _PLAIN
+            or (value.numel() if kind is torch.Tensor else value.size) <= _FEW_ELEMENTS
+        )
+    if depth and kind in (list, tuple):
+        return all(_is_light(each, depth - 1) for each in value[:1] + value[-1:])
+    return bool(depth) and kind is dict and all(_is_light(it, depth - 1) for it in value.values())
+
+
+def _outline(item: Any) -> str:
+    if type(item) in (tuple, list):
+        return repr([_outline(each) for each in item])
+    if type(item) is np.ndarray and is_plain(item):
+        return xxhash.xxh3_64_hexdigest(item.tobytes())
+    return repr(item) if type(item) in _PLAIN else type(item).__name__

@@ -1,0 +1,306 @@
+"""A script's found state: its globals, its frames' variables, and all that they hold."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from types import CellType, FrameType
+from typing import Any
+
+import torch
+import xxhash
+from torch.utils.data import DataLoader, Dataset
+from torch.utils.hooks import RemovableHandle
+
+from trialog._engine.script import frames as framing
+from trialog._engine.script.host import Unusable
+from trialog._engine.script.saving import lost
+from trialog._engine.script.saving.fingerprint import fingerprint
+from trialog._engine.setup import EngineSetup
+from trialog._engine.state import options
+from trialog._engine.state.finding import Gathered, without_collections
+from trialog._engine.state.found import (
+    classifying,
+    foreign,
+    kinds,
+    memory,
+    names,
+    notices,
+    pickling,
+)
+from trialog._engine.state.found.entries import Entry, entry_key
+from trialog._engine.state.found.graph import Node, Outside
+from trialog._engine.state.found.libraries import OwnCode
+from trialog._engine.state.found.references import References
+from trialog._engine.state.found.restoring import Restoration, give_notice
+from trialog._engine.state.found.saving import Capture, Heading, Loss
+from trialog._engine.state.found.tracker import Tracker
+from trialog._engine.updates.optimization import Optimization
+from trialog._errors import InvalidTrial
+from trialog_wire.codec import pack
+
+_LOOPS = "the marked loops"
+
+
+class ScriptState(Outside):
+    """Anchors a script as its outermost loop begins, and saves and restores later changes.
+
+    Each function on the stack has a `Variables` in the graph, which is filled only while in use.
+    """
+
+    def __init__(
+        self,
+        script: dict[str, Any],
+        frames: Sequence[FrameType],
+        data: list[object],
+        setup: EngineSetup,
+    ) -> None:
+        """`data` has what the outermost loop reads, which may be in no variable."""
+        self._frames = framing.by_name(frames)
+        self._locals = {
+            name: kinds.Variables(framing.read(it)) for name, it in self._frames.items()
+        }
+        self._loops = kinds.Variables()
+        settings = setup.settings
+        labels = {id(it): ("the loop's iterable", it) for it in data} | self._data_in(script)
+        config = settings.hyperparameters, settings.data
+        roots = {"data": [it for _, it in labels.values()], "script": script}
+        self._roots = roots | {"locals": dict(self._locals), _LOOPS: self._loops}
+        self.own = OwnCode((), setup.is_recorded, script)
+        nothing = Optimization(settings.optimizations, setup.ranks, setup.device)
+        with without_collections():
+            tracker = self._tracker = Tracker(
+                self._roots, self.own, nothing, settings.state.exclude
+            )
+        tracker.holds_back, tracker.graph.outside = False, self
+        tracker.notices.way_out = "If it has no bearing on results, list it in state.exclude."
+        self._graph, self._exclude = tracker.graph, settings.state.exclude
+        for label, each in labels.values():
+            if node := self._graph.by_id.get(id(each)):
+                node.label = label
+        self._rates = self._base_rates()
+        self._mark_always_saved()
+        seed, given = settings.reproducibility.experiment_seed, list(settings.args)
+        self.inputs = xxhash.xxh3_64_hexdigest(pack([*config, seed, given, setup.code]))
+        self.tripwire = tracker.tripwire
+        self._empty_variables()
+
+    def fingerprint(self, began: tuple[float, ...]) -> dict[str, str]:
+        scopes = [
+            self._graph.by_id[id(it)] for it in (self._roots["script"], *self._locals.values())
+        ]
+        return fingerprint(self._graph, scopes, began)
+
+    def why_unsavable(self, iterator: object, loaders: list[object]) -> str | None:
+        """What keeps a checkpoint from holding an iterator's place, its loaders aside."""
+
+        def is_rebuilt(node: Node) -> bool:
+            return not issubclass(type(node.obj), Iterator) or isinstance(node.kind, kinds.Instance)
+
+        try:
+            pickling.dump(iterator, References(self._graph, is_rebuilt, {}, set(map(id, loaders))))
+        except pickling.Unsavable as error:
+            return str(error)
+        return None
+
+    def gather(self, frames: Sequence[FrameType], loops: object) -> Gathered:
+        """All changes, for a checkpoint. `loops` is the place of the marked loops."""
+        captured = self._capture(frames, loops)
+        losses, captured.losses = captured.losses, []
+        self._tracker.give_notices(captured)
+        left_out = [self._note_loss(each) for each in losses]
+        state = captured.stored() | {
+            "inputs": self.inputs,
+            "next_hook": RemovableHandle.next_id,
+            "functions": list(self._frames),
+            "left_out": self._tracker.dump_value(left_out, copies=False)[0],
+            "rates": self._rates,
+        }
+        labels = {
+            tensor.data_ptr(): notices.outermost(entry)
+            for entry, tensor in captured.tensors()
+            if memory.is_dense(tensor)
+        }
+        self._empty_variables()
+        return Gathered(state, labels, captured.has_live_graph)
+
+    def listing(self, frames: Sequence[FrameType]) -> tuple[dict[str, int], dict[str, str]]:
+        """The size of each variable that has changed, and why each other thing is left out."""
+        captured = self._capture(frames, None)
+        self._empty_variables()
+        changed, left_out = notices.listing(self._graph, captured)
+        return {
+            name: it for name, it in changed.items() if not name.startswith(f'["{_LOOPS}')
+        }, left_out
+
+    def has_live_graph(self, frames: Sequence[FrameType]) -> bool:
+        captured = self._capture(frames, None)
+        self._empty_variables()
+        return captured.has_live_graph
+
+    def restore(self, stored: dict[str, Any], frames: Sequence[FrameType], *, is_last: bool) -> Any:
+        """Make all as it was at the checkpoint, and return the place of the loops.
+
+        A resume does this at each marked loop on its way in, which undoes what the lines between
+        them have done again. Raises `Unusable`.
+        """
+        is_forked = stored["inputs"] != self.inputs
+        self._fill_variables(frames, stored["functions"])
+        self._tracker.find_excluded()
+
+        def on_loss(heading: Heading, why: str) -> None:
+            if not is_forked or _LOOPS in heading.name:
+                raise Unusable(f"{heading.name} cannot be restored: {why:.200}")
+            if "another shape" in why:
+                raise InvalidTrial(
+                    f"The checkpoint's {heading.name} does not fit: {why}. Build the same models "
+                    "as before, or start a new trial."
+                )
+            give_notice(heading, why)
+
+        saved = Restoration(stored, self._graph, self.tripwire, self._tracker.is_excluded, on_loss)
+        saved.load()
+        left_out = self._left_out(stored["left_out"])
+        self._undo(saved, left_out, is_last=is_last)
+        for each in saved.in_order():
+            # A `with` block around an inner loop would take the saved switches for the outer ones.
+            if is_last or each.entry.node.kind is not foreign.SWITCHES:
+                saved.write(each)
+        for (node, key), (name, is_handle) in left_out.items():
+            is_unset = type(node.kind) is kinds.Namespace and key not in node.obj
+            if key is not None and (is_unset or not is_handle):
+                node.kind.write(node.obj, key, lost.Lost(name))
+        if is_forked:
+            self._rebase_rates(stored["rates"], saved)
+        RemovableHandle.next_id = stored["next_hook"]
+        loops = self._loops.get("place")
+        for name, frame in self._frames.items():
+            framing.write(frame, self._locals[name])
+        self._empty_variables()
+        if type(loops) is not list:
+            raise Unusable("it does not hold what a marked loop reads")
+        return loops
+
+    def name_of(self, obj: object) -> object:
+        if type(obj) is CellType:
+            places = ((name, framing.variable_in(obj, it)) for name, it in self._frames.items())
+            return next((("cell", *place) for place in places if place[1]), None)
+        for path in self._exclude:
+            if any(each.value is obj for each in self._places(path)[:1]):
+                return "excluded", path
+        return None
+
+    def find(self, name: Any) -> object:
+        """The cell of a running function, or the excluded object that this worker has made."""
+        if name[0] == "cell":
+            frame = self._frames.get(name[1])
+            return framing.cell_of(frame, name[2]) if frame else CellType()
+        return next((each.value for each in self._places(name[1])), None)
+
+    def _places(self, path: str) -> list[names.Place]:
+        return names.places([path], self._roots, self._graph.classifier)
+
+    def _data_in(self, script: dict[str, Any]) -> dict[int, tuple[str, object]]:
+        """The loaders and data sets among the variables. Walking them first marks their bulk."""
+        scopes = {"script": script} | {f"locals.{name}": it for name, it in self._locals.items()}
+        return {
+            id(value): (f"{prefix}.{name}", value)
+            for prefix, scope in scopes.items()
+            for name, value in scope.items()
+            if issubclass(type(value), DataLoader | Dataset)
+        }
+
+    def _mark_always_saved(self) -> None:
+        for node in self._graph.nodes:
+            if issubclass(type(node.obj), torch.nn.Parameter):
+                node.was_changed = True  # The next build may load other weights.
+            elif node.kind is classifying.OPAQUE and issubclass(type(node.obj), Iterator):
+                node.content = node.content or b"cannot be compared"
+
+    def _fill_variables(self, frames: Sequence[FrameType], others: Sequence[str] = ()) -> None:
+        self._frames = framing.by_name(frames)
+        new = {it: kinds.Variables() for it in (*self._frames, *others) if it not in self._locals}
+        self._locals |= new
+        self._graph.add_late("locals", new, is_filled=False)
+        for name, frame in self._frames.items():
+            self._locals[name].update(framing.read(frame))
+
+    def _empty_variables(self) -> None:
+        self._frames = {}
+        for each in (self._loops, *self._locals.values()):
+            each.clear()
+
+    def _capture(self, frames: Sequence[FrameType], loops: object) -> Capture:
+        self._fill_variables(frames)
+        self._loops["place"] = loops
+        return self._tracker.capture(())
+
+    def _note_loss(self, loss: Loss) -> tuple[Any, ...]:
+        """Give notice of an entry that is not saved, and return what a restore must know of it."""
+        entry, classifier = loss.entry, self._graph.classifier
+        (node, key), name = entry.key, entry.name
+        is_handle = all(
+            lost.is_handle(it, classifier) for it in entry.values.values() if classifier.of(it)
+        )
+        if node.obj is self._loops:
+            name = "what a marked loop reads"
+        if key is None and not is_handle:
+            fate = "After a restart it is as built."
+        else:
+            fate = "If it is needed after a restart, the trial goes back to an earlier checkpoint."
+        if not is_handle:
+            self._tracker.notices.give(
+                name,
+                f"trialog cannot save {name}, which holds {loss.holds}. {fate} If the script "
+                "makes it anew, or it has no bearing on results, list its variable in "
+                "state.exclude.",
+            )
+        return self._graph.path(node), key, name, is_handle
+
+    def _left_out(self, data: bytes) -> dict[tuple[Node, Any], tuple[str, bool]]:
+        found = {}
+        for path, key, name, is_handle in self._tracker.load_value(data, []):
+            try:
+                found[self._graph.find(path), key] = name, is_handle
+            except (LookupError, TypeError, ImportError):
+                logging.getLogger("trialog").debug("%s is no longer built.", name)
+        return found
+
+    def _undo(self, saved: Restoration, left_out: Any, *, is_last: bool) -> None:
+        """Put all back as built, since the checkpoint has only the changes from there."""
+        graph = self._graph
+        for node, keys, _ in graph.changes(graph.nodes, () if is_last else None):
+            if node.is_late or (node.kind is foreign.SWITCHES and not is_last):
+                continue
+            for key in keys:
+                if entry_key(node, key) in left_out or self._tracker.is_excluded(node, key):
+                    continue
+                if not isinstance(node.kind, kinds.Array):
+                    kinds.put_back(node.kind, node.obj, key, node.built)
+                elif key == kinds.HISTORY:
+                    node.obj.detach_()
+                elif key not in (kinds.VALUES, kinds.LAYOUT):
+                    kinds.put_back(node.kind, node.obj, key, node.built)
+                elif not any((node, it) in saved.loaded for it in (kinds.VALUES, kinds.LAYOUT)):
+                    # A fork may add parameters, which always count as changed.
+                    is_new = key == kinds.VALUES and issubclass(type(node.obj), torch.nn.Parameter)
+                    if not is_new:
+                        raise Unusable(f"the lines before a loop change {names.name_of(node)}")
+
+    def _groups(self) -> Iterator[tuple[str, Node]]:
+        """The groups of parameters of the optimizers that were built, by name."""
+        for node in self._graph.nodes:
+            if issubclass(type(node.obj), torch.optim.Optimizer):
+                groups = (
+                    self._graph.by_id.get(id(it)) for it in node.built.get("param_groups", ())
+                )
+                yield from ((names.name_of(each), each) for each in groups if each)
+
+    def _base_rates(self) -> dict[str, float]:
+        rates = {name: options.base_rate(node.built) for name, node in self._groups()}
+        return {name: rate for name, rate in rates.items() if type(rate) in (int, float)}
+
+    def _rebase_rates(self, then: dict[str, float], saved: Restoration) -> None:
+        """Scale each scheduled learning rate by a fork's change in its base rate."""
+        for name, node in self._groups():
+            entry: Entry | None = getattr(saved.loaded.get((node, None)), "entry", None)
+            if entry and "lr" in entry.values and name in then.keys() & self._rates:
+                node.obj["lr"] = options.rebased(node.obj["lr"], then[name], self._rates[name])
