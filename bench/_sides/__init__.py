@@ -26,6 +26,7 @@ TUNED = "bare loop, tuned"
 """With the settings that trialog gives glibc's allocator."""
 CALLS = "trialog, called"
 """A trio program that makes one call for each step."""
+SCRIPT, UNDER_PYTHON = "script under trialog", "script under python"
 PERIOD = 100
 ENDLESS = 10**9
 
@@ -172,6 +173,10 @@ def _launched(folder: Path, side: str, job: Job) -> Iterator[Run]:
         return
     if side == TRIALOG:
         arguments = ["-m", "trialog", "run", "config.json", "--device", job.device]
+    elif side == SCRIPT:
+        arguments = ["-m", "trialog", "run", "script.py", "--device", job.device]
+    elif side == UNDER_PYTHON:
+        arguments = ["script.py"]
     else:
         arguments = [str(_HERE / _SCRIPTS[side])]
     environment = os.environ | (KEEP_FREED_MEMORY if side == TUNED else {})
@@ -212,7 +217,7 @@ def _prepare(scratch: Path, job: Job) -> Path:
         config["recovery"] = {"checkpoint_interval": job.save_seconds}
     (folder / "job.json").write_text(json.dumps(values))
     (folder / "config.json").write_text(json.dumps(config))
-    for name in ("on_trialog.py", "work.py", "nets.py"):
+    for name in ("on_trialog.py", "work.py", "nets.py", "script.py"):
         shutil.copy(_HERE / name, folder)
     for name in ("stamps", "output"):
         (folder / name).touch()

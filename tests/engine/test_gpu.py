@@ -8,6 +8,7 @@ import torch
 import trialog
 from support import noisy, results, run
 from support.driving import same_under_faults
+from support.scripting import same_under, unusable, written
 
 DEVICE = os.environ.get("TRIALOG_TEST_DEVICE", "cuda:0")
 
@@ -87,3 +88,26 @@ def test_a_worker_sees_only_its_own_device(runtime, tmp_path):
 def test_the_host_does_not_wait_for_the_device_between_batches(runtime, tmp_path):
     state = run(runtime, tmp_path, noisy({"entrypoint": "accelerated:NeverWaits"}), until=4)
     assert (state.steps_completed, state.restarts) == (4, 0)
+
+
+def test_a_script_resumes_with_the_same_bits(runtime, tmp_path):
+    source = """
+        device = trialog.get_context().device
+        model.to(device)
+        scaler = torch.amp.GradScaler(device.type)
+        for epoch in trialog.epochs(range(2)):
+            optimizer, total = torch.optim.Adam(model.parameters()), 0
+            for x, y in trialog.batches(new_loader(pin_memory=device.type == "cuda")):
+                with torch.autocast(device.type):
+                    loss = model(x.to(device) + torch.randn(3, device=device)).sum()
+                optimizer.zero_grad()
+                scaler.scale(loss).backward()
+                scaler.step(optimizer)
+                scaler.update()
+                total += loss.detach()
+                trialog.log({"loss": loss})
+            trialog.log_validation({"total": total})
+    """
+    faults = ["preempt@batch=2", "kill-worker@batch=5", "preempt@batch=7"]
+    same_under(runtime, tmp_path, written(tmp_path / "code", source), lambda _: faults)
+    assert unusable(tmp_path / "shaken") == []

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import trialog
-from support import events, loopback_ray, ray_scenarios, results, run
+from support import events, loopback_ray, ray_scenarios, results, run, scripting
 from support.ray_scenarios import MID_STEP, RATES, placed, whereabouts
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
@@ -49,6 +49,12 @@ def test_a_sweep_spreads_over_both_nodes_with_the_local_results(
     assert results(folder / "sweep-1") == results(tmp_path) != undisturbed
     assert trialog.read(folder / "sweep-2").state.status == "completed"
     assert seen["free between trials"]
+
+
+def test_a_script_has_the_local_results(folder, runtime, tmp_path):
+    run(runtime, tmp_path, scripting.config("flat.py"))
+    assert results(folder / "script") == results(tmp_path)
+    assert len(events(folder / "script", "WorkerStarted")) == 3
 
 
 def test_a_trial_has_a_rank_on_each_node_and_the_local_results(folder, runtime, tmp_path):

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import trialog
-from support import NOISY, TRIALOG, TRIALS, events, loopback_ray, noisy, run, wait_for
+from support import NOISY, TRIALOG, TRIALS, events, loopback_ray, noisy, run, scripting, wait_for
 
 RATES = (0.01, 0.02, 0.03)
 MID_STEP = 14
@@ -261,6 +261,8 @@ def main():
             run(runtime, "killed")
             preempt_a_trial_that_waits(runtime, pool)
             run(runtime, "ranks")
+            faults = ["preempt@batch=5", "kill-worker@batch=9"]
+            scripting.run_through(runtime, "script", scripting.config("flat.py"), faults)
             hide_the_folder(runtime, pool)
             remove_a_node(runtime, pool, cluster)
             crowd_the_node_that_is_left(runtime, pool)
