@@ -13,6 +13,7 @@ from support.scripting import (
     work_of,
     written,
 )
+from trialog.testing import CoordinatorKilled
 from trialog.workload import WorkloadResponseInterceptor, train_workload
 
 FLAT = config("flat.py", searcher__metric="error")
@@ -112,7 +113,8 @@ def test_train_keeps_its_length_across_validations_and_preemptions(runtime, calm
     assert same_weights_and_metrics(tmp_path, calm)
 
 
-def test_a_stream_of_workloads_gets_the_same_answers_again(runtime, tmp_path):
+@pytest.mark.parametrize("events_later", [1, 3, 9])
+def test_a_stream_of_workloads_gets_the_same_answers_after_a_kill(runtime, tmp_path, events_later):
     def stream():
         interceptor, counts = WorkloadResponseInterceptor(), []
         while not counts or counts[-1] == 5:
@@ -120,9 +122,20 @@ def test_a_stream_of_workloads_gets_the_same_answers_again(runtime, tmp_path):
             counts.append(len(interceptor.metrics_result()["metrics"]["batch_metrics"]))
         return counts
 
-    for _ in range(2):
-        with runtime.open_trial(tmp_path, FLAT) as trial:
-            assert trial.drive(stream()) == [5, 5, 2]
+    def drive(folder, faults=None):
+        with runtime.open_trial(folder, FLAT, faults=faults) as trial:
+            return trial.drive(stream()), trial.state.status, trial.state.digest
+
+    expected = drive(tmp_path / "calm")
+    assert expected[:2] == ([5, 5, 2], "completed")
+    (last_step, *_) = (
+        it.seq
+        for it in events(tmp_path / "calm", "WorkloadCompleted")
+        if it.workload.num_batches == 2
+    )
+    with pytest.raises(CoordinatorKilled):
+        drive(tmp_path / "t", [f"kill-coordinator@event={last_step + 1 + events_later}"])
+    assert drive(tmp_path / "t") == drive(tmp_path / "t") == expected
 
 
 def test_max_length_ends_the_loops_and_can_be_raised(runtime, calm, tmp_path):
@@ -261,3 +274,51 @@ def test_an_excluded_variable_is_the_one_that_the_script_makes_anew(runtime, tmp
     run_through(runtime, tmp_path / "b", settings, faults)
     assert unusable(tmp_path / "b") == []
     assert results(tmp_path / "b") == results(tmp_path / "a" / "calm")
+
+
+def test_an_ended_script_goes_on_even_if_its_last_checkpoint_is_of_no_use(runtime, tmp_path):
+    long = run(runtime, tmp_path / "long", config("styles.py", "unfreezing"))
+    run(runtime, tmp_path / "t", config("styles.py", "unfreezing", searcher__max_length=6))
+    state = run(runtime, tmp_path / "t", config("styles.py", "unfreezing"))
+    assert (state.status, state.steps_completed, state.digest) == ("completed", 12, long.digest)
+    assert unusable(tmp_path / "t")
+
+
+def test_train_saves_before_the_last_lines(runtime, tmp_path):
+    source = "for b in trialog.batches(loader): step(model, optimizer, b)\n1 / 0"
+    with (
+        runtime.open_trial(tmp_path / "t", written(tmp_path / "code", source)) as trial,
+        pytest.raises(trialog.TrialFailed),
+    ):
+        trial.train(9)
+    assert work_of(tmp_path / "t")["batch"] == 4
+
+
+def test_a_rung_at_the_last_batch_keeps_its_outcome(runtime, tmp_path):
+    source = """
+        for epoch in trialog.epochs(range(9)):
+            if epoch == 1: break
+            for b in trialog.batches(loader): pass
+            trialog.log_validation({"error": 1})
+        trialog.log_validation({"error": 5})
+    """
+    settings = written(tmp_path / "code", source, searcher__metric="error")
+    with runtime.open_trial(tmp_path / "t", settings) as trial:
+        outcomes = [trial.run(until) for until in (4, 8, 4)]
+    assert [(it.status, it.metric) for it in outcomes] == [
+        ("paused", 1),
+        ("completed", 5),
+        ("paused", 1),
+    ]
+
+
+def test_the_last_lines_can_free_the_models(runtime, tmp_path):
+    source = """
+        import gc, weakref
+        for b in trialog.batches(loader): step(model, optimizer, b)
+        weight = weakref.ref(model[0].weight)
+        del model, optimizer
+        gc.collect()
+        assert weight() is None
+    """
+    assert run(runtime, tmp_path / "t", written(tmp_path / "code", source)).status == "completed"

@@ -9,9 +9,12 @@ from support.scripting import config, failure_of, run_through, unusable, work_of
 from trialog.testing import assert_resumable
 
 WRITES = """
-    import pathlib, shutil, tempfile, numpy as np, safetensors.torch as safe
+    import pathlib, shutil, sqlite3, tempfile, numpy as np, safetensors.torch as safe
     mark = float(os.getpid())
     os.makedirs("out/deep", exist_ok=True)
+    os.symlink(os.path.abspath("out/deep"), link := f"out/link-{mark}")
+    with tempfile.NamedTemporaryFile(dir="out"), sqlite3.connect("out/base") as base:
+        base.execute(f"create table if not exists '{mark}' (a)")
     for epoch in trialog.epochs(range(2)):
         for b in trialog.batches(loader): step(model, optimizer, b)
         torch.save(mark, "out/new.pt")
@@ -33,7 +36,7 @@ WRITES = """
             float(open("out/log").readlines()[-1]),
         ]
         assert seen == [mark] * 7, seen
-        pathlib.Path("out/deep/text").write_text(str(mark))
+        pathlib.Path(link, "text").write_text(str(mark))
 """
 
 
@@ -184,3 +187,45 @@ def test_replay_finds_the_first_nan(runtime, tmp_path):
     replay = trialog.replay(tmp_path / "t", first_nan=True)
     assert (replay.result, replay.batch_idx) == ("reproduced", 2)
     assert "the input of module 0 (Linear)" in replay.failure.message
+
+
+def test_a_fork_of_a_script_that_stopped_itself_goes_on(runtime, tmp_path):
+    source = """
+        for e in trialog.epochs(range(3)):
+            for b in trialog.batches(loader): step(model, optimizer, b)
+            if e + 1 >= int(sys.argv[1]):
+                trialog.get_context().set_stop_requested(e < 2)
+                break
+    """
+    assert run(runtime, tmp_path / "a", written(tmp_path / "code", source, 1)).status == "stopped"
+    runtime.fork(tmp_path / "a", tmp_path / "b", overrides={"args": [3]})
+    assert run(runtime, tmp_path / "b").steps_completed == 12
+
+
+def test_a_validation_inside_a_batch_stands_only_for_best(runtime, tmp_path):
+    source = """
+        for i in trialog.batches(range(3)):
+            if i == 1: trialog.log_validation({"error": 0})
+            model[3].bias.data.fill_(i + 1)
+    """
+    run(runtime, tmp_path / "t", written(tmp_path / "code", source, searcher__metric="error"))
+    assert [trialog.load_weights(tmp_path / "t", at)["3.bias"].item() for at in ("best", 2)] == [
+        1,
+        2,
+    ]
+
+
+def test_a_resume_keeps_new_folders_and_the_output_s_open_files(runtime, tmp_path):
+    source = """
+        out = f"out-{os.getpid()}"
+        for epoch in trialog.epochs(range(2)):
+            os.makedirs(f"{out}/{epoch}")
+            with open(trialog.get_context().get_output_dir() / str(epoch), "wb") as file:
+                file.write(b"....")
+                for i in trialog.batches(range(4)): file.write(b"%d" % i)
+                file.seek(0)
+                file.write(b"head")
+            torch.save(1, f"{out}/{epoch}/a.pt")
+    """
+    run_through(runtime, tmp_path / "t", written(tmp_path / "code", source), ["preempt@batch=6"])
+    assert (tmp_path / "t" / "output" / "1").read_bytes() == b"head0123"

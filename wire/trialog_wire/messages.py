@@ -71,7 +71,7 @@ class Start:
     engine_scheme: int = 1
     build: ScriptBuild | None = None
     """What the script's first worker logged."""
-    is_careful: bool = False
+    has_fallen_back: bool = False
     """A checkpoint has proved to be of no use, so a script should save where none can."""
     side_files: str | None = None
     """In a side run, the folder that takes what a script writes."""

@@ -59,6 +59,8 @@ class Trained:
     """The names of the metrics that depend on the clock, and so differ from run to run."""
     then: Then = "batch"
     """What a script does next. For a class it is always `batch`."""
+    left_early: bool | None = None
+    """As in `Ended`, if a script had run to its end before it gave this response."""
 
 
 @frozen
@@ -70,6 +72,7 @@ class Validated:
     stop_requested: bool = False
     timed: list[str] = Factory(list)
     then: Then = "batch"
+    left_early: bool | None = None
 
 
 @frozen

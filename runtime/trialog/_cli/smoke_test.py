@@ -39,7 +39,7 @@ async def try_each_part(config: Config, slots: SlotSpec) -> None:
                 validation = await trial.validate()
                 passed.append(f"a validation: {metrics_line(validation.validation_metrics)}")
             await trial.checkpoint()
-            if not trial.log.state.ended:
+            if not trial.log.state.script_ended:
                 await trial.train(1)
             unbroken = await trial.checkpoint()
             found = await trial.calls.call(trial.list_state)

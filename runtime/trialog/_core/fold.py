@@ -139,15 +139,17 @@ def _completed(state: State, event: events.WorkloadCompleted) -> State:
             steps_completed=workload.total_batches_processed + workload.num_batches,
             suspended=None,
             then=response.then,
+            left_early=bool(response.left_early),
             worked_at=event.time,
             skipped_updates=state.skipped_updates + response.skipped_updates,
             first_nan=response.first_nan if state.first_nan is None else state.first_nan,
         )
     if isinstance(response, Validated):
         state = state._replace(answered=event.seq, worked_at=event.time, then=response.then)
-        return _validated(state, response)
+        return _validated(state._replace(left_early=bool(response.left_early)), response)
     if isinstance(response, Ended):
-        return state._replace(answered=event.seq, worked_at=event.time, ended=response)
+        state = state._replace(answered=event.seq, worked_at=event.time)
+        return state._replace(script_ended=True, left_early=response.left_early)
     return _answered_checkpoint(state, workload, response)
 
 
@@ -243,7 +245,9 @@ def _dropped(state: State, event: events.CheckpointDropped) -> State:
         absent = (each for each in state.checkpoints if each.uuid == event.uuid)
         state = state._replace(missing=(*state.missing, *absent))
     kept = tuple(each for each in state.checkpoints if each.uuid != event.uuid)
-    return state._replace(checkpoints=kept, is_careful=state.is_careful or event.is_intact)
+    return state._replace(
+        checkpoints=kept, has_fallen_back=state.has_fallen_back or event.is_intact
+    )
 
 
 def _metric_at(state: State, batches: int) -> float | None:
@@ -302,13 +306,14 @@ def _amended(state: State, event: events.TrialAmended | events.TrialForked, tria
         return state._replace(revisions=(*state.revisions, revision))
     # With nothing trained, the trial starts afresh: the old revision's state may not fit the new.
     revision = Revision(new, event.code, trial_id, Position(event.seq, 0))
-    return (_to_go_on(state) if state.ended else state)._replace(
+    return (_to_go_on(state) if state.script_ended else state)._replace(
         revisions=(revision,),
         answered=event.seq,
         pending=None,
         validation=None,
         best=None,
         then="batch",
+        left_early=False,
     )
 
 
@@ -317,7 +322,7 @@ def _to_go_on(state: State) -> State:
     return state._replace(
         status="paused" if state.status == "completed" else state.status,
         then="batch" if state.then == "end" else state.then,
-        ended=None,
+        script_ended=False,
     )
 
 

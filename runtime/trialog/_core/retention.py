@@ -39,11 +39,8 @@ def expired(state: State) -> list[Checkpoint]:
         keep += [each for each in usable if not each.has_live_graph][-1:]
     for depth in range(usable[-1].depth if usable else 0):
         keep += [each for each in usable if each.depth == depth][-1:]
-    if state.ended or state.then != "batch":  # A fork of a script may have to go back a batch.
-        is_needed = state.ended.left_early if state.ended else state.then == "end"
-        keep += [it for it in usable if is_needed and it.position.batches < state.steps_completed][
-            -1:
-        ]
+    if state.left_early:  # A fork of such a script goes back a batch.
+        keep += [each for each in usable if each.position.batches < state.steps_completed][-1:]
     if state.first_nan is not None:
         keep += [each for each in usable if each.position.batches < state.first_nan][-1:]
     kept = {each.uuid for each in keep}

@@ -20,17 +20,15 @@ def decide(state: State, target: int) -> Workload | None:
     if state.invalid_hp == "at once":
         return None
     if state.then == "validation":
-        return next_workload(state, Kind.COMPUTE_VALIDATION_METRICS, origin=SCRIPT)
+        return wind_up(state)
     if step := state.suspended_until(target):
         return step
     settings, done = state.settings, state.steps_completed
     unsaved = state.last_asked_ckpt != done
-    if state.stop_requested or state.invalid_hp or state.ended:
+    if state.stop_requested or state.invalid_hp or state.script_ended:
         return next_workload(state, Kind.CHECKPOINT_MODEL) if unsaved else None
-    if is_at_last_lines(state):  # They may fail, so the training is saved first.
-        if unsaved:
-            return next_workload(state, Kind.CHECKPOINT_MODEL)
-        return next_workload(state, Kind.TERMINATE, origin=SCRIPT)
+    if workload := wind_up(state):
+        return workload
 
     validates = state.shape is not None and state.shape.validates
     to_validation, to_checkpoint = _batches_until_due(state)
@@ -91,13 +89,24 @@ def limit_of(state: State) -> int | None:
 def end_of(state: State) -> int | None:
     """The batch count at which the trial is completed, or None while that is not known."""
     if is_script(state.settings.entrypoint):
-        return state.steps_completed if state.ended else None
+        return state.steps_completed if state.script_ended else None
     return limit_of(state)
 
 
-def is_at_last_lines(state: State) -> bool:
+def wind_up(state: State) -> Workload | None:
+    """What a script must do before another batch: report a validation, or run its last lines."""
+    if state.then == "validation":
+        return next_workload(state, Kind.COMPUTE_VALIDATION_METRICS, origin=SCRIPT)
+    if not _is_at_last_lines(state):
+        return None
+    if state.last_asked_ckpt != state.steps_completed:  # They may fail, so training is saved first.
+        return next_workload(state, Kind.CHECKPOINT_MODEL)
+    return next_workload(state, Kind.TERMINATE, origin=SCRIPT)
+
+
+def _is_at_last_lines(state: State) -> bool:
     """Whether a script has trained all its batches, and has yet to run to its end."""
-    if not is_script(state.settings.entrypoint) or state.ended:
+    if not is_script(state.settings.entrypoint) or state.script_ended:
         return False
     return state.then == "end" or state.steps_completed >= (limit_of(state) or NO_LIMIT)
 

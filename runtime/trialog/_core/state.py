@@ -8,7 +8,7 @@ from attrs import evolve, frozen
 from trialog._core.config.settings import Settings
 from trialog_wire.events import Halt, TargetReached, TrialForked, TrialOpened, WitnessTaken
 from trialog_wire.values import Metrics
-from trialog_wire.workloads import Ended, Failure, Position, ScriptBuild, Shape, Then, Workload
+from trialog_wire.workloads import Failure, Position, ScriptBuild, Shape, Then, Workload
 
 Status = Halt | Literal["running", "interrupted"]
 
@@ -126,9 +126,10 @@ class State(NamedTuple):
     best: Validation | None = None
     reached: TargetReached | None = None
     then: Then = "batch"
-    ended: Ended | None = None
-    """How a script has ended."""
-    is_careful: bool = False
+    left_early: bool = False
+    """Whether a script has left its outermost loop before that ran out."""
+    script_ended: bool = False
+    has_fallen_back: bool = False
     """Whether an intact checkpoint has proved to be of no use."""
     stop_requested: bool = False
     invalid_hp: Literal["after saving", "at once"] | None = None

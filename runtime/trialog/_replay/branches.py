@@ -62,10 +62,10 @@ async def weights_at(path: StrPath, at: At, model: str | None) -> dict[str, Any]
     ):
         from trialog._engine.state.weights import read_weights
 
-        def is_wanted(metrics: Metrics) -> bool:
+        def is_wanted(metrics: Metrics, is_in_batch: bool) -> bool:
             if at == "best" and state.best:
                 return same_bits(metrics, state.best.metrics)
-            return type(at) is int
+            return type(at) is int and not is_in_batch
 
         return await coordinator.platform.offload(
             lambda: read_weights(checkpoint, model, is_wanted)

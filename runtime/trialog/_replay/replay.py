@@ -223,7 +223,7 @@ async def _repeat(
     failed_at = target.failure.batch_idx if target.failure else None
     if workload and workload.num_batches and failed_at is not None:
         # A worker that dies in a burst loses its last answers, so the log may end before it failed.
-        while (state := trial.log.state).steps_completed <= failed_at and not state.ended:
+        while (state := trial.log.state).steps_completed <= failed_at and not state.script_ended:
             step = next_workload(state, workload.kind, workload.num_batches, workload.origin)
             await supervisor.run_to_end(state.suspended or step)
     if target.in_loader and target.failure and target.failure.kind != "hang":

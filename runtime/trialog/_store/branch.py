@@ -179,12 +179,15 @@ def _point(state: State, how: BranchOptions, source: Folder) -> int:
     and decides again with its new arguments.
     """
     batches = batch_count(state, how.at, source.path)
-    has_left = state.ended and state.ended.left_early and batches == state.steps_completed
+    has_left = state.left_early and batches == state.steps_completed
     return max(batches - 1, 0) if has_left and not how.temporary else batches
 
 
 def _went_back(source: Folder, how: BranchOptions, fork: events.TrialForked) -> bool:
-    return how.at == fork.steps_completed + 1 == _point(source.read_state(), how, source) + 1
+    """Whether a fork at `how.at` began one batch earlier, as `_point` may have it."""
+    if how.at != fork.steps_completed + 1:
+        return False
+    return _point(source.read_state(), how, source) == fork.steps_completed
 
 
 def _prefix(source: Folder, batches: int) -> Iterator[events.Event]:

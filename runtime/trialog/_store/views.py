@@ -120,7 +120,7 @@ def state_view(state: State, folder: Folder) -> TrialState:
 
 def _reason(state: State) -> str | None:
     match state.status:
-        case "completed" if state.ended:
+        case "completed" if state.script_ended:
             return "the script ended"
         case "completed":
             return f"it reached max_length ({state.settings.searcher.max_length})"

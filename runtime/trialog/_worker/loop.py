@@ -19,6 +19,7 @@ from trialog._engine.script.driver import ScriptDriver
 from trialog._engine.seeding import Seeds
 from trialog._engine.setup import EngineSetup, Observer
 from trialog._engine.state import packs, snapshot
+from trialog._engine.state.found.autograd import GRAPH_CUT
 from trialog._engine.trial.driver import TrialDriver
 from trialog._failures import DescribedError, describe
 from trialog._store import checkpoints
@@ -40,7 +41,7 @@ from trialog_wire.workloads import Failure, Saved, Workload
 _LISTEN_SECONDS = 0.02
 _PROGRESS_SECONDS = 0.1
 _SECONDS_TO_CLEAR_SCREEN = 0.3
-_GRAPH_CUT = messages.Damaged("it was taken between a forward pass and its backward pass", True)
+_GRAPH_CUT = messages.Damaged(GRAPH_CUT, is_intact=True)
 _TOO_LARGE = Failure(
     "misuse",
     "InvalidTrial",

@@ -48,7 +48,10 @@ class ScriptHost:
         )
         if start.side_files or start.checkpoint:
             scratch = start.side_files or Path(start.rendezvous).with_name("files")
-            self._files = Redirection(Overlay(Path(scratch), Path(start.output_dir).parent))
+            # A side run has a trial folder of its own, but a resume has the real `output/`.
+            trial = Path(start.output_dir).parent
+            ours = [trial] if start.side_files else [trial / "checkpoints", Path(start.code)]
+            self._files = Redirection(Overlay(Path(scratch), ours))
             self._files.is_on = bool(start.side_files)
         code = loader.get_code("__main__")
         assert code, "a source file has code"

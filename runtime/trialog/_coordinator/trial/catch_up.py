@@ -12,7 +12,7 @@ from trialog._coordinator.trial.worker_group import Interrupted
 from trialog._core.bursts import logged_bursts
 from trialog._core.restore import divergence, position_after
 from trialog_wire import events, messages
-from trialog_wire.workloads import Ended, Failure, Saved, Suspended, Then
+from trialog_wire.workloads import Ended, Failure, Saved, Suspended, Then, Validated
 
 
 async def catch_up(session: WorkerSession) -> None:
@@ -23,6 +23,8 @@ async def catch_up(session: WorkerSession) -> None:
     for answer, more in logged_bursts(e for e in planned if isinstance(e, events.Answer)):
         if isinstance(answer.response, Saved):
             continue
+        if _is_end_of_earlier_revision(session, answer):
+            session.position = position_after(answer)
         while session.position < position_after(answer):
             if not session.workers.in_burst:
                 if session.lifecycle().is_interrupted:
@@ -35,6 +37,13 @@ async def catch_up(session: WorkerSession) -> None:
             await saving.begin_save(session, automatic=False)
         await saving.wait_for_write(session)
     session.caught_up = True
+
+
+def _is_end_of_earlier_revision(session: WorkerSession, answer: events.Answer) -> bool:
+    """Whether an answer came from the last lines of a script, which its successor goes on past."""
+    response, since = answer.response, session.log.state.revisions[session.plan.revision].since
+    is_of_end = isinstance(response, Ended | Validated) and response.left_early is False
+    return is_of_end and answer.seq <= since.seq
 
 
 async def _repeat(session: WorkerSession, answer: events.Answer, more: int) -> None:

@@ -51,18 +51,15 @@ class TrialController:
 
     async def train(self, num_batches: int) -> views.StepResult:
         count = parse_length({"batches": num_batches}, "num_batches").count
-
-        async def train() -> views.StepResult:
-            step = await self._direct.run_one(Workload.Kind.RUN_STEP, count)
-            assert isinstance(step, Trained)
-            rows = batch_rows(step.batch_metrics, self._direct.batches_trained)
-            return views.StepResult(step.avg_metrics, rows, step.num_inputs, step.stop_requested)
-
-        return await self.calls.call(train)
+        kind = Workload.Kind.RUN_STEP
+        done, step = await self.calls.call(lambda: self._direct.run_one(kind, count))
+        assert isinstance(step, Trained)
+        rows = batch_rows(step.batch_metrics, done.num_batches)
+        return views.StepResult(step.avg_metrics, rows, step.num_inputs, step.stop_requested)
 
     async def validate(self) -> views.ValidationResult:
         kind = Workload.Kind.COMPUTE_VALIDATION_METRICS
-        done = await self.calls.call(lambda: self._direct.run_one(kind))
+        _, done = await self.calls.call(lambda: self._direct.run_one(kind))
         assert isinstance(done, Validated)
         return views.ValidationResult(done.validation_metrics, done.num_inputs, done.stop_requested)
 

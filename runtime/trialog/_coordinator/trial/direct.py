@@ -15,14 +15,15 @@ from trialog._coordinator.trial.supervisor import Supervisor, TrialEnded
 from trialog._core import workload_streams
 from trialog._core.config.settings import is_script
 from trialog._core.lifecycle import Goal
-from trialog._core.schedule import is_at_last_lines, next_workload
+from trialog._core.schedule import next_workload, wind_up
 from trialog._core.workload_streams import StreamIndex
 from trialog._errors import ConfigError, InvalidHP, TrialogError
 from trialog_wire import events
 from trialog_wire.codec import pack
-from trialog_wire.workloads import CALL, SCRIPT, Response, Saved, Trained, Workload
+from trialog_wire.workloads import CALL, Response, Saved, Trained, Workload
 
 _VALIDATION = Workload.Kind.COMPUTE_VALIDATION_METRICS
+_NO_BATCHES = Trained({}, pack({}), 0)
 _Logged = tuple[Workload | None, Response | InvalidHP | None]
 """A workload and its response. The workload is None if building the trial raised `InvalidHP`."""
 
@@ -33,13 +34,11 @@ class DirectCalls:
     def __init__(self, log: TrialLog, supervisor: Supervisor) -> None:
         self._log, self._supervisor = log, supervisor
         self._index = StreamIndex()
-        self.batches_trained = 0
-        """The length of the latest step, which is shorter than was asked if a script ended."""
 
     async def run_one(
         self, kind: Workload.Kind, num_batches: int = 0, origin: str = CALL
-    ) -> Response:
-        """Run one workload, and return its response.
+    ) -> tuple[Workload, Response]:
+        """Run one workload, and return it with its response. A script may end it short.
 
         If a step is suspended and this call asks for the same one, the call goes on with that step.
         Any other call finishes the step first, and only the log gets the step's response.
@@ -47,7 +46,7 @@ class DirectCalls:
         self._require_alive()
         if kind is _VALIDATION:
             await self._require_validation()
-        if self._log.state.ended and kind is Workload.Kind.RUN_STEP:
+        if self._log.state.script_ended and kind is Workload.Kind.RUN_STEP:
             path = self._log.folder.path
             raise TrialogError(f"The script in {path} has ended. Fork it with other args to go on.")
         if step := self._log.state.suspended:
@@ -58,22 +57,25 @@ class DirectCalls:
             await self._run(due or step)
         return await self._run(next_workload(self._log.state, kind, num_batches, origin))
 
-    async def _run(self, workload: Workload) -> Response:
-        """Run a workload. A script's step takes in its validations, and its end if next."""
-        self.batches_trained = workload.num_batches
-        if not (is_script(self._log.state.settings.entrypoint) and workload.num_batches):
-            return await self._supervisor.run_to_end(workload)
-        log, run, step = self._log, self._supervisor.run_to_end, None
-        while step is None and not log.state.ended:
+    async def _run(self, workload: Workload) -> tuple[Workload, Response]:
+        log, run = self._log, self._supervisor.run_to_end
+        if not (is_script(log.state.settings.entrypoint) and workload.num_batches):
+            return workload, await run(workload)
+        step = None
+        while step is None and not log.state.script_ended:  # A validation may come in between.
             step = response if isinstance(response := await run(workload), Trained) else None
-        step = step or Trained({}, pack({}), 0)
-        self.batches_trained = log.state.steps_completed - workload.total_batches_processed
-        while log.state.then == "validation" or is_at_last_lines(log.state):
-            kind = _VALIDATION if log.state.then == "validation" else Workload.Kind.TERMINATE
-            await run(next_workload(log.state, kind, origin=SCRIPT))
-        if not log.state.ended:
+        batches = log.state.steps_completed - workload.total_batches_processed
+        return evolve(workload, num_batches=batches), await self._wind_up(step or _NO_BATCHES)
+
+    async def _wind_up(self, step: Trained) -> Trained:
+        """After a script's step, log its validations, and run it to its end if that is next."""
+        while workload := wind_up(self._log.state):
+            self._require_alive()
+            await self._supervisor.run_to_end(workload)
+        if not (state := self._log.state).script_ended:
             return step
-        await ScheduleRunner(log, self._supervisor).finish(log.state.steps_completed)
+        if not (state.status == "completed" or state.has_ended):
+            await ScheduleRunner(self._log, self._supervisor).finish(state.steps_completed)
         return evolve(step, stop_requested=True)
 
     async def drive(self, stream: Iterable[object], name: str) -> Any:
@@ -98,14 +100,16 @@ class DirectCalls:
         self, asked: Workload, name: str, logged: _Logged | None
     ) -> dict[str, Any] | InvalidHP:
         workload, response = logged or (None, None)
-        if workload and isinstance(response, Trained) and self._was_last(workload):
-            asked, response = workload, evolve(response, stop_requested=True)
-        elif workload:
+        if workload and isinstance(response, Trained) and response.then != "batch":
+            # A script that came to its end may have cut the step short.
+            asked = evolve(asked, num_batches=min(asked.num_batches, workload.num_batches))
+        if workload:
             workload_streams.require_same(name, workload, asked)
         try:
             if response is None:
-                response = await self.run_one(asked.kind, asked.num_batches, name)
-                asked = evolve(asked, num_batches=self.batches_trained)
+                asked, response = await self.run_one(asked.kind, asked.num_batches, name)
+            elif workload and isinstance(response, Trained) and self._is_latest(workload):
+                response = await self._wind_up(response)
             pending = self._log.state.pending
             if isinstance(response, Saved) and pending and pending.uuid == response.uuid:
                 self._require_alive()
@@ -140,10 +144,8 @@ class DirectCalls:
         if suspended and suspended.origin == name:
             yield suspended, None
 
-    def _was_last(self, step: Workload) -> bool:
-        """Whether a script ended with this step, which may then be shorter than was asked."""
-        state, end = self._log.state, step.total_batches_processed + step.num_batches
-        return state.ended is not None and end == state.steps_completed
+    def _is_latest(self, step: Workload) -> bool:
+        return step.total_batches_processed + step.num_batches == self._log.state.steps_completed
 
     def _require_alive(self) -> None:
         state = self._log.state

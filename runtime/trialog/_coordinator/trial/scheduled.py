@@ -13,7 +13,7 @@ from trialog._errors import ConfigError
 from trialog._store.views import Outcome
 from trialog_wire import events
 from trialog_wire.values import Metrics
-from trialog_wire.workloads import SCRIPT, Validated
+from trialog_wire.workloads import SCRIPT, Ended, Validated
 
 
 class ScheduleRunner:
@@ -49,6 +49,8 @@ class ScheduleRunner:
 
     async def _reach(self, length: Length | None) -> Outcome:
         target = await self._target(length)
+        if length and self._state.script_ended and (known := await self._paused_outcome(length)):
+            return known
         if target is not None and (known := await self._known_outcome(target)):
             return known
         if self._state.status == "failed":
@@ -61,7 +63,9 @@ class ScheduleRunner:
             await self._supervisor.pursue(Goal.PREPARE)
         while workload := schedule.decide(self._state, target):
             await self._supervisor.run_to_end(workload, target)
-        return await self.finish(self._state.steps_completed if self._state.ended else target)
+        return await self.finish(
+            self._state.steps_completed if self._state.script_ended else target
+        )
 
     async def _target(self, length: Length | None) -> int | None:
         """The length in batches, or None for a trial that ended before its loader was measured."""
@@ -77,7 +81,11 @@ class ScheduleRunner:
                 f"until is {length}, which is beyond searcher.max_length ({limit}). "
                 "Open the trial with a longer max_length first."
             )
-        return min(target, self._state.steps_completed) if target and self._state.ended else target
+        return (
+            min(target, self._state.steps_completed)
+            if target and self._state.script_ended
+            else target
+        )
 
     async def _known_outcome(self, target: int) -> Outcome | None:
         """The outcome at the target, if the log has it already."""
@@ -93,13 +101,31 @@ class ScheduleRunner:
             )
         if state.reached is None or state.reached.steps_completed != target:
             return None
-        if state.then == "validation" or schedule.is_at_last_lines(state):
+        if schedule.wind_up(state):
             return None
         if status == "completed" and not state.has_ended:
             if not state.saved:
                 return None
             self._log.set_status(status)
         return self._outcome(status, target, state.reached.validation_metrics)
+
+    async def _paused_outcome(self, length: Length) -> Outcome | None:
+        """The outcome of a `run` that paused at a script's last batch, not knowing it for that."""
+        target = schedule.resolve(self._state, length)
+
+        def find() -> Outcome | None:
+            for event in self._log.read():
+                match event:
+                    case events.TargetReached(batches, metrics) if batches == target:
+                        return self._outcome("paused", batches, metrics)
+                    case events.WorkloadCompleted(workload, Ended()) if (
+                        workload.total_batches_processed == target
+                    ):
+                        break
+            return None
+
+        is_last = target == self._state.steps_completed
+        return await self._log.platform.offload(find) if is_last else None
 
     def _metrics_at(self, target: int) -> Metrics | None:
         found = None
@@ -124,9 +150,8 @@ class ScheduleRunner:
             await self._supervisor.pursue(Goal.SAVE)
             await self._supervisor.release()
         reached = self._state.reached
-        if status != "stopped" and (
-            state.ended or not reached or reached.steps_completed != target
-        ):
+        is_new = state.script_ended or not reached or reached.steps_completed != target
+        if status != "stopped" and is_new:
             self._log.append(events.TargetReached(target, self._latest_metrics()))
         self._log.set_status(status)
         return self._latest_outcome()

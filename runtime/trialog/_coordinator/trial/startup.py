@@ -30,7 +30,7 @@ async def start(session: WorkerSession, default_threads: int) -> None:
         probe=session.mode.probe,
         engine_scheme=state.engine_scheme,
         build=revision.build,
-        is_careful=state.is_careful,
+        has_fallen_back=state.has_fallen_back,
         side_files=session.mode.side_files
         or (str(folder.scratch / "files") if session.mode.replaying else None),
     )

@@ -8,12 +8,14 @@ that a batch count always stands for the same state.
 from collections.abc import Callable
 from typing import Literal, NoReturn
 
+from attrs import evolve
+
 from trialog._engine.script.host import Host
 from trialog._engine.script.steps import Steps, Validations
 from trialog._engine.setup import Progress
 from trialog._failures import DescribedError
 from trialog_wire import messages
-from trialog_wire.workloads import SCHEDULE, Ended, Then, Workload
+from trialog_wire.workloads import SCHEDULE, Ended, Then, Trained, Validated, Workload
 
 Stop = Literal["batch", "epoch", "end"]
 """What comes after a stop: a batch, the first lines of an epoch, or the script's last lines."""
@@ -33,21 +35,20 @@ class Answers:
         before_answer: Callable[[], None],
         may_suspend: Callable[[], bool],
     ) -> None:
-        self._host, self._progress, self._steps, self._validations = (
-            host,
-            progress,
-            steps,
-            validations,
-        )
+        self._host, self._progress = host, progress
+        self._steps, self._validations = steps, validations
         self._before_answer, self._may_suspend = before_answer, may_suspend
         self.command: messages.Execute | None = None
         self.witness = ""
         """The hash that the next batch should have, if one is known."""
         self._quiet_until = 0
+        self._left_early: bool | None = None
 
     def give(self, result: messages.Result) -> None:
         """Answer the current command, and wait for the next."""
         self._before_answer()
+        if self._left_early is not None:
+            result = _after_end(result, self._left_early)
         command = self.command = self._host.answer(result)
         self.witness = command.witness[0] if command.witness else ""
         self._progress.replaying = command.replaying
@@ -71,6 +72,7 @@ class Answers:
 
     def serve_after_end(self, *, left_early: bool) -> NoReturn:
         """Report what is left, and then the script's end, for as long as the worker lives."""
+        self._left_early = left_early
         while True:
             self.serve("end", is_first=False)
             assert self.command, "the script has said that it is ready"
@@ -97,11 +99,8 @@ class Answers:
         self, command: messages.Execute, stop: Stop, beyond: Then, is_first: bool
     ) -> messages.Result | None:
         steps, validations, step = self._steps, self._validations, command.workload
-        first, rows, wants_stop = (
-            step.total_batches_processed,
-            steps.rows,
-            self._progress.stop_requested,
-        )
+        first, rows = step.total_batches_processed, steps.rows
+        wants_stop = self._progress.stop_requested
         then: Then = "validation" if validations.are_held else beyond
         if self._progress.batches == command.suspend_at:
             return steps.suspend(first)
@@ -115,11 +114,8 @@ class Answers:
             return messages.ShortStep(rows, steps.finish(first, wants_stop, then))
         if validations.are_held and not is_repeat:
             # A caller's step keeps its length, so it is only suspended for a validation.
-            return (
-                steps.suspend(first)
-                if steps.step.own.rows
-                else validations.report(wants_stop, beyond)
-            )
+            has_new_rows = steps.step.own.rows > 0
+            return steps.suspend(first) if has_new_rows else validations.report(wants_stop, beyond)
         return None if stop == "end" else self._if_suspending(command, stop, is_first)
 
     def _if_suspending(
@@ -130,3 +126,11 @@ class Answers:
         if self._host.should_suspend(self._progress.batches) and is_first and self._may_suspend():
             return self._steps.suspend(command.workload.total_batches_processed)
         return None
+
+
+def _after_end(result: messages.Result, left_early: bool) -> messages.Result:
+    """Mark a result as one that the script gave once it had ended."""
+    if isinstance(result, messages.ShortStep):
+        return evolve(result, response=evolve(result.response, left_early=left_early))
+    is_work = isinstance(result, Trained | Validated)
+    return evolve(result, left_early=left_early) if is_work else result  # type: ignore[arg-type]

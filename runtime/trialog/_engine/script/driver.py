@@ -33,6 +33,7 @@ from trialog._engine.script.unmarked import UnmarkedTraining
 from trialog._engine.seeding import Seeds
 from trialog._engine.setup import EngineSetup, Progress
 from trialog._engine.state import finding
+from trialog._engine.state.found.autograd import GRAPH_CUT
 from trialog._engine.state.found.libraries import OwnCode
 from trialog._engine.state.snapshot import Snapshot
 from trialog._errors import ConfigError, InvalidTrial
@@ -42,7 +43,6 @@ from trialog_wire import messages
 from trialog_wire.workloads import Failure, Shape
 
 _MOST_BATCHES_TO_BACKWARD = 64
-_GRAPH_CUT = "it was taken between a forward pass and its backward pass"
 
 
 class ScriptDriver:
@@ -66,15 +66,14 @@ class ScriptDriver:
     def run(self, script: dict[str, Any], execute: Callable[[], None], may_mark: bool) -> NoReturn:
         """Call `execute`, which runs the script in the globals `script`, and serve its end."""
         self._prepare(script, may_mark)
-        if (left_early := self._keeper.has_ended) is not None:
+        if self._keeper.is_past_end:
             self._keeper.load_own(())
         else:
             self._execute(execute)
-            left_early = not self._is_ending
         self._close_row()
         if self._answers.command is None:
             self._say_ready()
-        self._answers.serve_after_end(left_early=left_early)
+        self._answers.serve_after_end(left_early=self._keeper.left_early)
 
     def mark(self, iterable: Any, *, is_batches: bool) -> Marked:
         marked = Site.of(sys._getframe(2))
@@ -91,7 +90,11 @@ class ScriptDriver:
         _require_mapping(metrics, "log_validation")
         if self._resume is None:
             weights = self._keeper.copy_weights(self._nest.frames(sys._getframe(2)))
-            self._keeper.validations.add(metrics, weights)
+            self._keeper.validations.add(metrics, weights, is_in_batch=self._is_in_batch)
+
+    @property
+    def _is_in_batch(self) -> bool:
+        return bool(self._nest.loops) and self._nest.loops[-1].is_batches
 
     def snapshot(self) -> Snapshot:
         """Copy the script's state. The copy is valid until the next call."""
@@ -149,7 +152,7 @@ class ScriptDriver:
         self._unmarked.require_none()
         if self._failure:
             self._fail(self._failure)
-        if self._keeper.state is None:
+        if not self._keeper.has_begun:
             self._check_end_without_loop()
             self._keeper.keep_last_weights(())
 
@@ -297,7 +300,7 @@ class ScriptDriver:
                 return True  # The length of an epoch is not known before the first one begins.
             self._say_ready()
             is_first = True
-        elif is_first and stop == "epoch" and self._start.is_careful:
+        elif is_first and stop == "epoch" and self._start.has_fallen_back:
             self._host.ask_for_save()
         stop = "end" if self.progress.batches >= self._limit else stop
         if answers.serve(stop, is_first=is_first) != "end":
@@ -361,15 +364,17 @@ class ScriptDriver:
         loop.seed_after(0)
 
     def _before_answer(self) -> None:
-        if self._keeper.state and self._keeper.state.tripwire.was_reached:
-            self._host.reject_checkpoint(_GRAPH_CUT)
+        if self._keeper.tripwire.was_reached:
+            self._host.reject_checkpoint(GRAPH_CUT)
         self._autotuning.check_compiler()
         self._writer.flush()
 
     def _may_suspend(self) -> bool:
         """Once a checkpoint has been of no use, a step trains on to a pending backward pass."""
         state, loop = self._keeper.state, self._nest.loops[-1]
-        may_wait = self._start.is_careful and self._waited_for_backward < _MOST_BATCHES_TO_BACKWARD
+        may_wait = (
+            self._start.has_fallen_back and self._waited_for_backward < _MOST_BATCHES_TO_BACKWARD
+        )
         if (
             may_wait
             and loop.is_batches

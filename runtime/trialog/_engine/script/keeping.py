@@ -1,5 +1,6 @@
 """Keeps what a script's checkpoints need, from the start of its outermost loop to its end."""
 
+import gc
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ from trialog._engine.script.steps import Steps, Validations
 from trialog._engine.seeding import drawn_key
 from trialog._engine.setup import EngineSetup, Progress
 from trialog._engine.state import finding
+from trialog._engine.state.found.autograd import Tripwire
 from trialog._engine.state.found.libraries import OwnCode
 from trialog._engine.state.found.notices import some
 from trialog._engine.state.snapshot import Snapshot, Snapshotter
@@ -35,25 +37,34 @@ class Keeper:
         self, setup: EngineSetup, progress: Progress, own: OwnCode, checkpoint: Path | None
     ) -> None:
         self._setup, self._progress, self._own = setup, progress, own
-        self.stored = Stored(checkpoint, setup.device) if checkpoint else None
+        self.stored = Stored(checkpoint) if checkpoint else None
         self.steps, self.validations = Steps(setup), Validations()
         self.state: ScriptState | None = None
         self.lengths: list[int] = self.stored.own["lengths"] if self.stored else []
         """The length of each loop that was open at the first batch, or 0 where none is known."""
-        self._began, self._beginning = finding.clocks(), ""
+        self.tripwire = Tripwire()
+        self._began = finding.clocks()
+        self._beginning: str | None = None
         self._snapshots = Snapshotter()
         self._departed: dict[str, Any] | None = None
         self._last: Snapshot | None = None
 
     @property
-    def has_ended(self) -> bool | None:
-        """If the checkpoint's script needs no more running, whether it left its loop early."""
+    def is_past_end(self) -> bool:
+        """Whether the checkpoint is of a script that has ended, and has nothing more to do."""
         ended = self.stored and self.stored.own.get("ended")
-        return (
-            ended["left_early"]
-            if ended and (ended["left_early"] or ended["of"] == self._run)
-            else None
-        )
+        return bool(ended and (ended["left_early"] or ended["of"] == self._run))
+
+    @property
+    def left_early(self) -> bool:
+        """Whether the script left its outermost loop early. Ask this once it has ended."""
+        assert self._last, "a script's end has a snapshot"
+        return bool(self._last.state["ended"]["left_early"])
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the script has come to its outermost loop."""
+        return self._beginning is not None
 
     @property
     def _run(self) -> list[str]:
@@ -71,6 +82,7 @@ class Keeper:
                 "the finished items itself. If the script has resume code of its own, turn it off."
             )
         self.state = ScriptState(script, loop.frames, data_of(loop.iterator), self._setup)
+        self.tripwire = self.state.tripwire
         self.steps.listen()
         variables = self.state.fingerprint(self._began)
         then = logged.variables if logged else {}
@@ -136,6 +148,9 @@ class Keeper:
     def _keep(self, taken: Snapshot, *, left_early: bool) -> None:
         ended = {"left_early": left_early, "of": self._run}
         self._last = evolve(taken, state=taken.state | {"ended": ended})
+        # The state holds all that was built, and the last lines may want a model's memory.
+        self.state = None
+        gc.collect()
 
     def _own_entries(self) -> dict[str, Any]:
         stopped = self._setup.trial_id if self._progress.stop_requested else None

@@ -118,8 +118,11 @@ class Validations:
         """Whether any is not yet reported."""
         return self._reported < len(self.all)
 
-    def add(self, metrics: Mapping[str, Any], weights: dict[str, Any]) -> None:
-        self.all.append({"metrics": pack(storable(metrics)).hex(), "weights": weights})
+    def add(
+        self, metrics: Mapping[str, Any], weights: dict[str, Any], *, is_in_batch: bool
+    ) -> None:
+        packed = pack(storable(metrics)).hex()
+        self.all.append({"metrics": packed, "weights": weights, "is_in_batch": is_in_batch})
 
     def report(self, stop_requested: bool, then: Then) -> Validated:
         """The next one. If there is none, the script no longer repeats itself, and it is empty."""

@@ -20,16 +20,21 @@ _WAY_OUT = "Read the weights in Python with trialog.load_weights, and save them 
 
 
 def read_weights(
-    checkpoint: Path, model: str | None, is_wanted: Callable[[Metrics], bool] = lambda _: False
+    checkpoint: Path,
+    model: str | None,
+    is_wanted: Callable[[Metrics, bool], bool] = lambda *_: False,
 ) -> dict[str, Any]:
     """The `state_dict` of the named model, or of the first. Raises `ConfigError` if unknown.
 
-    If a script logged a validation here whose metrics are wanted, the weights are as of that call.
+    If a script logged a validation here that `is_wanted`, the weights are as of that call. That
+    function gets the validation's metrics, and whether it was logged inside a batch.
     """
     saved = snapshot.read(checkpoint, wants=(*WEIGHTS, "validations").__contains__)
     is_script = "validations" in saved
     logged = (
-        it for it in saved.get("validations", ()) if is_wanted(unpack(bytes.fromhex(it["metrics"])))
+        it
+        for it in saved.get("validations", ())
+        if is_wanted(unpack(bytes.fromhex(it["metrics"])), it["is_in_batch"])
     )
     saved = next((each["weights"] or saved for each in logged), saved)
     places = {name: (i, "") for i, name in enumerate(saved["model_names"]) if name}

@@ -9,6 +9,7 @@ import os
 import shutil
 import stat
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ _MOST_LINKS = 40
 class Overlay:
     """Maps the user's absolute paths, here called real, to the places that stand for them."""
 
-    def __init__(self, scratch: Path, trial: Path) -> None:
+    def __init__(self, scratch: Path, left_alone: Iterable[Path]) -> None:
         self._files, self._removed = (f"{scratch.resolve()}/{it}" for it in ("files", "removed"))
         # Compilers and downloaders use their caches from compiled code too.
         caches = [os.path.expanduser(f"~/{name}") for name in (".cache", ".triton")]
@@ -29,7 +30,7 @@ class Overlay:
         self._left_alone: tuple[str, ...] = (
             f"{os.path.realpath(tempfile.gettempdir())}/torchinductor_",
         )
-        for each in (str(trial), *caches):
+        for each in (str(scratch), *map(str, left_alone), *caches):
             self.leave_alone(each)
 
     def leave_alone(self, path: str) -> None:
@@ -47,16 +48,28 @@ class Overlay:
         if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
             return None
         base = os.getcwd() if dir_fd is None else os.readlink(f"/proc/self/fd/{dir_fd}")
-        real = os.path.join(self.shown(base), self.shown(os.fsdecode(path)))
-        for _ in range(_MOST_LINKS):
-            folder, name = os.path.split(os.path.normpath(real))
-            if f"{folder}/".startswith(("/proc/", "/sys/")) or folder in ("/dev", "/dev/fd"):
+        whole = os.path.join(self.shown(base), self.shown(os.fsdecode(path)))
+        real = self._resolved(whole, follows=follows)
+        return None if real is None or f"{real}/".startswith(self._left_alone) else real
+
+    def _resolved(self, path: str, *, follows: bool) -> str | None:
+        """As `realpath`, with the links that the script sees. `follows` is for the last name."""
+        real, names, links = "/", path.rstrip("/").split("/")[::-1], 0
+        while names:
+            real = os.path.normpath(os.path.join(real, names.pop()))
+            if real in ("/proc", "/sys", "/dev/fd"):
                 return None
-            real = os.path.join(os.path.realpath(folder), name)
-            if not (follows and os.path.islink(link := self.to_read(real))):
-                break
-            real = os.path.join(os.path.dirname(real), os.readlink(link))
-        return None if f"{real}/".startswith(self._left_alone) else real
+            is_followed = (names or follows) and links < _MOST_LINKS
+            if is_followed and os.path.islink(link := self.to_read(real)):
+                target, links = self.shown(os.readlink(link)), links + 1
+                real = "/" if os.path.isabs(target) else os.path.dirname(real)
+                names += target.split("/")[::-1]
+        return real
+
+    def new_folders(self) -> list[str]:
+        """The real paths of the folders that the script has made."""
+        made = (self.shown(folder) for folder, _, _ in os.walk(self._files))
+        return [each for each in made if not os.path.lexists(each)]
 
     def to_read(self, real: str) -> str:
         """The place of a path: its copy if it has one or was removed, or else itself."""

@@ -9,6 +9,7 @@ import io
 import os
 import pkgutil
 import shutil
+import sqlite3
 import sys
 import tempfile
 import threading
@@ -52,6 +53,9 @@ class Redirection:
             )
             if not by_id.keys().isdisjoint(map(id, names.values())):
                 names.update({key: by_id[id(it)] for key, it in names.items() if id(it) in by_id})
+        for method in vars(vars(tempfile)["_TemporaryFileCloser"]).values():
+            if defaults := getattr(method, "__defaults__", None):  # They hold `os.unlink`.
+                method.__defaults__ = tuple(by_id.get(id(each), each) for each in defaults)
         scripted: Any = vars(torch.jit)["RecursiveScriptModule"]
         scripted.save = self._guarded(
             functools.partial(self._at, 1, overlay.to_replace), scripted.save
@@ -59,7 +63,7 @@ class Redirection:
 
     @contextlib.contextmanager
     def for_a_while(self) -> Iterator[None]:
-        """Discard what is written in a block. A file that stays open then adds to the real one."""
+        """Discard what is written in a block. New folders stay, and so do files that are open."""
         self.is_on = True
         try:
             yield
@@ -92,6 +96,7 @@ class Redirection:
             **dict.fromkeys(of_os("rename replace"), self._rename),
             **dict.fromkeys(of_os("link symlink"), self._link),
             **dict.fromkeys([tempfile.mkdtemp, vars(tempfile)["_mkstemp_inner"]], self._temporary),
+            sqlite3.connect: self._connect,
             os.open: self._os_open,
             os.listdir: self._listdir,
             os.scandir: self._scandir,
@@ -148,6 +153,11 @@ class Redirection:
     def _os_open(self, function: Any, path: Any, flags: int, *rest: Any, **options: Any) -> Any:
         choose = self._overlay.to_change if flags & _WRITING_FLAGS else self._overlay.to_read
         return self._at(0, choose, function, path, flags, *rest, **options)
+
+    def _connect(self, function: Any, database: Any, *rest: Any, **options: Any) -> Any:
+        if database == ":memory:" or options.get("uri"):
+            return function(database, *rest, **options)
+        return self._at(0, self._overlay.to_change, function, database, *rest, **options)
 
     def _names(self, path: Any) -> list[str] | None:
         """What a folder holds for the script, or None if the original function can tell."""
@@ -229,17 +239,24 @@ class Redirection:
 
     def _return_to_real_files(self) -> None:
         overlay = self._overlay
+        for each in overlay.new_folders():
+            os.makedirs(each, exist_ok=True)
         if overlay.holds(folder := os.getcwd()):
-            os.makedirs(overlay.shown(folder), exist_ok=True)
             os.chdir(overlay.shown(folder))
+        reopened = set()
         for descriptor in map(int, os.listdir("/dev/fd")):
             with contextlib.suppress(OSError):
                 if overlay.holds(place := os.readlink(f"/dev/fd/{descriptor}")):
-                    os.makedirs(os.path.dirname(path := overlay.shown(place)), exist_ok=True)
-                    mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
-                    real = os.open(path, mode | os.O_CREAT | os.O_APPEND, 0o666)
-                    os.dup2(real, descriptor, inheritable=False)
-                    os.close(real)
+                    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+                    if flags & _WRITING_FLAGS:
+                        real = os.open(overlay.shown(place), flags | os.O_CREAT, 0o666)
+                        os.dup2(real, descriptor, inheritable=False)
+                        os.close(real)
+                        os.lseek(descriptor, 0, os.SEEK_END)
+                        reopened.add(descriptor)
+        for stream in self._streams:
+            if not stream.closed and stream.fileno() in reopened:
+                stream.seek(0, os.SEEK_END)  # A buffered file keeps its own count of its place.
 
 
 class _Replacement:

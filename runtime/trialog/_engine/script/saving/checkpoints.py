@@ -46,15 +46,16 @@ def _identity(weights: dict[str, Any]) -> object:
 class Stored:
     """The checkpoint that a worker starts from."""
 
-    def __init__(self, folder: Path, device: torch.device) -> None:
-        self._folder, self._device = folder, device
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self.encoded = snapshot.read(folder, wants=lambda key: key not in ("found", *WEIGHTS))
         """The driver's own entries. Those of `Validations` stay encoded, and are used so."""
         self.own = snapshot.decode({k: it for k, it in self.encoded.items() if k != "validations"})
 
     def found(self) -> dict[str, Any]:
-        found: dict[str, Any] = snapshot.read(self._folder, wants="found".__eq__)["found"]
-        return snapshot.decode(found, self._device)  # type: ignore[no-any-return]
+        """The found state. Its tensors are still encoded, since not all should go to the device."""
+        found = snapshot.read(self._folder, wants="found".__eq__)["found"]
+        return {key: it if key == "tensors" else snapshot.decode(it) for key, it in found.items()}
 
     def weights(self) -> dict[str, Any]:
         return snapshot.read(self._folder, wants=WEIGHTS.__contains__)

@@ -33,6 +33,7 @@ from trialog._engine.state.found.references import References
 from trialog._engine.state.found.restoring import Restoration, give_notice
 from trialog._engine.state.found.saving import Capture, Heading, Loss
 from trialog._engine.state.found.tracker import Tracker
+from trialog._engine.state.snapshot import decode
 from trialog._engine.updates.optimization import Optimization
 from trialog._errors import InvalidTrial
 from trialog_wire.codec import pack
@@ -59,7 +60,7 @@ class ScriptState(Outside):
             name: kinds.Variables(framing.read(it)) for name, it in self._frames.items()
         }
         self._loops = kinds.Variables()
-        settings = setup.settings
+        settings, self._device = setup.settings, setup.device
         labels = {id(it): ("the loop's iterable", it) for it in data} | self._data_in(script)
         config = settings.hyperparameters, settings.data
         roots = {"data": [it for _, it in labels.values()], "script": script}
@@ -107,7 +108,10 @@ class ScriptState(Outside):
         losses, captured.losses = captured.losses, []
         self._tracker.give_notices(captured)
         left_out = [self._note_loss(each) for each in losses]
-        state = captured.stored() | {
+        state = captured.stored()
+        elements = {id(it) for entry, it in captured.tensors() if kinds.VALUES in entry.values}
+        state |= {
+            "stays_on_host": [id(each) in elements for each in state["tensors"]],
             "inputs": self.inputs,
             "next_hook": RemovableHandle.next_id,
             "functions": list(self._frames),
@@ -156,10 +160,15 @@ class ScriptState(Outside):
                 )
             give_notice(heading, why)
 
+        left_out = self._left_out(stored["left_out"])
+        self._undo(None, left_out, is_last=False)  # This frees what the last restore has loaded.
+        tensors = zip(stored.pop("tensors"), stored["stays_on_host"], strict=True)
+        stored["tensors"] = [decode(it, "cpu" if stays else self._device) for it, stays in tensors]
         saved = Restoration(stored, self._graph, self.tripwire, self._tracker.is_excluded, on_loss)
         saved.load()
-        left_out = self._left_out(stored["left_out"])
-        self._undo(saved, left_out, is_last=is_last)
+        self._undo(
+            saved, left_out, is_last=is_last
+        )  # Starting a generator again may change things.
         for each in saved.in_order():
             # A `with` block around an inner loop would take the saved switches for the outer ones.
             if is_last or each.entry.node.kind is not foreign.SWITCHES:
@@ -264,7 +273,7 @@ class ScriptState(Outside):
                 logging.getLogger("trialog").debug("%s is no longer built.", name)
         return found
 
-    def _undo(self, saved: Restoration, left_out: Any, *, is_last: bool) -> None:
+    def _undo(self, saved: Restoration | None, left_out: Any, *, is_last: bool) -> None:
         """Put all back as built, since the checkpoint has only the changes from there."""
         graph = self._graph
         for node, keys, _ in graph.changes(graph.nodes, () if is_last else None):
@@ -279,7 +288,9 @@ class ScriptState(Outside):
                     node.obj.detach_()
                 elif key not in (kinds.VALUES, kinds.LAYOUT):
                     kinds.put_back(node.kind, node.obj, key, node.built)
-                elif not any((node, it) in saved.loaded for it in (kinds.VALUES, kinds.LAYOUT)):
+                elif saved and not any(
+                    (node, it) in saved.loaded for it in (kinds.VALUES, kinds.LAYOUT)
+                ):
                     # A fork may add parameters, which always count as changed.
                     is_new = key == kinds.VALUES and issubclass(type(node.obj), torch.nn.Parameter)
                     if not is_new:

@@ -10,6 +10,9 @@ from typing import Any
 
 import torch
 
+GRAPH_CUT = "it was taken between a forward pass and its backward pass"
+"""Why a checkpoint is of no use once its tripwire is reached."""
+
 History = tuple[bool, list[torch.Tensor]]
 """Whether a backward pass may still come, and if so the parameters that it would reach."""
 
