@@ -21,7 +21,7 @@ WRAPPED = {
     ),
     "bar = tqdm(trialog.batches(loader))\nfor b in bar:": "trialog.batches(tqdm(loader))",
     "it = trialog.batches(loader)\nfor b in enumerate(it):": "trialog.batches(enumerate(items))",
-    "[b for b in trialog.batches(loader)]\nif True:": "in a for statement",
+    "[b for b in trialog.batches(loader)]\nif True:": "in place of the comprehension",
     "next(iter(trialog.batches(loader)))\nif True:": "in a for statement",
 }
 
@@ -87,8 +87,8 @@ BROKEN_RULES = {
     """: "line 5: this iterable cannot be resumed, since it reads an object of type TextIOWrapper",
     "for name in trialog.batches({'a', 'b'}): pass": "since it reads a set",
     """
-    for x in trialog.batches(x for x in torch.ones(4).split(2)): pass
-    """: "which is in a loop over a tuple_iterator",
+    for x in trialog.batches(x for x in ([1], [2])): pass
+    """: "which is in a loop over a tuple of new objects",
     """
     for b in loader:
         loss_of(model, b).backward()

@@ -103,6 +103,7 @@ def test_weights_are_those_of_the_validation_s_call_and_go_by_variable(runtime, 
 
     assert [weight(at) for at in ("best", 12, "latest")] == [2, 3, -3]
     assert list(trialog.load_weights(tmp_path / "t", model="head")) == ["weight", "bias"]
+    assert list(trialog.load_weights(tmp_path / "t", model="model.0")) == ["weight", "bias"]
     assert len(trialog.load_weights(tmp_path / "t")) == 4
     with pytest.raises(trialog.ConfigError, match="with a model are: model, other, head"):
         trialog.load_weights(tmp_path / "t", model="net")
@@ -114,6 +115,12 @@ def test_a_model_that_went_with_its_function_is_still_exported(runtime, tmp_path
 
 
 LONGER = {
+    """
+    def numbers(count):
+        yield from range(count)
+    for e in trialog.epochs(numbers(N)):
+        for b in trialog.batches(loader): step(model, optimizer, b)
+    """: 2,
     """
     for e in trialog.epochs(range(N)):
         for b in trialog.batches(loader): step(model, optimizer, b)
@@ -163,6 +170,29 @@ def test_a_fork_scales_a_scheduled_learning_rate(runtime, tmp_path):
     rates = [row["metrics"]["lr"] for row in results(tmp_path / "b")["batch"]]
     assert rates == [0.05] * 4 + [0.025] * 2 + [0.05] * 2 + [0.025] * 4
     assert events(tmp_path / "b", "Diverged") == []
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "rates"),
+    [
+        ("CosineAnnealingLR(optimizer, n)", [0.025, 0.0073]),
+        ("LambdaLR(optimizer, lambda it: 1 - it / n)", [0, 0.0125]),
+    ],
+)
+def test_a_longer_fork_takes_up_its_new_schedule(runtime, tmp_path, caplog, scheduler, rates):
+    source = f"""
+        n = int(sys.argv[1])
+        scheduler = torch.optim.lr_scheduler.{scheduler}
+        for _ in trialog.batches(range(n)):
+            trialog.log({{"lr": optimizer.param_groups[0]["lr"]}})
+            optimizer.step()
+            scheduler.step()
+    """
+    run(runtime, tmp_path / "a", written(tmp_path / "code", source, 2))
+    runtime.fork(tmp_path / "a", tmp_path / "b", overrides={"args": [4]})
+    run(runtime, tmp_path / "b")
+    assert [round(it["metrics"]["lr"], 4) for it in results(tmp_path / "b")["batch"][2:]] == rates
+    assert ("begins with a learning rate of 0" in caplog.text) == (0 in rates)
 
 
 def test_replay_reproduces_a_failure(runtime, tmp_path):
@@ -229,3 +259,4 @@ def test_a_resume_keeps_new_folders_and_the_output_s_open_files(runtime, tmp_pat
     """
     run_through(runtime, tmp_path / "t", written(tmp_path / "code", source), ["preempt@batch=6"])
     assert (tmp_path / "t" / "output" / "1").read_bytes() == b"head0123"
+    assert unusable(tmp_path / "t") == []

@@ -4,6 +4,7 @@ import hashlib
 import os
 import random
 import struct
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -23,6 +24,9 @@ def drawn_key() -> str:
 class Seeder:
     """One stream of seeds. Call it with a position to seed `random`, NumPy and torch."""
 
+    latest: ClassVar[list[tuple[str, int]]] = [("", 0)]
+    """Holds the key and the position of the latest seeding. Setting a class's attribute is slow."""
+
     def __init__(self, key: str, of_device: torch.Generator | None) -> None:
         # All three are Mersenne Twisters: given one seed they would draw the same numbers.
         digest = hashlib.blake2b(key.encode(), digest_size=12).digest()
@@ -32,6 +36,7 @@ class Seeder:
         self._pid = os.getpid()
 
     def __call__(self, position: int) -> None:
+        self.latest[0] = self._key, position
         step = position * _ODD
         random.seed((self._python + step) & _LOW_32)
         np.random.seed((self._numpy + step) & _LOW_32)

@@ -331,8 +331,8 @@ def pending_graph():
 
 def unsavable():
     def numbers():
-        for each in torch.randn(9).split(1):
-            yield each.item()
+        for each in tuple(torch.randn(9, 1).tolist()):
+            yield each[0]
 
     model, optimizer, loader = build(count=12)
     source = numbers()

@@ -20,12 +20,14 @@ from trialog._engine.metrics.tensorboard import LazyWriter
 from trialog._engine.ranks.agreement import CheckedCollectives
 from trialog._engine.script import active, steps
 from trialog._engine.script.answers import Answers, Stop
+from trialog._engine.script.entropy import Entropy
 from trialog._engine.script.host import Host, Unusable
 from trialog._engine.script.iterating import generators, iterators
 from trialog._engine.script.iterating.passes import Loading
 from trialog._engine.script.keeping import Keeper
 from trialog._engine.script.loop import Loop, plain_values
-from trialog._engine.script.nest import Marked, Nest
+from trialog._engine.script.marked import Marked
+from trialog._engine.script.nest import Nest
 from trialog._engine.script.resuming import Resume
 from trialog._engine.script.saving import lost
 from trialog._engine.script.source import Site
@@ -43,6 +45,7 @@ from trialog_wire import messages
 from trialog_wire.workloads import Failure, Shape
 
 _MOST_BATCHES_TO_BACKWARD = 64
+_ARRAYS, _SEQUENCES = (torch.Tensor, np.ndarray), (list, tuple)
 
 
 class ScriptDriver:
@@ -130,6 +133,7 @@ class ScriptDriver:
         self._loading = Loading(setup, host, own)
         for each in (iterators, generators, lost, steps):
             each.install()
+        Entropy(setup.is_recorded)
         self._autotuning.guard_benchmark()
         finding.before_build()
         self._unmarked = UnmarkedTraining(host, setup.is_recorded, may_mark)
@@ -205,6 +209,8 @@ class ScriptDriver:
         try:
             if loop.parent is None:
                 self._anchor(loop)
+            if self._resume:
+                self._resume.identify(self._nest.loops)
             loop.seed_by(self._seeds)
             if self._resume:
                 self._go_on_resuming(self._resume)
@@ -221,9 +227,7 @@ class ScriptDriver:
         self._seeds = Seeds(build.key, self._setup.device)
         self._unmarked.forget()
         if keeper.stored and keeper.state:
-            self._resume = Resume(
-                keeper.state, loop, keeper.stored.own["outline"], keeper.stored.found
-            )
+            self._resume = Resume(keeper.state, loop, keeper.stored)
             self._resuming.enter_context(self._host.protecting_files())
             self._resuming.callback(setattr, self.progress, "replaying", self.progress.replaying)
             self.progress.replaying = True
@@ -356,7 +360,8 @@ class ScriptDriver:
         try:
             self._keeper.after_loop(loop)
             if loop.parent:
-                loop.parent.finished.append(plain_values(loop.frames, len(loop.parent.frames)))
+                values = plain_values(loop.frames, len(loop.parent.frames))
+                loop.parent.finished.append((loop.route, values))
             elif not self._is_ending:
                 self._keeper.keep_last_weights(loop.frames)
         except Exception as error:
@@ -418,15 +423,13 @@ def _require_mapping(metrics: object, call: str) -> None:
 
 def _samples_in(item: Any, depth: int = 4) -> int:
     """The length of the first tensor or array in an item, or 0."""
-    if isinstance(item, torch.Tensor | np.ndarray):
-        return item.shape[0] if item.ndim and not getattr(item, "is_nested", False) else 0
-    members = (
-        item
-        if isinstance(item, list | tuple)
-        else item.values()
-        if isinstance(item, Mapping)
-        else ()
-    )
+    if isinstance(item, _SEQUENCES):
+        members: Any = item
+    elif isinstance(item, _ARRAYS):
+        shape = () if getattr(item, "is_nested", False) else item.shape
+        return shape[0] if shape else 0
+    else:
+        members = item.values() if isinstance(item, Mapping) else ()
     for each in members if depth else ():
         if count := _samples_in(each, depth - 1):
             return count

@@ -89,8 +89,9 @@ class Keeper:
         if differing := [name for name, each in then.items() if variables.get(name, each) != each]:
             logging.getLogger("trialog").warning(
                 f"Before its loop, the script has set {some(differing)} differently than in its "
-                "first run. That is harmless for a time stamp or a port. If it bears on results, "
-                "make it follow from the args and the seed."
+                "first run. If that bears on results, make it follow from the args and the seed. "
+                "If it names a new folder, the files of earlier runs are not there: use "
+                "trialog.get_context().get_output_dir(), which stays the same."
             )
         return ScriptBuild(key, self._beginning, variables)
 
@@ -160,7 +161,8 @@ class Keeper:
         assert self.state, "a script waits only in its loops"
         frames = loops[-1].frames
         own = self.models(frames).weights() | self._own_entries()
-        own |= {"steps": self.steps.state_dict(), "outline": [each.outline() for each in loops]}
+        own |= {"steps": self.steps.state_dict(), "inputs": self.state.inputs}
+        own["outline"] = [each.outline(self.state.graph, self._own) for each in loops]
         found = self.state.gather(frames, [each.saved() for each in loops])
         taken = snapshotter.take(own | {"found": found.state}, found.labels, checkpoints.leave_out)
         taken = evolve(taken, has_live_graph=found.has_live_graph, depth=len(loops) - 1)

@@ -1,19 +1,22 @@
 """One run of a marked loop: its iterator, its place, and the seeds that follow from that."""
 
 import ast
+import collections
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType, NoneType
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 
 from trialog._engine.script import frames as framing
-from trialog._engine.script.iterating import iterators
+from trialog._engine.script.iterating import iterators, rereading
 from trialog._engine.script.iterating.passes import Loading
-from trialog._engine.script.source import Site
+from trialog._engine.script.source import Route, Site, route_of
 from trialog._engine.seeding import Seeds
+from trialog._engine.state.found import kinds
+from trialog._engine.state.found.graph import Graph
+from trialog._engine.state.found.libraries import OwnCode
 
 Values = dict[str, dict[str, Any]]
 """Some variables of each function by its name, and of the script's globals under the empty name."""
@@ -33,23 +36,25 @@ class Loop:
         statement: ast.For,
         parent: "Loop | None",
     ) -> None:
-        self.is_batches, self.frames, self.statement, self.parent = (
-            is_batches,
-            frames,
-            statement,
-            parent,
-        )
+        self.is_batches, self.frames = is_batches, frames
+        self.statement, self.parent = statement, parent
         self.site = Site.of(frames[-1])
-        self.path: str = f"{parent.path}/{parent.index}.{len(parent.finished)}" if parent else ""
+        self.route = route_of(
+            frames[len(parent.frames) - 1 :] if parent else frames[-1:], statement
+        )
+        self.ordinal = len(parent.finished) if parent else 0
+        """How many loops have ended before it in its parent's epoch."""
         self.index: int = 0
         self.ahead: list[Any] = []
         """An item that is fetched already, since only that could tell whether there is one."""
         self.item: Any = None
+        self.built: Values = {} if parent else plain_values(frames)
+        """For the outermost loop, the plain variables as the build has left them."""
         self.values: Values = {}
         """The plain variables as the current epoch began."""
-        self.finished: list[Values] = []
-        """For each loop that has ended within the current epoch, the variables as it ended."""
-        self.digest = ""
+        self.finished: list[tuple[Route, Values]] = []
+        """Each loop that has ended within the current epoch, with the variables as it ended."""
+        self.digest: str | None = ""
         """For a loop that `is_read_again`, a hash of its items so far."""
         self.is_empty = False
         self.sees_models: bool | None = None
@@ -61,6 +66,8 @@ class Loop:
         self.iterator, self._counters = iterator, iterators.counters_of(iterator)
 
     def seed_by(self, seeds: Seeds) -> None:
+        parent = self.parent
+        self.path: str = f"{parent.path}/{parent.index}.{self.ordinal}" if parent else ""
         self._seed_fetch = seeds.stream(f"{self.path}/fetch")
         self.seed_body = seeds.stream(f"{self.path}/body")
         self.seed_after = seeds.stream(f"{self.path}/after")
@@ -79,7 +86,7 @@ class Loop:
         """How many items it has in all, or 0 if that is not known."""
         counts = [each() for each in self._counters or ()]
         known = [each for each in counts if each is not None]
-        return self.index + len(self.ahead) + min(known) if known else 0
+        return self.taken + min(known) if known else 0
 
     def has_item(self) -> bool:
         """Whether another item comes. This loads it only if nothing else can tell."""
@@ -98,9 +105,7 @@ class Loop:
         for item in self.iterator:
             self.ahead.append(item)
             if self.is_read_again:
-                self.digest = xxhash.xxh3_64_hexdigest(
-                    f"{self.digest}{_outline(item)}".encode(errors="replace")
-                )
+                self.digest = rereading.with_item(self.digest, item)
             return True
         self.is_empty = True
         return False
@@ -117,17 +122,21 @@ class Loop:
         finally:
             loading.is_in_marked_fetch = False
 
-    def outline(self) -> dict[str, Any]:
+    @property
+    def taken(self) -> int:
+        return self.index + len(self.ahead)
+
+    def outline(self, graph: Graph, own: OwnCode) -> dict[str, Any]:
         """What a resume must know of the loop's place before it restores anything."""
-        outline = {
-            key: getattr(self, key) for key in ("is_batches", "is_read_again", "index", "digest")
-        }
-        counts = {"taken": self.index + len(self.ahead), "finished": len(self.finished)}
-        return outline | counts | {"function": self.site.code.co_name}
+        keys = "is_batches", "is_read_again", "index", "taken", "digest", "route"
+        inner = rereading.inner_state(self.iterator, graph, own) if self.is_read_again else ""
+        finished = [route for route, _ in self.finished]
+        return {key: getattr(self, key) for key in keys} | {"inner": inner, "finished": finished}
 
     def saved(self) -> dict[str, Any]:
         """The loop's place, to be pickled with the script's variables."""
-        place = self.outline() | {"values": self.values, "finished": self.finished}
+        finished = [values for _, values in self.finished]
+        place = {"built": self.built, "values": self.values, "finished": finished}
         if self.is_read_again:
             return place
         return place | {"iterator": self.iterator, "ahead": self.ahead, "item": self.item}
@@ -152,6 +161,16 @@ def set_values(frames: Sequence[FrameType], values: Values) -> None:
         framing.write(frame, values.get(name, {}))
 
 
+def as_rebuilt(values: Values, then: Values, now: Values) -> Values:
+    """These values, with each that was as `then` built as it is `now` built."""
+
+    def rebuilt(scope: str, name: str, value: Any) -> Any:
+        is_as_built = kinds.same(then.get(scope, {}).get(name, kinds.ABSENT), value)
+        return now.get(scope, {}).get(name, value) if is_as_built else value
+
+    return {at: {k: rebuilt(at, k, it) for k, it in each.items()} for at, each in values.items()}
+
+
 def is_plain(item: Any) -> bool:
     """Whether an item is made of numbers, text and arrays, and so refers to no other object."""
     if type(item) in (tuple, list):
@@ -163,7 +182,7 @@ def _some(scope: dict[str, Any], wanted: Callable[[Any], bool]) -> dict[str, Any
     return {name: each for name, each in scope.items() if wanted(each) and name[:2] != "__"}
 
 
-def _is_light(value: Any, depth: int = 2) -> bool:
+def _is_light(value: Any, depth: int = 3) -> bool:
     """Whether a value is a running total or the like, which is cheap to keep in memory."""
     kind = type(value)
     if kind in _PLAIN or kind is torch.Tensor or kind is np.ndarray:
@@ -171,14 +190,12 @@ def _is_light(value: Any, depth: int = 2) -> bool:
             kind in _PLAIN
             or (value.numel() if kind is torch.Tensor else value.size) <= _FEW_ELEMENTS
         )
-    if depth and kind in (list, tuple):
-        return all(_is_light(each, depth - 1) for each in value[:1] + value[-1:])
-    return bool(depth) and kind is dict and all(_is_light(it, depth - 1) for it in value.values())
-
-
-def _outline(item: Any) -> str:
-    if type(item) in (tuple, list):
-        return repr([_outline(each) for each in item])
-    if type(item) is np.ndarray and is_plain(item):
-        return xxhash.xxh3_64_hexdigest(item.tobytes())
-    return repr(item) if type(item) in _PLAIN else type(item).__name__
+    if kind in (list, tuple, collections.deque):
+        members: Any = [value[0], value[-1]] if value else []
+    elif kind is dict or (
+        kind.__bases__ == (object,) and kind.__module__ != "builtins" and kind.__dictoffset__
+    ):
+        members = (value if kind is dict else object.__getattribute__(value, "__dict__")).values()
+    else:
+        return False
+    return bool(depth) and all(_is_light(each, depth - 1) for each in members)

@@ -16,25 +16,6 @@ from trialog._engine.state.found import libraries
 from trialog._errors import InvalidTrial
 
 
-class Marked:
-    """What `batches` and `epochs` return. Other uses go to the iterable, which may be a bar."""
-
-    def __init__(self, iterable: Any, begin: Callable[[], Iterator[Any]]) -> None:
-        self._iterable, self._begin = iterable, begin
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._begin()
-
-    def __next__(self) -> Any:
-        return self._begin()  # This refuses the call.
-
-    def __len__(self) -> int:
-        return len(self._iterable)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._iterable, name)
-
-
 class Nest:
     """The stack of open loops. Its methods raise `InvalidTrial` for a loop that breaks a rule."""
 

@@ -5,52 +5,62 @@ between two loops then run again, since they open the inner loop, and the next r
 """
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
+from trialog._engine.script import source
 from trialog._engine.script.host import Unusable
-from trialog._engine.script.iterating import iterators
-from trialog._engine.script.loop import Loop, is_plain, set_values
+from trialog._engine.script.iterating import iterators, rereading
+from trialog._engine.script.loop import Loop, as_rebuilt, is_plain, set_values
+from trialog._engine.script.saving.checkpoints import Stored
 from trialog._engine.script.saving.pending import PendingValues
 from trialog._engine.script.saving.variables import ScriptState
 
 
 class Resume:
-    """One way back in. `outline` has what is known of each open loop before any is unpickled."""
+    """One way back in. Its methods raise `Unusable`."""
 
-    def __init__(
-        self,
-        state: ScriptState,
-        outermost: Loop,
-        outline: list[dict[str, Any]],
-        read: Callable[[], dict[str, Any]],
-    ) -> None:
-        """`read` gives the checkpoint's found state, with tensors of its own each time."""
-        self._state, self._outline, self._read = state, outline, read
+    def __init__(self, state: ScriptState, outermost: Loop, stored: Stored) -> None:
+        self._state, self._stored = state, stored
+        self._outline: list[dict[str, Any]] = stored.own["outline"]
+        self._is_forked = stored.own["inputs"] != state.inputs
         self._pending = PendingValues(outermost.frames[-1], outermost.statement, state.own)
-        self.is_done = self._is_forked = False
+        self._built = outermost.built
+        self.is_done = False
+
+    def identify(self, loops: list[Loop]) -> None:
+        """Tell which of its epoch's loops the last one is, since an `if` may now go otherwise."""
+        loop, depth = loops[-1], len(loops) - 1
+        if loop.parent is None:
+            return
+        routes = [*self._outline[depth - 1]["finished"], self._outline[depth]["route"]]
+        expected = routes[min(loop.ordinal, len(routes) - 1)]
+        if loop.route in routes:
+            loop.ordinal = routes.index(loop.route)
+        elif self._is_forked and source.has_gone(expected, loop.frames):
+            loop.ordinal = routes.index(expected)
+        else:
+            raise _other_loop(loop)
 
     def enter(self, loops: list[Loop]) -> None:
-        """Bring the last of the open `loops` to its place as it begins. Raises `Unusable`."""
+        """Bring the last of the open `loops` to its place as it begins."""
         loop, depth = loops[-1], len(loops) - 1
-        parent, place = loop.parent, self._outline[depth]
-        if parent and len(parent.finished) < self._outline[depth - 1]["finished"]:
-            values = self._restore(loop, is_last=False)[depth - 1]["finished"][len(parent.finished)]
+        place, is_last = self._outline[depth], depth == len(self._outline) - 1
+        if loop.parent and loop.ordinal < len(self._outline[depth - 1]["finished"]):
+            values = self._restore(loop, is_last=False)[depth - 1]["finished"][loop.ordinal]
             set_values(loop.frames, values)
             loop.is_empty = True
             return
         found = loop.is_batches, loop.site.code.co_name, loop.is_read_again
-        if found != (place["is_batches"], place["function"], place["is_read_again"]):
-            raise Unusable(f"the script now comes to another loop, in {loop.site}")
-        is_last = depth == len(self._outline) - 1
+        if found != (place["is_batches"], place["route"][-1][0], place["is_read_again"]):
+            raise _other_loop(loop)
         if loop.is_read_again:
             self._read_again(loop, place, is_last=is_last)
         self._pending.note(loop.frames)
         places = self._restore(loop, is_last=is_last)
         if is_last:
             self._pending.check(loop.frames)
-            for each, saved in zip(loops, places, strict=True):
-                self._take_place(each, saved)
+            for each, outline, saved in zip(loops, self._outline, places, strict=True):
+                self._take_place(each, outline, saved)
             self.is_done = True
             return
         set_values(loop.frames, places[depth]["values"])
@@ -58,25 +68,40 @@ class Resume:
         loop.item = loop.item if loop.is_read_again else places[depth]["item"]
 
     def _restore(self, loop: Loop, *, is_last: bool) -> Any:
-        stored = self._read()
-        self._is_forked = stored["inputs"] != self._state.inputs
-        return self._state.restore(stored, loop.frames, is_last=is_last)
+        found = self._stored.found()
+        places = self._state.restore(found, loop.frames, is_last=is_last, is_forked=self._is_forked)
+        builds = places[0]["built"], self._built
+        for each in places:
+            each["values"] = as_rebuilt(each["values"], *builds)
+            each["finished"] = [as_rebuilt(it, *builds) for it in each["finished"]]
+        return places
 
     def _read_again(self, loop: Loop, place: dict[str, Any], *, is_last: bool) -> None:
-        while loop.index < place["index"] and loop.has_item():
-            loop.item = loop.take()
-        if place["taken"] > place["index"]:
-            loop.has_item()
-        if loop.digest != place["digest"] or (loop.parent and not is_plain(loop.item)):
-            raise Unusable(f"the loop of {loop.site} does not give the same items again")
+        why = f"the loop of {loop.site} does not give the same items again"
+        if None in (place["digest"], place["inner"]):
+            raise Unusable(
+                f"the iterable of {loop.site} makes models (make them in the loop's body)"
+            )
+        try:
+            while loop.index < place["index"] and loop.has_item():
+                loop.item = loop.take()
+            if place["taken"] > place["index"]:
+                loop.has_item()
+        except Exception as error:
+            raise Unusable(f"{why}: it raises {type(error).__name__}") from None
+        inner = rereading.inner_state(loop.iterator, self._state.graph, self._state.own)
+        is_same = loop.digest == place["digest"] and (self._is_forked or inner == place["inner"])
+        if not is_same or (loop.parent and not is_plain(loop.item)):
+            raise Unusable(why)
         if is_last:
             loop.has_item()
 
-    def _take_place(self, loop: Loop, place: dict[str, Any]) -> None:
-        loop.index, loop.values, loop.finished = place["index"], place["values"], place["finished"]
+    def _take_place(self, loop: Loop, outline: dict[str, Any], place: dict[str, Any]) -> None:
+        loop.index, loop.values = outline["index"], place["values"]
+        loop.finished = list(zip(outline["finished"], place["finished"], strict=True))
         if loop.is_read_again:
             return
-        fresh, saved, taken = loop.iterator, place["iterator"], place["taken"]
+        fresh, saved, taken = loop.iterator, place["iterator"], outline["taken"]
         if self._is_forked and loop.parent is None:
             saved = iterators.extended(saved, fresh, taken)
             if saved is place["iterator"] and not iterators.passes_in(saved):
@@ -92,3 +117,7 @@ class Resume:
                 "with, so new args do not change its length. To make it longer by a fork, loop "
                 "over zip(range(n), items)."
             )
+
+
+def _other_loop(loop: Loop) -> Unusable:
+    return Unusable(f"the script now comes to another loop, in {loop.site}")

@@ -18,6 +18,9 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _GET_ITER = dis.opmap["GET_ITER"]
 
+Route = list[tuple[str, str, int]]
+"""Where a loop is in the code: each function, a call or a loop in it, and which of that text."""
+
 
 class Site(NamedTuple):
     """An instruction in the user's code."""
@@ -51,6 +54,44 @@ def loop_statement(name: str, marked: Site, caller: FrameType) -> ast.For:
         f"{marked}: trialog.{name} must be all that follows `in` in a for statement. Whatever is "
         f"around it would start afresh after a resume. {_mend(name, marked)}"
     )
+
+
+def route_of(frames: Sequence[FrameType], statement: ast.For) -> Route:
+    """The calls by which the `frames` have come to a loop, and then the loop's own `statement`."""
+    sites = [Site.of(each) for each in frames]
+    return [
+        *(_turn(it, it.nodes[-1]) for it in sites[:-1] if it.nodes),
+        _turn(sites[-1], statement),
+    ]
+
+
+def has_gone(route: Route, frames: Sequence[FrameType]) -> bool:
+    """Whether a route through the functions of these `frames` is no longer in their code."""
+    sites = [Site.of(each) for each in frames[-len(route) :]]
+    return [name for name, _, _ in route] == [it.code.co_name for it in sites] and any(
+        len(_namesakes(site.nodes[0]).get(text, ())) <= number
+        for site, (_, text, number) in zip(sites, route, strict=True)
+    )
+
+
+@functools.cache
+def _turn(site: Site, node: ast.AST) -> tuple[str, str, int]:
+    alike = _namesakes(site.nodes[0]).get(text := _heading(node), [])
+    return site.code.co_name, text, alike.index(node) if node in alike else 0
+
+
+@functools.cache
+def _namesakes(scope: ast.AST) -> dict[str, list[ast.AST]]:
+    found: dict[str, list[ast.AST]] = {}
+    for node in sorted(
+        (it for it in ast.walk(scope) if isinstance(it, ast.For | ast.Call)), key=_start
+    ):
+        found.setdefault(_heading(node), []).append(node)
+    return found
+
+
+def _heading(node: ast.AST) -> str:
+    return f"for in {ast.unparse(node.iter)}" if isinstance(node, ast.For) else ast.unparse(node)
 
 
 def is_suspendable(frame: FrameType) -> bool:
@@ -161,6 +202,8 @@ def _mend(name: str, marked: Site) -> str:
     mark = outer = nodes.pop() if nodes else None
     while nodes and isinstance(nodes[-1], ast.Call | ast.keyword):
         outer = nodes.pop()
+    if nodes and any(isinstance(each, _COMPREHENSIONS) for each in nodes[-2:]):
+        return "Write a for statement in place of the comprehension."
     if outer is mark or not (isinstance(mark, ast.Call) and mark.args):
         return (
             f"Put the mark outermost, as in:\n    for i, item in trialog.{name}(enumerate(items)):"

@@ -44,6 +44,8 @@ def read_weights(
             "No variable of the script holds a module with parameters at that point. Keep the "
             "model in a variable while the loop runs."
         )
+    if is_script and model and model not in places:
+        places |= _as_part(model, places, saved["models_state_dict"])
     if model is not None and model not in places:
         source = (
             "the script's variables with a model" if is_script else "the names given to wrap_model"
@@ -57,6 +59,15 @@ def read_weights(
     own = {key.removeprefix(prefix): it for key, it in state.items() if key.startswith(prefix)}
     # torch.compile puts a module behind this attribute.
     return {key.replace("_orig_mod.", ""): value for key, value in own.items()}
+
+
+def _as_part(name: str, places: dict[str, Any], states: list[Any]) -> dict[str, Any]:
+    """The place of a name such as `agent.actor`, if that is a module inside a named one."""
+    for whole, (index, prefix) in places.items():
+        part = f"{prefix}{name.removeprefix(f'{whole}.')}."
+        if name.startswith(f"{whole}.") and any(key.startswith(part) for key in states[index]):
+            return {name: (index, part)}
+    return {}
 
 
 def as_safetensors(weights: dict[str, Any]) -> bytes:

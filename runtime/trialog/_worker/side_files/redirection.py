@@ -186,7 +186,9 @@ class Redirection:
 
     def _mkdir(self, function: Any, path: Any, *rest: Any, **options: Any) -> Any:
         real = self._overlay.real(path, options.get("dir_fd"))
-        if real and os.path.lexists(self._overlay.to_read(real)):
+        place = self._overlay.to_read(real) if real else ""
+        # A folder of the user's may be from the first run of this very line, so it is no obstacle.
+        if os.path.lexists(place) and not (place == real and os.path.isdir(place)):
             raise error_for(errno.EEXIST, path)
         return function(self._overlay.to_replace(real) if real else path, *rest, **options)
 

@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, GeneratorType
 from typing import Any
 
+import torch
+
 from trialog._engine.script import frames
 from trialog._engine.script.iterating import iterators
 from trialog._engine.script.iterating.passes import Loading, Pass
@@ -43,7 +45,7 @@ def _reduce(generator: Any, references: References) -> Any:
     loops = _loops_of(generator)
     for each in loops:
         if not _can_move(each, references.graph):
-            raise Unsavable(f"{what}, which is in a loop over a {type(each).__name__}")
+            raise Unsavable(f"{what}, which is in a loop over {_what(each)}")
     if len(loops) < _loops_around(code, generator.gi_frame.f_lasti):
         raise Unsavable(f"{what}, whose loop this Python hides")
     own = {name: each for name, each in variables.items() if name not in code.co_freevars}
@@ -155,11 +157,29 @@ def _loops_of(generator: Any) -> list[Any]:
     return held
 
 
+def _what(iterator: object) -> str:
+    name = type(iterator).__name__
+    is_container = type(iterator) in iterators.LISTS | iterators.DICTS
+    return f"a {name.partition('_')[0]} of new objects" if is_container else f"a {name}"
+
+
+def _is_data(item: Any) -> bool:
+    return type(item) is torch.Tensor and not item.requires_grad
+
+
 def _can_move(iterator: Any, graph: Graph) -> bool:
     kind = type(iterator)
+
+    def is_made_alike(item: Any) -> bool:
+        return id(item) in graph.by_id or graph.classifier.of(item) is None
+
     if kind is type(iter(())):
-        items = iterator.__reduce__()[1][0]
-        return all(id(it) in graph.by_id or graph.classifier.of(it) is None for it in items)
+        return all(is_made_alike(it) or _is_data(it) for it in iterator.__reduce__()[1][0])
+    if kind in iterators.DICTS:
+        rest = iterators.rest_of(iterator)
+        return all(
+            is_made_alike(it) or (type(it) is tuple and all(map(is_made_alike, it))) for it in rest
+        )
     if kind is enumerate and any(type(it) is GeneratorType for it in iterators.walk(iterator)):
         return False
     if parts := iterators.parts_of(iterator):
@@ -170,9 +190,15 @@ def _can_move(iterator: Any, graph: Graph) -> bool:
 def _move(live: Any, saved: Any, graph: Graph) -> None:
     """Bring an iterator that a generator's loop holds to the place of a saved one."""
     kind = type(live)
-    if kind is not type(saved):
+    if kind in iterators.DICTS:  # Its pickle is the list of what is left.
+        rest = iterators.rest_of(saved)
+        count = max(live.__length_hint__() - len(rest), 0)
+        next(itertools.islice(live, count, count), None)
+        if not kinds.same(tuple(iterators.rest_of(live)), tuple(rest)):
+            raise LookupError(_ELSEWHERE)
+    elif kind is not type(saved):
         raise LookupError(_ELSEWHERE)
-    if kind is Pass:
+    elif kind is Pass:
         live.take_place_of(saved)
     elif kind is GeneratorType:
         place, code = _yield_number(saved), saved.gi_code
@@ -183,14 +209,25 @@ def _move(live: Any, saved: Any, graph: Graph) -> None:
     elif kind in iterators.LISTS:
         (_, (items,), _), (_, (wanted,), place) = live.__reduce__(), saved.__reduce__()
         if not kinds.same(items, wanted):
-            if type(items) is tuple or id(items) in graph.by_id:
-                raise LookupError(_ELSEWHERE)
-            items[:] = wanted
+            _refill(items, wanted, graph)
         live.__setstate__(place)
     else:
         _advance(live, saved)
         for pair in zip(iterators.parts_of(live), iterators.parts_of(saved), strict=True):
             _move(*pair, graph)
+
+
+def _refill(items: Any, wanted: Any, graph: Graph) -> None:
+    """Give a new list the saved items. A tuple cannot change, but its tensors can."""
+    if id(items) in graph.by_id or (type(items) is tuple and len(items) != len(wanted)):
+        raise LookupError(_ELSEWHERE)
+    if type(items) is list:
+        items[:] = wanted
+    for item, saved in zip(items, wanted, strict=True):
+        if not kinds.same(item, saved):
+            if id(item) in graph.by_id or not (_is_data(item) and _is_data(saved)):
+                raise LookupError(_ELSEWHERE)
+            item.data = saved
 
 
 def _advance(live: Any, saved: Any) -> None:

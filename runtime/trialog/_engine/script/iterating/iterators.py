@@ -12,12 +12,8 @@ from trialog._engine.state.found import pickling
 
 RANGES = {type(iter(range(0))), type(iter(range(1 << 70)))}
 LISTS: set[type] = {type(iter([])), type(iter(()))}
-_SIZED = {
-    *RANGES,
-    *LISTS,
-    *(type(iter(each)) for each in ({0: 0}, {0: 0}.items(), {0: 0}.values())),
-}
-_SIZED |= {reversed, type(reversed([]))}
+DICTS: set[type] = {type(iter(each)) for each in ({0: 0}, {0: 0}.items(), {0: 0}.values())}
+_SIZED = {*RANGES, *LISTS, *DICTS, reversed, type(reversed([]))}
 _ENDLESS = itertools.count
 
 
@@ -143,4 +139,4 @@ def hand_over_bars(fresh: Any, saved: Any, taken: int) -> None:
     for new, restored in zip(*bars, strict=False):
         if (bar := new.bar) is not None and restored is not new:
             restored.bar = bar
-            bar.n = bar.initial = bar.last_print_n = bar.n + taken
+            bar.n = bar.initial = bar.last_print_n = bar.initial + taken

@@ -33,6 +33,9 @@ def draw(loader: data.DataLoader[Any], seed: Seeder) -> Order:
     if is_shuffle and len(inner) == len(inner.data_source):
         number = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=inner.generator)
         return "plain", len(inner), number.item(), size, len(sampler)
+    if type(inner).__module__.startswith("torchdata.") and getattr(inner, "generator", None):
+        # No checkpoint looks into torchdata's objects, so this one's state must not matter.
+        inner.generator.manual_seed(seed.private(0, 0))
     try:
         length = len(sampler)
     except (TypeError, NotImplementedError, OverflowError):

@@ -104,6 +104,7 @@ class Pass:
         self._as_opened: AsOpened | None = None
         self._saved: tuple[Changes, Any] = [], None
         self._stream: Any = None
+        self._rehearsal: Iterator[Batch] | None = None
         Loading.current.live.add(self)
 
     def __iter__(self) -> Self:
@@ -117,7 +118,8 @@ class Pass:
         if self.is_dry:
             return None
         if loading.rehearsed is not None:
-            return self._rehearse()
+            self._rehearsal = self._rehearsal or self._rehearse()
+            return next(self._rehearsal).data
         if self.left() == 0:
             self._batches = self._as_opened = None
             raise StopIteration
@@ -149,14 +151,17 @@ class Pass:
 
     def take_place_of(self, other: "Pass") -> Self:
         """Go on from where another pass is."""
-        vars(self).update(vars(other), _batches=None)
+        vars(self).update(vars(other), _batches=None, _rehearsal=None)
         return self
 
     def saved(self) -> tuple[Changes, Any]:
         """How the loader has changed since the pass began, and any state that it gives itself."""
         if self._as_opened is None:
             return self._saved
-        return self._as_opened.changes(), self._stream and self._stream.state_dict()
+        return (
+            self._as_opened.changes(),
+            None if self._stream is None else self._stream.state_dict(),
+        )
 
     @property
     def _seeds(self) -> Seeds:
@@ -247,17 +252,19 @@ class Pass:
             next(batches, None)
         return batches
 
-    def _rehearse(self) -> Any:
-        """A batch for a generator that is only being started: the next one, if there is one."""
+    def _rehearse(self) -> Iterator[Batch]:
+        """Batches for a generator that is only being started: the next ones, and then any."""
         loader = copy.copy(self.loader)
         vars(loader).update(
             num_workers=0, prefetch_factor=None, multiprocessing_context=None, timeout=0
         )
-        stand_in = Pass(loader)
         if self.order and self.left():
+            stand_in = Pass(loader)
             stand_in.key, stand_in.order, stand_in.count = self.key, self.order, self.count
+            yield from stand_in.open()
+        stand_in = Pass(loader)
         stand_in.left()
-        return next(stand_in.open()).data
+        yield from stand_in.open()
 
 
 def _reduce(of: Pass, _: object) -> Any:

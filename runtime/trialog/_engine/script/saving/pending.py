@@ -50,11 +50,11 @@ class PendingValues:
                 raise _needs(Site.of(frame), expression)
 
     def _require_stock(self, frame: FrameType, context: ast.expr) -> None:
-        """Refuse a `with` of the user's own, since it may keep what it saw as it was entered."""
+        """Refuse a `with` that keeps state: one of the user's own, or a temporary folder."""
         called = context.func if isinstance(context, ast.Call) else context
         if not any(isinstance(each, ast.Call) for each in ast.walk(called)):
-            value = _value(frame, called)
-            if getattr(value, "__module__", None) in self._own:
+            module = getattr(_value(frame, called), "__module__", None)
+            if module in self._own or module == "tempfile":
                 raise Unusable(
                     f"it does not hold what `with {ast.unparse(context):.60}` keeps, in "
                     f"{frame.f_code.co_filename}, line {context.lineno}"

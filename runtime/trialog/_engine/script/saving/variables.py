@@ -12,10 +12,10 @@ from torch.utils.hooks import RemovableHandle
 
 from trialog._engine.script import frames as framing
 from trialog._engine.script.host import Unusable
-from trialog._engine.script.saving import lost
+from trialog._engine.script.saving import lost, rates
 from trialog._engine.script.saving.fingerprint import fingerprint
+from trialog._engine.script.saving.handles import Handles
 from trialog._engine.setup import EngineSetup
-from trialog._engine.state import options
 from trialog._engine.state.finding import Gathered, without_collections
 from trialog._engine.state.found import (
     classifying,
@@ -26,7 +26,7 @@ from trialog._engine.state.found import (
     notices,
     pickling,
 )
-from trialog._engine.state.found.entries import Entry, entry_key
+from trialog._engine.state.found.entries import entry_key
 from trialog._engine.state.found.graph import Node, Outside
 from trialog._engine.state.found.libraries import OwnCode
 from trialog._engine.state.found.references import References
@@ -39,6 +39,8 @@ from trialog._errors import InvalidTrial
 from trialog_wire.codec import pack
 
 _LOOPS = "the marked loops"
+_OWN_HOOK = "torch._global_optimizer_post_hooks"
+"""Holds the hook that watches for training outside a marked loop, until the first batch."""
 
 
 class ScriptState(Outside):
@@ -73,11 +75,12 @@ class ScriptState(Outside):
             )
         tracker.holds_back, tracker.graph.outside = False, self
         tracker.notices.way_out = "If it has no bearing on results, list it in state.exclude."
-        self._graph, self._exclude = tracker.graph, settings.state.exclude
+        self.graph, self._exclude = tracker.graph, settings.state.exclude
         for label, each in labels.values():
-            if node := self._graph.by_id.get(id(each)):
+            if node := self.graph.by_id.get(id(each)):
                 node.label = label
-        self._rates = self._base_rates()
+        self._rates, self._handles = rates.as_built(self.graph), Handles(self.graph)
+        self.graph.by_id[id(self._loops)].label = _LOOPS
         self._mark_always_saved()
         seed, given = settings.reproducibility.experiment_seed, list(settings.args)
         self.inputs = xxhash.xxh3_64_hexdigest(pack([*config, seed, given, setup.code]))
@@ -86,9 +89,9 @@ class ScriptState(Outside):
 
     def fingerprint(self, began: tuple[float, ...]) -> dict[str, str]:
         scopes = [
-            self._graph.by_id[id(it)] for it in (self._roots["script"], *self._locals.values())
+            self.graph.by_id[id(it)] for it in (self._roots["script"], *self._locals.values())
         ]
-        return fingerprint(self._graph, scopes, began)
+        return fingerprint(self.graph, scopes, began)
 
     def why_unsavable(self, iterator: object, loaders: list[object]) -> str | None:
         """What keeps a checkpoint from holding an iterator's place, its loaders aside."""
@@ -97,7 +100,7 @@ class ScriptState(Outside):
             return not issubclass(type(node.obj), Iterator) or isinstance(node.kind, kinds.Instance)
 
         try:
-            pickling.dump(iterator, References(self._graph, is_rebuilt, {}, set(map(id, loaders))))
+            pickling.dump(iterator, References(self.graph, is_rebuilt, {}, set(map(id, loaders))))
         except pickling.Unsavable as error:
             return str(error)
         return None
@@ -105,17 +108,18 @@ class ScriptState(Outside):
     def gather(self, frames: Sequence[FrameType], loops: object) -> Gathered:
         """All changes, for a checkpoint. `loops` is the place of the marked loops."""
         captured = self._capture(frames, loops)
-        losses, captured.losses = captured.losses, []
+        # What remains of handles is the threads that were built and have been started since.
+        losses, captured.losses = [it for it in captured.losses if not self._is_handle(it)], []
         self._tracker.give_notices(captured)
         left_out = [self._note_loss(each) for each in losses]
         state = captured.stored()
         elements = {id(it) for entry, it in captured.tensors() if kinds.VALUES in entry.values}
         state |= {
             "stays_on_host": [id(each) in elements for each in state["tensors"]],
-            "inputs": self.inputs,
             "next_hook": RemovableHandle.next_id,
             "functions": list(self._frames),
             "left_out": self._tracker.dump_value(left_out, copies=False)[0],
+            "handles": self._tracker.dump_value(self._handles.saved(), copies=False)[0],
             "rates": self._rates,
         }
         labels = {
@@ -130,9 +134,9 @@ class ScriptState(Outside):
         """The size of each variable that has changed, and why each other thing is left out."""
         captured = self._capture(frames, None)
         self._empty_variables()
-        changed, left_out = notices.listing(self._graph, captured)
+        changed, left_out = notices.listing(self.graph, captured)
         return {
-            name: it for name, it in changed.items() if not name.startswith(f'["{_LOOPS}')
+            k: it for k, it in changed.items() if not k.startswith((_LOOPS, _OWN_HOOK))
         }, left_out
 
     def has_live_graph(self, frames: Sequence[FrameType]) -> bool:
@@ -140,13 +144,14 @@ class ScriptState(Outside):
         self._empty_variables()
         return captured.has_live_graph
 
-    def restore(self, stored: dict[str, Any], frames: Sequence[FrameType], *, is_last: bool) -> Any:
+    def restore(
+        self, stored: dict[str, Any], frames: Sequence[FrameType], *, is_last: bool, is_forked: bool
+    ) -> Any:
         """Make all as it was at the checkpoint, and return the place of the loops.
 
         A resume does this at each marked loop on its way in, which undoes what the lines between
         them have done again. Raises `Unusable`.
         """
-        is_forked = stored["inputs"] != self.inputs
         self._fill_variables(frames, stored["functions"])
         self._tracker.find_excluded()
 
@@ -161,24 +166,24 @@ class ScriptState(Outside):
             give_notice(heading, why)
 
         left_out = self._left_out(stored["left_out"])
+        self._handles.find(self._tracker.load_value(stored["handles"], []))
         self._undo(None, left_out, is_last=False)  # This frees what the last restore has loaded.
         tensors = zip(stored.pop("tensors"), stored["stays_on_host"], strict=True)
         stored["tensors"] = [decode(it, "cpu" if stays else self._device) for it, stays in tensors]
-        saved = Restoration(stored, self._graph, self.tripwire, self._tracker.is_excluded, on_loss)
+        saved = Restoration(stored, self.graph, self.tripwire, self._tracker.is_excluded, on_loss)
         saved.load()
-        self._undo(
-            saved, left_out, is_last=is_last
-        )  # Starting a generator again may change things.
+        # Starting a generator again may have changed things.
+        self._undo(saved, left_out, is_last=is_last)
         for each in saved.in_order():
             # A `with` block around an inner loop would take the saved switches for the outer ones.
             if is_last or each.entry.node.kind is not foreign.SWITCHES:
                 saved.write(each)
-        for (node, key), (name, is_handle) in left_out.items():
-            is_unset = type(node.kind) is kinds.Namespace and key not in node.obj
-            if key is not None and (is_unset or not is_handle):
+        for (node, key), name in left_out.items():
+            if key is not None:
                 node.kind.write(node.obj, key, lost.Lost(name))
+        self._handles.set_states()
         if is_forked:
-            self._rebase_rates(stored["rates"], saved)
+            rates.rebase(self.graph, stored["rates"], saved, warns=is_last)
         RemovableHandle.next_id = stored["next_hook"]
         loops = self._loops.get("place")
         for name, frame in self._frames.items():
@@ -197,15 +202,20 @@ class ScriptState(Outside):
                 return "excluded", path
         return None
 
+    def names_in(self, entries: Any, references: Any) -> dict[int, object]:
+        return {at: ("handle", it) for at, it in self._handles.number(entries, references).items()}
+
     def find(self, name: Any) -> object:
-        """The cell of a running function, or the excluded object that this worker has made."""
+        """The cell of a running function, or a handle or an excluded object of this worker's."""
+        if name[0] == "handle":
+            return self._handles.present[name[1]]
         if name[0] == "cell":
             frame = self._frames.get(name[1])
             return framing.cell_of(frame, name[2]) if frame else CellType()
         return next((each.value for each in self._places(name[1])), None)
 
     def _places(self, path: str) -> list[names.Place]:
-        return names.places([path], self._roots, self._graph.classifier)
+        return names.places([path], self._roots, self.graph.classifier)
 
     def _data_in(self, script: dict[str, Any]) -> dict[int, tuple[str, object]]:
         """The loaders and data sets among the variables. Walking them first marks their bulk."""
@@ -218,7 +228,7 @@ class ScriptState(Outside):
         }
 
     def _mark_always_saved(self) -> None:
-        for node in self._graph.nodes:
+        for node in self.graph.nodes:
             if issubclass(type(node.obj), torch.nn.Parameter):
                 node.was_changed = True  # The next build may load other weights.
             elif node.kind is classifying.OPAQUE and issubclass(type(node.obj), Iterator):
@@ -228,12 +238,13 @@ class ScriptState(Outside):
         self._frames = framing.by_name(frames)
         new = {it: kinds.Variables() for it in (*self._frames, *others) if it not in self._locals}
         self._locals |= new
-        self._graph.add_late("locals", new, is_filled=False)
+        self.graph.add_late("locals", new, is_filled=False)
         for name, frame in self._frames.items():
             self._locals[name].update(framing.read(frame))
 
     def _empty_variables(self) -> None:
         self._frames = {}
+        self._handles.forget()
         for each in (self._loops, *self._locals.values()):
             each.clear()
 
@@ -244,38 +255,36 @@ class ScriptState(Outside):
 
     def _note_loss(self, loss: Loss) -> tuple[Any, ...]:
         """Give notice of an entry that is not saved, and return what a restore must know of it."""
-        entry, classifier = loss.entry, self._graph.classifier
-        (node, key), name = entry.key, entry.name
-        is_handle = all(
-            lost.is_handle(it, classifier) for it in entry.values.values() if classifier.of(it)
-        )
+        (node, key), name = loss.entry.key, loss.entry.name
         if node.obj is self._loops:
             name = "what a marked loop reads"
-        if key is None and not is_handle:
+        if key is None:
             fate = "After a restart it is as built."
         else:
             fate = "If it is needed after a restart, the trial goes back to an earlier checkpoint."
-        if not is_handle:
-            self._tracker.notices.give(
-                name,
-                f"trialog cannot save {name}, which holds {loss.holds}. {fate} If the script "
-                "makes it anew, or it has no bearing on results, list its variable in "
-                "state.exclude.",
-            )
-        return self._graph.path(node), key, name, is_handle
+        self._tracker.notices.give(
+            name,
+            f"trialog cannot save {name}, which holds {loss.holds}. {fate} If the script makes it "
+            "anew, or it has no bearing on results, list its variable in state.exclude.",
+        )
+        return self.graph.path(node), key, name
 
-    def _left_out(self, data: bytes) -> dict[tuple[Node, Any], tuple[str, bool]]:
+    def _is_handle(self, loss: Loss) -> bool:
+        of = self.graph.classifier.of
+        return all(of(each) is classifying.HANDLE for each in loss.entry.values.values())
+
+    def _left_out(self, data: bytes) -> dict[tuple[Node, Any], str]:
         found = {}
-        for path, key, name, is_handle in self._tracker.load_value(data, []):
+        for path, key, name in self._tracker.load_value(data, []):
             try:
-                found[self._graph.find(path), key] = name, is_handle
+                found[self.graph.find(path), key] = name
             except (LookupError, TypeError, ImportError):
                 logging.getLogger("trialog").debug("%s is no longer built.", name)
         return found
 
     def _undo(self, saved: Restoration | None, left_out: Any, *, is_last: bool) -> None:
         """Put all back as built, since the checkpoint has only the changes from there."""
-        graph = self._graph
+        graph = self.graph
         for node, keys, _ in graph.changes(graph.nodes, () if is_last else None):
             if node.is_late or (node.kind is foreign.SWITCHES and not is_last):
                 continue
@@ -295,23 +304,3 @@ class ScriptState(Outside):
                     is_new = key == kinds.VALUES and issubclass(type(node.obj), torch.nn.Parameter)
                     if not is_new:
                         raise Unusable(f"the lines before a loop change {names.name_of(node)}")
-
-    def _groups(self) -> Iterator[tuple[str, Node]]:
-        """The groups of parameters of the optimizers that were built, by name."""
-        for node in self._graph.nodes:
-            if issubclass(type(node.obj), torch.optim.Optimizer):
-                groups = (
-                    self._graph.by_id.get(id(it)) for it in node.built.get("param_groups", ())
-                )
-                yield from ((names.name_of(each), each) for each in groups if each)
-
-    def _base_rates(self) -> dict[str, float]:
-        rates = {name: options.base_rate(node.built) for name, node in self._groups()}
-        return {name: rate for name, rate in rates.items() if type(rate) in (int, float)}
-
-    def _rebase_rates(self, then: dict[str, float], saved: Restoration) -> None:
-        """Scale each scheduled learning rate by a fork's change in its base rate."""
-        for name, node in self._groups():
-            entry: Entry | None = getattr(saved.loaded.get((node, None)), "entry", None)
-            if entry and "lr" in entry.values and name in then.keys() & self._rates:
-                node.obj["lr"] = options.rebased(node.obj["lr"], then[name], self._rates[name])

@@ -99,6 +99,10 @@ class Outside:
     def name_of(self, obj: object) -> object:
         """A name for a closure's cell or an excluded object, or None."""
 
+    def names_in(self, entries: Any, references: Any) -> dict[int, object]:
+        """A name for each such object in these entries, which could not be pickled, by its id."""
+        return {}
+
     def find(self, name: Any) -> object:
         raise LookupError(name)
 

@@ -105,6 +105,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return "built", self._graph.path(node)
         if id(obj) in references.moments:
             return "moments", *references.moments[id(obj)]
+        if id(obj) in references.named:
+            return "outside", references.named[id(obj)]
         is_blank = id(obj) in references.blanks
         if (is_blank or kind is CellType) and (name := self._graph.outside.name_of(obj)):
             return "outside", name

@@ -40,6 +40,8 @@ class References:
         """The place in a wrapped optimizer's `state` of each object there, by its id."""
         self.blanks = blanks
         """The ids of excluded objects."""
+        self.named: dict[int, object] = {}
+        """The names that the graph's `outside` has given to handles, by their ids."""
         self._new: dict[memory.Span, Copy] = {}
 
     def memory_of(self, values: memory.Values) -> tuple[Any, int]:

@@ -81,15 +81,17 @@ def capture(
     `lost` has those that are known to be unsavable, each with what it holds. With
     `holds_back`, what may be a flag for an unsavable entry is left out with it.
     """
-    result, pickles, failed = Capture(), {}, list(lost)
-    for entry in entries:
-        try:
-            pickles[entry] = pickling.dump([entry.payload(references.graph)], references)
-        except Unsavable as error:
-            if entry.key not in remade:
-                failed.append((entry, str(error)))
-            elif remade[entry.key]:
-                result.losses.append(Loss(entry, str(error), [], is_remade=True))
+    result, failed = Capture(), list(lost)
+    pickles, unsaved = _dump_each(entries, references)
+    if unsaved and (named := references.graph.outside.names_in(unsaved, references)):
+        references.named = named
+        more, unsaved = _dump_each(unsaved, references)
+        pickles |= more
+    for entry, holds in unsaved.items():
+        if entry.key not in remade:
+            failed.append((entry, holds))
+        elif remade[entry.key]:
+            result.losses.append(Loss(entry, holds, [], is_remade=True))
     for entry, holds in failed:
         others = [it for it in pickles if holds_back and not it.is_early and _goes_with(it, entry)]
         result.losses.append(Loss(entry, holds, others))
@@ -101,6 +103,19 @@ def capture(
         pickled = pickling.dump(payloads, references) if payloads else pickles[group[0]]
         result.pickles.append((group, pickled))
     return result
+
+
+def _dump_each(
+    entries: Iterable[Entry], references: References
+) -> tuple[dict[Entry, Pickled], dict[Entry, str]]:
+    """The pickle of each entry that has one, and what each of the others holds."""
+    pickles, unsaved = {}, {}
+    for entry in entries:
+        try:
+            pickles[entry] = pickling.dump([entry.payload(references.graph)], references)
+        except Unsavable as error:
+            unsaved[entry] = str(error)
+    return pickles, unsaved
 
 
 def _sharing(pickles: dict[Entry, Pickled], references: References) -> list[list[Entry]]:
