@@ -159,3 +159,15 @@ def test_a_class_that_was_pickled_from_a_main_script_goes_on(runtime, tmp_path, 
     assert (state.status, state.diverged_at) == ("completed", None)
     assert state.validation_metrics == {"weight": -657.5, "rows": 5}
     assert state.digest == "4d288bd760bf7a9f0c01e528ff57559d"
+
+
+@pytest.mark.parametrize("checkpoints", ["kept", "lost"])
+def test_a_recorded_script_goes_on_from_the_middle_of_an_epoch(runtime, tmp_path, checkpoints):
+    recorded = copy_of("2-script", tmp_path)
+    if checkpoints == "lost":
+        shutil.rmtree(recorded / "checkpoints")
+    state = run(runtime, recorded)
+    assert (state.status, state.diverged_at) == ("completed", None)
+    assert state.validation_metrics == {"total": -10670.1875}
+    assert state.digest == "bfab8306270c5d7be63a3a6753a3fc6f"
+    assert bool(events(recorded, "WorkloadRepeated")) == (checkpoints == "lost")
