@@ -33,11 +33,33 @@ RESTORED = {
             writer.writerow([step(model, optimizer, b), source.read(3)])
         show(text=text.getvalue())
     """,
-    "a writer that is made on first use": """
-        file = None
-        for b in trialog.batches(new_loader(16)):
-            file = open(os.devnull, "w") if file is None else file
-            print(step(model, optimizer, b), file=file)
+    "a file whose heading the build has read": """
+        file = open("parts.py")
+        heading = next(file)
+        for b in trialog.batches(new_loader(16)): step(model, optimizer, b)
+    """,
+    "epochs over losses and built models, with a timer": """
+        import time
+        def timed(items):
+            for each in items:
+                began = time.time()
+                yield each
+        for net, loss in trialog.epochs(timed(itertools.product([model], [nn.L1Loss()] * 2))):
+            for b in trialog.batches(loader): step(net, optimizer, b)
+    """,
+    "one call that runs two loops": """
+        def train(loader):
+            for b in trialog.batches(loader): step(model, optimizer, b)
+        for epoch in trialog.epochs(range(1)):
+            results = list(map(train, [loader, loader]))
+    """,
+    "a generator that adds to its own list": """
+        def numbers():
+            todo = [1]
+            for each in todo:
+                yield each
+                todo += [each + 1] if each < 8 else []
+        for number in trialog.batches(numbers()): trialog.log({"number": number})
     """,
     "one mark for all epochs": """
         marked = trialog.batches(loader)
@@ -134,6 +156,28 @@ CAUGHT_UP = {
         lines = open("parts.py")
         for _ in trialog.batches(range(7)): trialog.log({"length": len(next(lines))})
     """,
+    "does not hold script.file": """
+        file = None
+        for i in trialog.batches(range(8)):
+            if i == 2: file = open(os.devnull, "w")
+            if file: trialog.log({"written": file.write("a")})
+    """,
+    "does not hold script.digest": """
+        import hashlib
+        for epoch in trialog.epochs(range(2)):
+            digest = hashlib.sha256()
+            for x, _ in trialog.batches(loader): digest.update(x.numpy().tobytes())
+            show(digest=digest.hexdigest())
+    """,
+    "changes an item that its generator may read": """
+        def records():
+            for _ in range(3):
+                yield (record := {})
+                show(error=record.get("error"))
+        for record in trialog.epochs(records()):
+            for b in trialog.batches(loader): step(model, optimizer, b)
+            record["error"] = error_of(model)
+    """,
     "makes models": """
         def runs():
             for _ in range(2):
@@ -145,10 +189,10 @@ CAUGHT_UP = {
     """,
     "does not give the same items again": """
         def while_new():
-            seen = 0
-            while seen < 9:
+            seen = set()
+            while len(seen) < 8:
                 yield
-                seen += len(losses)
+                seen.update(losses)
         losses = []
         for _ in trialog.epochs(while_new()):
             for b in trialog.batches(new_loader(4)): losses.append(step(model, optimizer, b))

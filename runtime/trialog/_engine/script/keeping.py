@@ -82,7 +82,7 @@ class Keeper:
                 "the finished items itself. If the script has resume code of its own, turn it off."
             )
         self.state = ScriptState(script, loop.frames, data_of(loop.iterator), self._setup)
-        self.tripwire = self.state.tripwire
+        self.tripwire, loop.restored = self.state.tripwire, self.state.graph.by_id
         self.steps.listen()
         variables = self.state.fingerprint(self._began)
         then = logged.variables if logged else {}
@@ -162,7 +162,7 @@ class Keeper:
         frames = loops[-1].frames
         own = self.models(frames).weights() | self._own_entries()
         own |= {"steps": self.steps.state_dict(), "inputs": self.state.inputs}
-        own["outline"] = [each.outline(self.state.graph, self._own) for each in loops]
+        own["outline"] = [each.outline(self._own) for each in loops]
         found = self.state.gather(frames, [each.saved() for each in loops])
         taken = snapshotter.take(own | {"found": found.state}, found.labels, checkpoints.leave_out)
         taken = evolve(taken, has_live_graph=found.has_live_graph, depth=len(loops) - 1)

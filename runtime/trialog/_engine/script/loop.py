@@ -2,7 +2,7 @@
 
 import ast
 import collections
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from types import FrameType, NoneType
 from typing import Any
 
@@ -15,7 +15,6 @@ from trialog._engine.script.iterating.passes import Loading
 from trialog._engine.script.source import Route, Site, route_of
 from trialog._engine.seeding import Seeds
 from trialog._engine.state.found import kinds
-from trialog._engine.state.found.graph import Graph
 from trialog._engine.state.found.libraries import OwnCode
 
 Values = dict[str, dict[str, Any]]
@@ -48,6 +47,10 @@ class Loop:
         self.ahead: list[Any] = []
         """An item that is fetched already, since only that could tell whether there is one."""
         self.item: Any = None
+        self.as_given: list[Any] = []
+        """If `item` is a restored copy, the one that the iterator gave as it was read again."""
+        self.restored: Container[int] = parent.restored if parent else ()
+        """The ids of the objects that were built."""
         self.built: Values = {} if parent else plain_values(frames)
         """For the outermost loop, the plain variables as the build has left them."""
         self.values: Values = {}
@@ -92,6 +95,8 @@ class Loop:
         """Whether another item comes. This loads it only if nothing else can tell."""
         if self.ahead or self.is_empty:
             return not self.is_empty
+        if self.as_given:
+            self._require_item_unchanged()
         if not self.index:
             self._seed_fetch(0)  # A pass draws its order when it is first asked for its length.
         if self._counters is not None:
@@ -105,10 +110,18 @@ class Loop:
         for item in self.iterator:
             self.ahead.append(item)
             if self.is_read_again:
-                self.digest = rereading.with_item(self.digest, item)
+                self.digest = rereading.with_item(self.digest, item, self.restored)
             return True
         self.is_empty = True
         return False
+
+    def _require_item_unchanged(self) -> None:
+        """A generator may read what the epoch has put into its item, but it has only the copy."""
+        hashes = {rereading.hash_of(it, self.restored) for it in (self.item, self.as_given.pop())}
+        if len(hashes) > 1:
+            Loading.current.host.reject_checkpoint(
+                f"the loop of {self.site} changes an item that its generator may read"
+            )
 
     def take(self) -> Any:
         """The next item. Call this only if `has_item`."""
@@ -126,10 +139,12 @@ class Loop:
     def taken(self) -> int:
         return self.index + len(self.ahead)
 
-    def outline(self, graph: Graph, own: OwnCode) -> dict[str, Any]:
+    def outline(self, own: OwnCode) -> dict[str, Any]:
         """What a resume must know of the loop's place before it restores anything."""
         keys = "is_batches", "is_read_again", "index", "taken", "digest", "route"
-        inner = rereading.inner_state(self.iterator, graph, own) if self.is_read_again else ""
+        inner = (
+            rereading.inner_state(self.iterator, self.restored, own) if self.is_read_again else []
+        )
         finished = [route for route, _ in self.finished]
         return {key: getattr(self, key) for key in keys} | {"inner": inner, "finished": finished}
 
@@ -138,8 +153,8 @@ class Loop:
         finished = [values for _, values in self.finished]
         place = {"built": self.built, "values": self.values, "finished": finished}
         if self.is_read_again:
-            return place
-        return place | {"iterator": self.iterator, "ahead": self.ahead, "item": self.item}
+            return place | {"item": self.item}
+        return place | {"item": self.item, "iterator": self.iterator, "ahead": self.ahead}
 
 
 def plain_values(frames: Sequence[FrameType], light_from: int | None = None) -> Values:

@@ -5,6 +5,7 @@ between two loops then run again, since they open the inner loop, and the next r
 """
 
 import logging
+from types import GeneratorType
 from typing import Any
 
 from trialog._engine.script import source
@@ -34,10 +35,10 @@ class Resume:
             return
         routes = [*self._outline[depth - 1]["finished"], self._outline[depth]["route"]]
         expected = routes[min(loop.ordinal, len(routes) - 1)]
-        if loop.route in routes:
-            loop.ordinal = routes.index(loop.route)
+        if loop.route in routes[loop.ordinal :]:
+            loop.ordinal = routes.index(loop.route, loop.ordinal)
         elif self._is_forked and source.has_gone(expected, loop.frames):
-            loop.ordinal = routes.index(expected)
+            loop.ordinal = min(loop.ordinal, len(routes) - 1)
         else:
             raise _other_loop(loop)
 
@@ -50,7 +51,7 @@ class Resume:
             set_values(loop.frames, values)
             loop.is_empty = True
             return
-        found = loop.is_batches, loop.site.code.co_name, loop.is_read_again
+        found = loop.is_batches, loop.site.code.co_qualname, loop.is_read_again
         if found != (place["is_batches"], place["route"][-1][0], place["is_read_again"]):
             raise _other_loop(loop)
         if loop.is_read_again:
@@ -78,7 +79,7 @@ class Resume:
 
     def _read_again(self, loop: Loop, place: dict[str, Any], *, is_last: bool) -> None:
         why = f"the loop of {loop.site} does not give the same items again"
-        if None in (place["digest"], place["inner"]):
+        if None in (place["digest"], *place["inner"]):
             raise Unusable(
                 f"the iterable of {loop.site} makes models (make them in the loop's body)"
             )
@@ -89,8 +90,9 @@ class Resume:
                 loop.has_item()
         except Exception as error:
             raise Unusable(f"{why}: it raises {type(error).__name__}") from None
-        inner = rereading.inner_state(loop.iterator, self._state.graph, self._state.own)
-        is_same = loop.digest == place["digest"] and (self._is_forked or inner == place["inner"])
+        inner = rereading.inner_state(loop.iterator, loop.restored, self._state.own)
+        which = int(self._is_forked)
+        is_same = loop.digest == place["digest"] and place["inner"][which] in ("", inner[which])
         if not is_same or (loop.parent and not is_plain(loop.item)):
             raise Unusable(why)
         if is_last:
@@ -100,6 +102,9 @@ class Resume:
         loop.index, loop.values = outline["index"], place["values"]
         loop.finished = list(zip(outline["finished"], place["finished"], strict=True))
         if loop.is_read_again:
+            has_generator = GeneratorType in map(type, iterators.walk(loop.iterator))
+            if has_generator and not loop.ahead and not loop.is_empty:
+                loop.as_given, loop.item = [loop.item], place["item"]
             return
         fresh, saved, taken = loop.iterator, place["iterator"], outline["taken"]
         if self._is_forked and loop.parent is None:

@@ -68,7 +68,7 @@ def route_of(frames: Sequence[FrameType], statement: ast.For) -> Route:
 def has_gone(route: Route, frames: Sequence[FrameType]) -> bool:
     """Whether a route through the functions of these `frames` is no longer in their code."""
     sites = [Site.of(each) for each in frames[-len(route) :]]
-    return [name for name, _, _ in route] == [it.code.co_name for it in sites] and any(
+    return [name for name, _, _ in route] == [it.code.co_qualname for it in sites] and any(
         len(_namesakes(site.nodes[0]).get(text, ())) <= number
         for site, (_, text, number) in zip(sites, route, strict=True)
     )
@@ -77,7 +77,7 @@ def has_gone(route: Route, frames: Sequence[FrameType]) -> bool:
 @functools.cache
 def _turn(site: Site, node: ast.AST) -> tuple[str, str, int]:
     alike = _namesakes(site.nodes[0]).get(text := _heading(node), [])
-    return site.code.co_name, text, alike.index(node) if node in alike else 0
+    return site.code.co_qualname, text, alike.index(node) if node in alike else 0
 
 
 @functools.cache

@@ -39,7 +39,7 @@ class Redirection:
     """Making one replaces the functions for good. They act as ever while `is_on` is false."""
 
     def __init__(self, overlay: Overlay) -> None:
-        self.is_on = False
+        self.is_on = self._is_repeating = False
         self._overlay = overlay
         self._inside = threading.local()
         self._streams: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -64,14 +64,14 @@ class Redirection:
     @contextlib.contextmanager
     def for_a_while(self) -> Iterator[None]:
         """Discard what is written in a block. New folders stay, and so do files that are open."""
-        self.is_on = True
+        self.is_on = self._is_repeating = True
         try:
             yield
         finally:
             for stream in self._streams:
                 with contextlib.suppress(OSError, ValueError):
                     stream.flush()
-            self.is_on = False
+            self.is_on = self._is_repeating = False
             self._return_to_real_files()
 
     def _handlers(self) -> dict[Any, Callable[..., Any]]:
@@ -187,8 +187,9 @@ class Redirection:
     def _mkdir(self, function: Any, path: Any, *rest: Any, **options: Any) -> Any:
         real = self._overlay.real(path, options.get("dir_fd"))
         place = self._overlay.to_read(real) if real else ""
-        # A folder of the user's may be from the first run of this very line, so it is no obstacle.
-        if os.path.lexists(place) and not (place == real and os.path.isdir(place)):
+        # A folder that is there already may be from the first run of this very line.
+        is_made_again = self._is_repeating and place == real and os.path.isdir(place)
+        if os.path.lexists(place) and not is_made_again:
             raise error_for(errno.EEXIST, path)
         return function(self._overlay.to_replace(real) if real else path, *rest, **options)
 

@@ -54,7 +54,7 @@ def _reduce(generator: Any, references: References) -> Any:
     if not generator.gi_suspended:
         return _revive, (references.graph, function, None, own, [], None)
     # Starting it again may change its arguments, so it gets copies of its own for that.
-    spare = pickling.dump({name: own.get(name) for name in _parameters(code)}, references)
+    spare = pickling.dump({name: own.get(name) for name in parameters(code)}, references)
     place = _yield_number(generator)
     return _revive, (references.graph, function, (spare.data, spare.tensors), own, loops, place)
 
@@ -95,6 +95,11 @@ def _bring_to(
     for each, saved in zip(live, loops, strict=True):
         _move(each, saved, graph)
     in_loops = dict(zip(map(id, loops), live, strict=True))
+    for each, saved in zip(live, loops, strict=True):  # It may add to a list that it loops over.
+        for pair in zip(iterators.walk(saved), iterators.walk(each), strict=False):
+            if type(pair[1]) is type(iter([])):
+                old, new = (it.__reduce__()[1][0] for it in pair)
+                in_loops[id(old)] = new
     frames.write(generator.gi_frame, {k: in_loops.get(id(it), it) for k, it in own.items()})
 
 
@@ -116,14 +121,14 @@ def _passes_under(iterator: Any) -> Iterator[Pass]:
             yield from (it for loop in _loops_of(each) for it in _passes_under(loop))
 
 
-def _parameters(code: CodeType) -> tuple[str, ...]:
+def parameters(code: CodeType) -> tuple[str, ...]:
     stars = (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + stars]
 
 
 def _call(function: FunctionType, variables: dict[str, Any]) -> Any:
     code = function.__code__
-    names = iter(_parameters(code))
+    names = iter(parameters(code))
     arguments = [variables[it] for it in itertools.islice(names, code.co_argcount)]
     keywords = {it: variables[it] for it in itertools.islice(names, code.co_kwonlyargcount)}
     arguments += variables[next(names)] if code.co_flags & inspect.CO_VARARGS else ()

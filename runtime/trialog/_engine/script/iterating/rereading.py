@@ -1,6 +1,6 @@
 """Checks that an iterable of epochs, when it is read again, is where it was at the checkpoint."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Container, Iterator
 from pathlib import PurePath
 from types import GeneratorType, NoneType
 from typing import Any
@@ -11,14 +11,14 @@ import xxhash
 from torch.utils.data import DataLoader, Dataset
 
 from trialog._engine.script import frames
-from trialog._engine.script.iterating import iterators
+from trialog._engine.script.iterating import generators, iterators
 from trialog._engine.script.iterating.passes import Loading
+from trialog._engine.state import finding
 from trialog._engine.state.found import kinds, memory
-from trialog._engine.state.found.graph import Graph
 from trialog._engine.state.found.libraries import OwnCode
 
 _BY_VALUE = (NoneType, int, float, str, bytes, range, np.generic, PurePath)
-_TRAINED = (torch.nn.Module, torch.optim.Optimizer)
+_BEGAN = finding.clocks()
 _ENTERED = kinds.Mapping, kinds.Sequence, kinds.Instance
 _DEPTH = 6
 
@@ -27,36 +27,49 @@ class _Trained(Exception):
     """A value holds something that training changes, which a new reading would give untrained."""
 
 
-def with_item(digest: str | None, item: object) -> str | None:
-    """The hash of a loop's items, with one more. It is None once any holds a model."""
-    return None if digest is None else _hash([digest, item], lambda _: False)
+def with_item(digest: str | None, item: object, built: Container[int]) -> str | None:
+    """The hash of a loop's items, with one more. It is None once any holds a new model."""
+    return None if digest is None else hash_of([digest, item], built)
 
 
-def inner_state(iterator: object, graph: Graph, own: OwnCode) -> str | None:
-    """The hash of what the script's `own` generators and iterators hold, or None for a model."""
-    held: list[object] = []
+def inner_state(iterator: object, built: Container[int], own: OwnCode) -> list[str | None]:
+    """Two hashes of what the script's `own` generators and iterators hold.
+
+    The second leaves out what a fork may change: their arguments, and their places in the code. It
+    is empty once they have ended.
+    """
+    whole: list[object] = []
+    derived: list[object] = []
     for each in iterators.walk(iterator):
         frame = each.gi_frame if type(each) is GeneratorType else None
         if frame and frame.f_globals.get("__name__") in own:
-            held += frame.f_lasti, frames.read(frame)
+            variables, code = frames.read(frame), frame.f_code
+            given = {*generators.parameters(code), *code.co_freevars}
+            whole += frame.f_lasti, variables
+            derived.append([it for name, it in variables.items() if name not in given])
         elif type(each).__module__ in own:
-            held.append(each)
-    return _hash(held, lambda it: id(it) in graph.by_id)
+            whole.append(each)
+    return [hash_of(whole, built), hash_of(derived, built) if derived else ""]
 
 
-def _hash(value: object, is_restored: Callable[[object], bool]) -> str | None:
+def hash_of(value: object, built: Container[int]) -> str | None:
+    """None if a value holds a model. What was `built` is restored in place, and is not entered."""
     classifier = Loading.current.graph.classifier
+    clocks = list(zip(_BEGAN, finding.clocks(), strict=True))[:2]
 
     def parts(value: Any, depth: int) -> Iterator[bytes]:
         cls, kind = type(value), classifier[type(value)]
-        yield ascii(value if issubclass(cls, _BY_VALUE) else cls.__name__).encode()
-        if not depth or is_restored(value) or issubclass(cls, Dataset | DataLoader):
+        is_plain = issubclass(cls, _BY_VALUE) and not finding.is_time(value, clocks)
+        yield ascii(value if is_plain else cls.__name__).encode()
+        if not depth or id(value) in built or issubclass(cls, Dataset | DataLoader):
             return
-        if issubclass(cls, _TRAINED) or (issubclass(cls, torch.Tensor) and value.requires_grad):
+        if _is_trained(value):
             raise _Trained
         if cls is torch.Tensor or (cls is np.ndarray and not value.dtype.hasobject):
             yield memory.content_hash(value)
-        elif isinstance(kind, _ENTERED) and not isinstance(kind, kinds.Set):
+        elif isinstance(kind, kinds.Set):
+            yield from sorted(b" ".join(parts(each, depth - 1)) for each in value)
+        elif isinstance(kind, _ENTERED) and not isinstance(kind, kinds.Module):
             for _, each in kind.children(kind.read(value)):
                 yield from parts(each, depth - 1)
 
@@ -64,3 +77,11 @@ def _hash(value: object, is_restored: Callable[[object], bool]) -> str | None:
         return xxhash.xxh3_64_hexdigest(b" ".join(parts(value, _DEPTH)))
     except _Trained:
         return None
+
+
+def _is_trained(value: Any) -> bool:
+    cls = type(value)
+    if issubclass(cls, torch.nn.Module):
+        return bool(value.state_dict())
+    is_parameter = issubclass(cls, torch.Tensor) and value.requires_grad
+    return is_parameter or issubclass(cls, torch.optim.Optimizer)

@@ -7,12 +7,13 @@ one takes the place, with what little state a script can read from it.
 import collections
 import contextlib
 import io
+import os
 import subprocess
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
-from multiprocessing.pool import ApplyResult
+from concurrent.futures import Executor
+from multiprocessing.pool import Pool
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
@@ -28,7 +29,8 @@ from trialog._engine.state.found.graph import Graph, Node
 from trialog._engine.state.found.references import References
 
 _HOLDERS_AMONG_STOCK = {"builtins", "collections", "types", "argparse", "functools"}
-_HOLD_A_RESULT = Future, ApplyResult
+_STOCK_OUTLETS = {"_csv", "csv", "logging", "socket", "sqlite3"}
+"""Python's other handles may hold a result, as a future, a queue or a hash does."""
 _RUNS_APART = threading.Thread, BaseProcess, subprocess.Popen
 """One of these would go on working for the object that made it, and not for a restored copy."""
 _UNTOLD = "untold"
@@ -51,6 +53,7 @@ class Handles:
         self._built = {it: _state(it.obj) for it in graph.nodes if it.kind is classifying.HANDLE}
         self._found: list[_Found] = []
         self._states: list[tuple[Any, Any]] = []
+        self._untold: list[Node] = []
         self.present: list[Any] = []
         """During a restore, what takes the place of each handle that the checkpoint numbers."""
 
@@ -95,13 +98,12 @@ class Handles:
         }
 
     def find(self, saved: dict[str, Any]) -> None:
-        """Fill `present`. Call this before a restore changes anything. Raises `Unusable`."""
+        """Fill `present`. Call this before a restore changes anything."""
         states = dict(self._built)
         for path, state in saved["built"]:
             if (node := self._node(path)) in states:
-                if state == _UNTOLD:
-                    raise Unusable(f"it does not hold the place in the file {names.name_of(node)}")
                 states[node] = state
+        self._untold = [node for node, state in states.items() if state == _UNTOLD]
         self._states, self.present = [(node.obj, it) for node, it in states.items()], []
         members: dict[int, dict[Any, Any]] = {}
         for path, steps, name, likeness, state in saved["new"]:
@@ -111,13 +113,22 @@ class Handles:
                 if id(obj) not in members:
                     members[id(obj)] = self._members(obj)
                 obj = members[id(obj)].get(step, kinds.ABSENT)
-            if likeness and state != _UNTOLD and _likeness(obj) == likeness:
+            # A handle of the build's is an earlier one, which the script had replaced.
+            is_earlier = id(obj) in self._graph.by_id and type(obj) is not Marked
+            if likeness and state != _UNTOLD and _likeness(obj) == likeness and not is_earlier:
                 self._states.append((obj, state))
-            elif obj is not None or state is not None or not likeness:
-                obj = Lost(name)  # A None stays, since a script may make a writer on first use.
+            else:
+                obj = Lost(name)
             self.present.append(obj)
 
     def set_states(self) -> None:
+        """Call this once the variables are restored. Raises `Unusable`."""
+        for node in self._untold:
+            name, parent = f"the place in the file {names.name_of(node)}", node.parent
+            if node.is_shared or not (parent and isinstance(parent.kind, kinds.Namespace)):
+                raise Unusable(f"it does not hold {name}")
+            if parent.obj.get(node.key) is node.obj:
+                parent.kind.write(parent.obj, node.key, Lost(name))
         for handle, state in self._states:
             if state not in (None, _UNTOLD) and _state(handle) is not None:
                 _set_state(handle, state)
@@ -160,15 +171,15 @@ def _name(node: Node, steps: Steps) -> str:
 def _likeness(handle: Any) -> object:
     """What another handle must share with this one to take its place, or None if none can."""
     cls = type(handle)
-    if issubclass(cls, _HOLD_A_RESULT):
-        return None
-    if not issubclass(cls, io.IOBase):
-        return cls.__qualname__
-    return (
-        cls.__qualname__,
-        _is_input(handle) and str(getattr(handle, "name", "")),
-        _is_open(handle),
-    )
+    if issubclass(cls, io.IOBase):
+        name = getattr(handle, "name", "")
+        path = os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""
+        # An output may lie in a folder that has a time stamp.
+        path = path if _is_input(handle) else path.rpartition(os.sep)[2]
+        return cls.__qualname__, _is_open(handle), path
+    package = str(cls.__module__).partition(".")[0]
+    is_outlet = package not in sys.stdlib_module_names - _STOCK_OUTLETS
+    return cls.__qualname__ if is_outlet or issubclass(cls, Executor | Pool) else None
 
 
 def _is_open(stream: Any) -> bool:
@@ -178,7 +189,8 @@ def _is_open(stream: Any) -> bool:
 
 
 def _is_input(stream: Any) -> bool:
-    return _is_open(stream) and stream.readable() and not stream.writable()
+    mode = str(getattr(stream, "mode", ""))
+    return _is_open(stream) and stream.readable() and not {"a", "w"} & set(mode)
 
 
 def _is_bar(handle: object) -> bool:
@@ -213,6 +225,8 @@ def _set_state(handle: Any, state: Any) -> None:
 
 def _flush(handle: Any) -> None:
     cls = type(handle)
-    with contextlib.suppress(OSError, ValueError):  # The script meets such an error itself.
-        if (issubclass(cls, io.IOBase) and handle.writable()) or cls.__name__ == "SummaryWriter":
+    is_writer = cls.__name__ == "SummaryWriter" or cls.__module__ == "h5py._hl.files"
+    # The script meets such an error itself, if it matters.
+    with contextlib.suppress(OSError, ValueError, RuntimeError):
+        if (issubclass(cls, io.IOBase) and handle.writable()) or is_writer:
             handle.flush()

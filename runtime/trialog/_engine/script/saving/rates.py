@@ -1,5 +1,6 @@
 """Brings the learning rates that a fork restores into line with its new arguments."""
 
+import copy
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -27,9 +28,7 @@ def rebase(graph: Graph, then: dict[str, float], saved: Restoration, *, warns: b
     now = as_built(graph)
     changed = {name for name in then.keys() & now if then[name] != now[name]}
     # These work out each rate from the one before, so one that had reached 0 would stay there.
-    stretched = [
-        it.obj for it in _schedulers(graph) if name_of(it) in changed and _is_acting(it.obj)
-    ]
+    stretched = [it for it in _schedulers(graph) if name_of(it) in changed and _is_acting(it.obj)]
     scheduled = [
         each
         for each in _groups(graph)
@@ -38,10 +37,8 @@ def rebase(graph: Graph, then: dict[str, float], saved: Restoration, *, warns: b
     for group in scheduled:
         if (name := name_of(group)) in changed:
             group.obj["lr"] = options.rebased(group.obj["lr"], then[name], now[name])
-    for scheduler in stretched:
-        rates = scheduler._last_lr = scheduler._get_closed_form_lr()
-        for each, rate in zip(scheduler.optimizer.param_groups, rates, strict=False):
-            each["lr"] = rate
+    for each in stretched:
+        _stretch(each.obj, then[name_of(each)])
     stalled = [name_of(each) for each in scheduled if not each.obj["lr"]]
     if stalled and warns:
         logging.getLogger("trialog").warning(
@@ -49,6 +46,19 @@ def rebase(graph: Graph, then: dict[str, float], saved: Restoration, *, warns: b
             "It learns nothing until the schedule raises that. To avoid this, fork from an "
             "earlier batch with --at."
         )
+
+
+def _stretch(scheduler: Any, old_length: float) -> None:
+    """Scale the rates by the change in this schedule, so that a chained one still counts."""
+    old = copy.copy(scheduler)
+    setattr(old, "T_max" if hasattr(old, "T_max") else "total_iters", old_length)
+    groups, rates = (
+        scheduler.optimizer.param_groups,
+        (it._get_closed_form_lr() for it in (old, scheduler)),
+    )
+    for group, then, now in zip(groups, *rates, strict=False):
+        group["lr"] = options.rebased(group["lr"], then, now)
+    scheduler._last_lr = [each["lr"] for each in groups]
 
 
 def _is_acting(scheduler: Any) -> bool:
