@@ -29,21 +29,12 @@ def execute(*command):
 def test_the_quick_tests_of_scripts_pass(tmp_path):
     # conda-forge has a CPU build of torch for every Python. PyPI's would bring CUDA's libraries.
     conda, channel = tmp_path / "conda", ("--override-channels", "--channel=conda-forge")
-    execute(
-        "micromamba",
-        "create",
-        "--yes",
-        "--prefix",
-        conda,
-        *channel,
-        "python=3.13",
-        "pytorch-cpu",
-        "pip",
-    )
+    packages = "python=3.13", "pytorch-cpu", "pip"
+    execute("micromamba", "create", "--yes", "--prefix", conda, *channel, *packages)
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
     needed = [each for each in project["dependencies"] if Requirement(each).name != "torch"]
     pip = conda / "bin" / "python", "-m", "pip", "install"
     execute(*pip, *needed, *TEST_TOOLS)
-    execute(*pip, "--no-deps", "--editable", CHECKOUT)
+    execute(*pip, "--no-deps", "torchdata", "--editable", CHECKOUT)
     options = "-q", "-pno:cacheprovider", f"--basetemp={tmp_path / 'tests'}"
     execute(conda / "bin" / "python", "-m", "pytest", *options, CHECKOUT / "tests" / "scripts")
