@@ -1,5 +1,6 @@
 """The calls by which a script marks its loops and reports its metrics. docs/scripts.md has more."""
 
+import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -38,7 +39,7 @@ def log(metrics: Mapping[str, Any]) -> None:
 def log_validation(metrics: Mapping[str, Any]) -> None:
     """Report a validation of the models as they are now. Under plain `python` this does nothing."""
     if active.driver:
-        active.driver.log_validation(metrics)
+        active.driver.log_validation(metrics, sys._getframe(1))
 
 
 def get_context() -> "Context":

@@ -8,6 +8,7 @@ fenced blocks are then taken in order, by what follows the opening fence:
     console run               Each `$ ` line is run by bash and must exit with 0, or with N if it
                               ends in `# exits N`. Lines under it, if any, must match what it
                               printed (stdout, or stderr if it failed); `...` matches anything.
+    console example           The same, with paths of the checkout. Only the slow suite runs it.
     python                    Only compiled; `await` may stand at the top.
 
 Any other block is only shown. A command or script that starts a worker spends seconds importing
@@ -114,8 +115,16 @@ def test_the_examples_run(page, tmp_path, runtime, monkeypatch):
             execute([sys.executable, "example.py"], tmp_path)
         elif (block.language, block.mark) == ("console", "run"):
             run_transcript(block.text, tmp_path, runtime)
-        else:
+        elif block.mark != "example":
             assert not block.mark, f"unknown mark on a fence: {block.language} {block.mark}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["lightning.md", "transformers.md"])
+def test_so_do_those_that_import_a_large_library(name, tmp_path, runtime):
+    (tmp_path / "runtime").symlink_to(CHECKOUT / "runtime")
+    (example,) = (each for each in blocks(DOCS / name) if each.mark == "example")
+    run_transcript(example.text, tmp_path, runtime)
 
 
 def anchors(page):

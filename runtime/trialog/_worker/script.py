@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
 
 from trialog._core.config.settings import Settings
+from trialog._engine.frameworks import installing
 from trialog._engine.script.driver import ScriptDriver
 from trialog._engine.script.unmarked import MAY_MARK
 from trialog._errors import ConfigError
@@ -53,6 +54,7 @@ class ScriptHost:
             ours = [trial] if start.side_files else [trial / "checkpoints", Path(start.code)]
             self._files = Redirection(Overlay(Path(scratch), ours))
             self._files.is_on = bool(start.side_files)
+        installing.install(driver, Path(start.output_dir))
         code = loader.get_code("__main__")
         assert code, "a source file has code"
         may_mark = any(map(MAY_MARK.search, recording.files.values()))

@@ -1,6 +1,9 @@
 """What the test scripts build on: noisy data, a model with dropout, and a trace of the work."""
 
+import os
 import random
+import signal
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,6 +17,15 @@ def trace(word):
     """Add a line to a file that outlives workers, and that no restore puts back."""
     with open(trialog.get_context().get_output_dir() / "trace", "a") as file:
         file.write(f"{word}\n")
+
+
+def validating():
+    """Trace a validation's batch. This kills the worker once, if the test has said from when."""
+    trace("validation")
+    order, words = Path("die from"), (trialog.get_context().get_output_dir() / "trace").read_text()
+    if order.exists() and words.count("batch") >= int(order.read_text()):
+        order.unlink()
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def noise():

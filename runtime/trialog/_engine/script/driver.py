@@ -1,5 +1,6 @@
 """Runs a script, and keeps it in step with its worker from inside its marked loops."""
 
+import ast
 import contextlib
 import logging
 import math
@@ -20,6 +21,7 @@ from trialog._engine.metrics.tensorboard import LazyWriter
 from trialog._engine.ranks.agreement import CheckedCollectives
 from trialog._engine.script import active, steps
 from trialog._engine.script.answers import Answers, Stop
+from trialog._engine.script.borrowing import Borrowed
 from trialog._engine.script.entropy import Entropy
 from trialog._engine.script.host import Host, Unusable
 from trialog._engine.script.iterating import generators, iterators
@@ -59,10 +61,11 @@ class ScriptDriver:
         self._autotuning, self._writer = Autotuning(setup), LazyWriter(self.progress)
         self._nest = Nest(setup.is_recorded)
         self._build: Any = None
+        self._borrowed: Borrowed | None = None
         self._resume: Resume | None = None
         self._resuming = contextlib.ExitStack()
         self._limit = math.inf
-        self._is_after_batch = self._is_ending = False
+        self._is_after_batch = self.is_ending = False
         self._waited_for_backward = 0
         self._failure: BaseException | None = None
 
@@ -85,19 +88,60 @@ class ScriptDriver:
     def log(self, metrics: Mapping[str, Any]) -> None:
         if type(metrics) is not dict:
             _require_mapping(metrics, "log")
-        if self._is_ending:
+        if self.is_ending:
             self._warn_of_late_log()
         self._keeper.steps.log(metrics)
 
-    def log_validation(self, metrics: Mapping[str, Any]) -> None:
+    def log_validation(self, metrics: Mapping[str, Any], caller: FrameType) -> None:
         _require_mapping(metrics, "log_validation")
         if self._resume is None:
-            weights = self._keeper.copy_weights(self._nest.frames(sys._getframe(2)))
-            self._keeper.validations.add(metrics, weights, is_in_batch=self._is_in_batch)
+            weights = self._keeper.copy_weights(self._nest.frames(caller))
+            self._keeper.validations.add(metrics, weights, is_in_batch=self.is_in_batch)
 
     @property
-    def _is_in_batch(self) -> bool:
+    def is_in_batch(self) -> bool:
         return bool(self._nest.loops) and self._nest.loops[-1].is_batches
+
+    @property
+    def is_resuming(self) -> bool:
+        """Whether lines are running again whose effects the next restore undoes."""
+        return self._resume is not None
+
+    @property
+    def is_side_run(self) -> bool:
+        return bool(self._start.side_files)
+
+    @property
+    def has_built_before(self) -> bool:
+        return self._start.build is not None
+
+    def expect_loop(self) -> None:
+        """A library's call has begun, which will `borrow`."""
+        self._unmarked.expect_loop()
+
+    def borrow(self, borrowed: Borrowed) -> None:
+        """Take the loops that a library is about to `open` for the script's own."""
+        if self._setup.settings.skip_batches:
+            self.refuse("A library's trainer counts its own batches, so leave out skip_batches.")
+        try:
+            self._nest.borrow(borrowed.frame)
+        except InvalidTrial as error:
+            self._host.fail(error)
+        self._borrowed = borrowed
+
+    def open(self, iterable: Any, caller: FrameType, *, is_batches: bool) -> Iterator[Any]:
+        """Open a loop of a library's."""
+        self._nest.borrowed += [] if is_batches else [caller]
+        return self._open(iterable, is_batches, caller, None)
+
+    def give_back(self) -> None:
+        """The library's call has ended. Its last lines may have put in other weights."""
+        assert self._borrowed, "the library's loop has begun"
+        self._keeper.renew_last_weights(self._nest.frames(self._borrowed.frame))
+        self._borrowed, self._nest.borrowed = None, []
+
+    def refuse(self, text: str) -> NoReturn:
+        self._host.fail(InvalidTrial(f"{self._nest.site_of(sys._getframe())}: {text}"))
 
     def snapshot(self) -> Snapshot:
         """Copy the script's state. The copy is valid until the next call."""
@@ -205,6 +249,11 @@ class ScriptDriver:
             statement = self._nest.statement(is_batches, marked, caller)
         except InvalidTrial as error:
             self._host.fail(error)
+        return self._open(iterable, is_batches, caller, statement)
+
+    def _open(
+        self, iterable: Any, is_batches: bool, caller: FrameType, statement: ast.For | None
+    ) -> Iterator[Any]:
         loop = self._nest.open(iter(iterable), is_batches, caller, statement)
         try:
             if loop.parent is None:
@@ -222,7 +271,7 @@ class ScriptDriver:
 
     def _anchor(self, loop: Loop) -> None:
         keeper, logged = self._keeper, self._start.build
-        build = keeper.anchor(self._script, loop, logged)
+        build = keeper.anchor(self._script, loop, logged, self._borrowed)
         self._build = None if logged and logged.beginning is not None else build
         self._seeds = Seeds(build.key, self._setup.device)
         self._unmarked.forget()
@@ -257,6 +306,7 @@ class ScriptDriver:
     def _batches(self, loop: Loop) -> Iterator[Any]:
         progress, keeper, answers = self.progress, self._keeper, self._answers
         observer, skipped = self._setup.observer, frozenset(self._setup.settings.skip_batches)
+        split = self._borrowed and self._borrowed.batches_in
         loop.number_batches(progress.batches)
         batch_idx: int | None = progress.batches
         try:
@@ -270,7 +320,9 @@ class ScriptDriver:
                     self._compare_with_witness(item)
                 try:
                     if batch_idx not in skipped:
-                        keeper.steps.step.own_inputs += _samples_in(item)
+                        keeper.steps.step.own_inputs += (
+                            sum(map(_samples_in, split(item))) if split else _samples_in(item)
+                        )
                         if observer.is_watching:
                             observer.before_batch(
                                 batch_idx, lambda: list(keeper.models(loop.frames).by_name.values())
@@ -289,7 +341,7 @@ class ScriptDriver:
 
     def _goes_on(self, loop: Loop, stop: Stop) -> bool:
         """Whether a loop gives another item. If it does, the script may first wait here."""
-        if self._is_ending:
+        if self.is_ending:
             return False
         if not loop.has_item():
             if loop.parent:
@@ -313,7 +365,7 @@ class ScriptDriver:
             self._keeper.keep_last(self._nest.loops)
         except Exception as error:
             self._host.fail(error)
-        self._is_ending = True
+        self.is_ending = True
         return False
 
     def _close_row(self) -> None:
@@ -325,7 +377,10 @@ class ScriptDriver:
         keeper = self._keeper
         assert keeper.state, "the outermost loop has begun"
         self._unmarked.stop()
-        keeper.lengths = keeper.lengths or [each.length() for each in self._nest.loops]
+        lengths = [each.length() for each in self._nest.loops]
+        keeper.lengths = keeper.lengths or (
+            [self._borrowed.shape.loader_length] if self._borrowed else lengths
+        )
         try:
             self._nest.require_resumable(loop, keeper.state)
         except InvalidTrial as error:
@@ -339,9 +394,10 @@ class ScriptDriver:
         )
         lengths = [loops[0].length(), *lengths[1:]] if loops else lengths
         shape = Shape(lengths[-1], False, math.prod(lengths))
+        shape = self._borrowed.shape if self._borrowed else shape
         try:
             self._limit = (
-                in_batches(settings.searcher.max_length, settings, lengths[-1]) or math.inf
+                in_batches(settings.searcher.max_length, settings, shape.loader_length) or math.inf
             )
         except ConfigError as error:
             self._host.fail(error)
@@ -362,7 +418,7 @@ class ScriptDriver:
             if loop.parent:
                 values = plain_values(loop.frames, len(loop.parent.frames))
                 loop.parent.finished.append((loop.route, values))
-            elif not self._is_ending:
+            elif not self.is_ending:
                 self._keeper.keep_last_weights(loop.frames)
         except Exception as error:
             self._failure = error  # The script may be on its way to a failure that says more.

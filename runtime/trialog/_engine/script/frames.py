@@ -9,11 +9,13 @@ from types import CellType, FrameType
 from typing import Any
 
 
-def own_frames(innermost: FrameType | None, is_own: Callable[[str], object]) -> list[FrameType]:
-    """The frames of the user's code on a stack, outermost first. The innermost always counts."""
+def own_frames(
+    innermost: FrameType | None, is_own: Callable[[str], object], others: Sequence[FrameType]
+) -> list[FrameType]:
+    """The user's frames on a stack, with the innermost and `others`, outermost first."""
     frames, frame = [], innermost
     while frame:
-        if frame is innermost or is_own(frame.f_code.co_filename):
+        if frame is innermost or frame in others or is_own(frame.f_code.co_filename):
             frames.append(frame)
         frame = frame.f_back
     return frames[::-1]

@@ -9,6 +9,7 @@ from typing import Any
 
 from attrs import evolve
 
+from trialog._engine.script.borrowing import Borrowed
 from trialog._engine.script.iterating import iterators
 from trialog._engine.script.loop import Loop
 from trialog._engine.script.nest import data_of
@@ -70,7 +71,13 @@ class Keeper:
     def _run(self) -> list[str]:
         return [self._setup.trial_id, str(self._setup.settings.searcher.max_length)]
 
-    def anchor(self, script: dict[str, Any], loop: Loop, logged: ScriptBuild | None) -> ScriptBuild:
+    def anchor(
+        self,
+        script: dict[str, Any],
+        loop: Loop,
+        logged: ScriptBuild | None,
+        borrowed: Borrowed | None,
+    ) -> ScriptBuild:
         """Walk the built script, and compare it with the first build. Raises `InvalidTrial`."""
         key = logged.key if logged else drawn_key()
         self._beginning = iterators.beginning(loop.iterator)
@@ -81,7 +88,10 @@ class Keeper:
                 f"began, and is now {self._beginning or 'of another kind'}. trialog passes over "
                 "the finished items itself. If the script has resume code of its own, turn it off."
             )
-        self.state = ScriptState(script, loop.frames, data_of(loop.iterator), self._setup)
+        data, excluded = (
+            (borrowed.loaders, borrowed.excluded) if borrowed else (data_of(loop.iterator), [])
+        )
+        self.state = ScriptState(script, loop.frames, data, self._setup, excluded)
         self.tripwire, loop.restored = self.state.tripwire, self.state.graph.by_id
         self.steps.listen()
         variables = self.state.fingerprint(self._began)
@@ -145,6 +155,11 @@ class Keeper:
         weights = self.models(frames).weights() if frames else _NO_MODELS
         taken = Snapshotter().take(weights | self._own_entries(), dump=checkpoints.leave_out)
         self._keep(self._with_departed(taken), left_early=True)
+
+    def renew_last_weights(self, frames: Sequence[FrameType]) -> None:
+        """Have the script's end stand for the weights as they are now."""
+        if self._last:
+            self._last = checkpoints.with_weights(self._last, self.copy_weights(frames))
 
     def _keep(self, taken: Snapshot, *, left_early: bool) -> None:
         ended = {"left_early": left_early, "of": self._run}

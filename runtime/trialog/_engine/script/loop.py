@@ -32,7 +32,7 @@ class Loop:
         iterator: Iterator[Any],
         is_batches: bool,
         frames: list[FrameType],
-        statement: ast.For,
+        statement: ast.For | None,
         parent: "Loop | None",
     ) -> None:
         self.is_batches, self.frames = is_batches, frames

@@ -21,13 +21,15 @@ class Nest:
 
     def __init__(self, is_own: Callable[[str], object]) -> None:
         self.loops: list[Loop] = []
+        self.borrowed: list[FrameType] = []
+        """The frames of a library's loop, which count as the script's own."""
         self._is_own = is_own
         self._first: Site | None = None
         self._checked: set[Site] = set()
-        self._left: tuple[Site, ast.For, int] | None = None
+        self._left: tuple[Site, ast.For | None, int] | None = None
 
     def frames(self, innermost: FrameType | None) -> list[FrameType]:
-        return framing.own_frames(innermost, self._is_own)
+        return framing.own_frames(innermost, self._is_own, self.borrowed)
 
     def statement(self, is_batches: bool, marked: Site, caller: FrameType) -> ast.For:
         """Check that `caller` may begin a loop, and return its `for` statement."""
@@ -46,8 +48,28 @@ class Nest:
             self._first = site
         return statement
 
+    def borrow(self, frame: FrameType) -> None:
+        """Check that the library's call in `frame` may be the outermost loop."""
+        site, own = self.site_of(frame), self.frames(frame)[:-1]
+        if self._first or any(source.may_repeat(each) for each in own):
+            where = f"comes after the loop of {self._first}" if self._first else "is in a loop"
+            where = "is in a loop" if self.loops else where
+            raise InvalidTrial(
+                f"{site}: this call trains, and {where}. A library's trainer can be resumed only "
+                "if it runs once in a trial. Make each run a trial of its own, by an argument."
+            )
+        self._first, self.borrowed = site, [frame]
+
+    def site_of(self, frame: FrameType) -> Site:
+        """The user's line that has led to a library's frame."""
+        return Site.of(self.frames(frame)[-2:][0])
+
     def open(
-        self, iterator: Iterator[Any], is_batches: bool, caller: FrameType, statement: ast.For
+        self,
+        iterator: Iterator[Any],
+        is_batches: bool,
+        caller: FrameType,
+        statement: ast.For | None,
     ) -> Loop:
         parent, self._left = self.loops[-1] if self.loops else None, None
         self.loops.append(Loop(iterator, is_batches, self.frames(caller), statement, parent))
@@ -63,7 +85,10 @@ class Nest:
         """The batch that an exception came from, if it came from one."""
         while trace and self._left:
             site, statement, batch_idx = self._left
-            is_inside = statement.lineno <= trace.tb_lineno <= (statement.body[-1].end_lineno or 0)
+            first, last = (
+                (statement.lineno, statement.body[-1].end_lineno) if statement else (0, None)
+            )
+            is_inside = first <= trace.tb_lineno <= (last or trace.tb_lineno)
             if is_inside and trace.tb_frame.f_code is site.code:
                 return batch_idx
             trace = trace.tb_next

@@ -4,6 +4,7 @@ Each marked loop on the way passes over its finished items and restores the chec
 between two loops then run again, since they open the inner loop, and the next restore undoes them.
 """
 
+import itertools
 import logging
 from types import GeneratorType
 from typing import Any
@@ -116,7 +117,7 @@ class Resume:
         loop.ahead, loop.item = place["ahead"], place["item"]
 
     def _warn_unless_counting(self, loop: Loop, saved: object) -> None:
-        if type(saved).__name__ != "count":
+        if type(saved) not in (itertools.count, iterators.Feed):
             logging.getLogger("trialog").warning(
                 f"{loop.site}: the loop goes on with the {type(saved).__name__} that it began "
                 "with, so new args do not change its length. To make it longer by a fork, loop "

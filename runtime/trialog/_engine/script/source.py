@@ -56,9 +56,11 @@ def loop_statement(name: str, marked: Site, caller: FrameType) -> ast.For:
     )
 
 
-def route_of(frames: Sequence[FrameType], statement: ast.For) -> Route:
+def route_of(frames: Sequence[FrameType], statement: ast.For | None) -> Route:
     """The calls by which the `frames` have come to a loop, and then the loop's own `statement`."""
     sites = [Site.of(each) for each in frames]
+    if statement is None:  # A library has one loop of each kind.
+        return [(sites[-1].code.co_qualname, "", 0)]
     return [
         *(_turn(it, it.nodes[-1]) for it in sites[:-1] if it.nodes),
         _turn(sites[-1], statement),
@@ -98,7 +100,14 @@ def is_suspendable(frame: FrameType) -> bool:
     return bool(frame.f_code.co_flags & _SUSPENDS)
 
 
-def require_marked(frames: Sequence[FrameType], marked: Sequence[ast.For], inner: Site) -> None:
+def may_repeat(frame: FrameType) -> bool:
+    """Whether a frame is in a loop, or is one that no resume could lead back into."""
+    return is_suspendable(frame) or bool(_loops_around(Site.of(frame)))
+
+
+def require_marked(
+    frames: Sequence[FrameType], marked: Sequence[ast.For | None], inner: Site
+) -> None:
     """Refuse a loop that begins at `inner` inside any loop other than the `marked` ones."""
     for frame in frames:
         site = Site.of(frame)

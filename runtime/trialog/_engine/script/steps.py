@@ -1,5 +1,6 @@
 """What a script has logged and the coordinator has yet to hear: a step's rows, and validations."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,9 @@ from trialog._meters.registry import REGISTRY
 from trialog_wire.codec import pack, unpack
 from trialog_wire.values import Metrics
 from trialog_wire.workloads import Suspended, Then, Trained, Validated
+
+TIMING = re.compile(r"_(runtime|per_second|preparation_time|compilation_time|mem_[cg]pu_\w+)$")
+"""Matches the names that transformers gives to timings and to memory, which are not compared."""
 
 
 class Steps:
@@ -130,7 +134,8 @@ class Validations:
             return Validated({}, 0, stop_requested, then=then)
         metrics = unpack(bytes.fromhex(self.all[self._reported]["metrics"]))
         self._reported += 1
-        return Validated(metrics, 0, stop_requested, then="validation" if self.are_held else then)
+        timed = [name for name in metrics if TIMING.search(name)]
+        return Validated(metrics, 0, stop_requested, timed, "validation" if self.are_held else then)
 
     def clear(self) -> None:
         self.all, self._reported = [], 0

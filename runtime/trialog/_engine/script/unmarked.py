@@ -24,6 +24,9 @@ class UnmarkedTraining:
         self._stepped: Site | None = None
         self._hook = register_optimizer_step_post_hook(self._on_step)
 
+    def expect_loop(self) -> None:
+        self._may_mark = True
+
     def forget(self) -> None:
         self._stepped = None
 

@@ -20,6 +20,7 @@ from typing import Any
 import safetensors
 import torch
 
+from trialog._engine.frameworks.patching import when_imported
 from trialog._worker.side_files.listing import Entries, Entry
 from trialog._worker.side_files.overlay import Overlay, error_for
 
@@ -60,6 +61,14 @@ class Redirection:
         scripted.save = self._guarded(
             functools.partial(self._at, 1, overlay.to_replace), scripted.save
         )
+        when_imported("tokenizers", self._cover_tokenizers)
+
+    def _cover_tokenizers(self, package: Any) -> None:
+        """transformers saves a tokenizer with each checkpoint, from compiled code."""
+        kind, overlay = package.Tokenizer, self._overlay
+        kind.save = self._guarded(functools.partial(self._at, 1, overlay.to_replace), kind.save)
+        read = self._guarded(functools.partial(self._at, 0, overlay.to_read), kind.from_file)
+        kind.from_file = staticmethod(read)
 
     @contextlib.contextmanager
     def for_a_while(self) -> Iterator[None]:

@@ -115,7 +115,7 @@ def _rehearsing(passes: list[Pass]) -> Iterator[None]:
 
 def _passes_under(iterator: Any) -> Iterator[Pass]:
     for each in iterators.walk(iterator):
-        if type(each) is Pass:
+        if isinstance(each, Pass):
             yield each
         elif type(each) is GeneratorType:
             yield from (it for loop in _loops_of(each) for it in _passes_under(loop))
@@ -189,7 +189,8 @@ def _can_move(iterator: Any, graph: Graph) -> bool:
         return False
     if parts := iterators.parts_of(iterator):
         return all(_can_move(each, graph) for each in parts)
-    return kind in (Pass, GeneratorType, itertools.count, *iterators.RANGES, *iterators.LISTS)
+    movable = GeneratorType, itertools.count, *iterators.RANGES, *iterators.LISTS
+    return kind in movable or isinstance(iterator, Pass)
 
 
 def _move(live: Any, saved: Any, graph: Graph) -> None:
@@ -203,7 +204,7 @@ def _move(live: Any, saved: Any, graph: Graph) -> None:
             raise LookupError(_ELSEWHERE)
     elif kind is not type(saved):
         raise LookupError(_ELSEWHERE)
-    elif kind is Pass:
+    elif isinstance(live, Pass):
         live.take_place_of(saved)
     elif kind is GeneratorType:
         place, code = _yield_number(saved), saved.gi_code

@@ -5,7 +5,7 @@ import itertools
 import numbers
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from trialog._engine.script.iterating.passes import Pass
 from trialog._engine.state.found import pickling
@@ -38,12 +38,36 @@ class Counted:
         return item
 
 
+class Feed:
+    """The epochs or batches of a library's loop. Its place is in that library's objects."""
+
+    source: ClassVar[Any]
+    """The adapter of the library that is training."""
+
+    def __init__(self, *, is_batches: bool) -> None:
+        self.is_batches = is_batches
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        return self.source.take(is_batches=self.is_batches)
+
+    def left(self) -> int | None:
+        return self.source.left(is_batches=self.is_batches)  # type: ignore[no-any-return]
+
+
 def install() -> None:
     """Make counters and progress bars savable."""
     pickling.register(Counted, lambda it, _: (_counted, (it.inner,)), {"counted": _counted})
+    pickling.register(Feed, lambda it, _: (_feed, (it.is_batches,)), {"feed": _feed})
     pickling.register(_ENDLESS, lambda it, _: (_ENDLESS, count_arguments(it)), {})
     if tqdm := sys.modules.get("tqdm.std"):  # torch imports it if it is installed.
         tqdm.tqdm.__iter__ = lambda bar: Counted(iter(bar.iterable), bar)
+
+
+def _feed(is_batches: bool) -> Feed:
+    return Feed(is_batches=is_batches)
 
 
 def _counted(inner: Iterator[Any]) -> Counted:
@@ -73,14 +97,14 @@ def walk(iterator: Any) -> Iterator[Any]:
 
 
 def passes_in(iterator: Any) -> list[Pass]:
-    return [each for each in walk(iterator) if type(each) is Pass]
+    return [each for each in walk(iterator) if isinstance(each, Pass)]
 
 
 def counters_of(iterator: Any) -> list[Callable[[], int | None]] | None:
     """Functions that tell how many items are left, or None if only a fetch can tell."""
     counters: list[Callable[[], int | None]] = []
     for each in walk(iterator):
-        if type(each) is Pass:
+        if isinstance(each, Pass | Feed):
             counters.append(each.left)
         elif type(each) in _SIZED or _is_indexing(each):
             counters.append(each.__length_hint__)

@@ -53,7 +53,7 @@ class Loading:
         self._iterators: dict[type, Callable[[Any], Any]] = {}
         self._take_over(DataLoader)
         DataLoader.__init_subclass__ = classmethod(self._on_subclass)  # type: ignore[method-assign, assignment, arg-type]
-        pickling.register(Pass, _reduce, {"pass": _new_pass, "fill pass": _fill_pass})
+        pickling.register(Pass, _reduce, {"pass": _new_pass, "fill pass": fill_pass})
 
     @property
     def graph(self) -> Graph:
@@ -120,7 +120,7 @@ class Pass:
         if loading.rehearsed is not None:
             self._rehearsal = self._rehearsal or self._rehearse()
             return next(self._rehearsal).data
-        if self.left() == 0:
+        if Pass.left(self) == 0:
             self._batches = self._as_opened = None
             raise StopIteration
         loading.host.tick()
@@ -153,6 +153,10 @@ class Pass:
         """Go on from where another pass is."""
         vars(self).update(vars(other), _batches=None, _rehearsal=None)
         return self
+
+    def state(self) -> tuple[Any, ...]:
+        """What `fill_pass` takes."""
+        return self.loader, self.key, self.count, self.order, self.saved()
 
     def saved(self) -> tuple[Changes, Any]:
         """How the loader has changed since the pass began, and any state that it gives itself."""
@@ -258,7 +262,7 @@ class Pass:
         vars(loader).update(
             num_workers=0, prefetch_factor=None, multiprocessing_context=None, timeout=0
         )
-        if self.order and self.left():
+        if self.order and Pass.left(self):
             stand_in = Pass(loader)
             stand_in.key, stand_in.order, stand_in.count = self.key, self.order, self.count
             yield from stand_in.open()
@@ -268,19 +272,12 @@ class Pass:
 
 
 def _reduce(of: Pass, _: object) -> Any:
-    return (
-        _new_pass,
-        (),
-        (of.loader, of.key, of.count, of.order, of.saved()),
-        None,
-        None,
-        _fill_pass,
-    )
+    return _new_pass, (), of.state(), None, None, fill_pass
 
 
 def _new_pass() -> Pass:
     return Pass(None)
 
 
-def _fill_pass(into: Pass, state: tuple[Any, ...]) -> None:
+def fill_pass(into: Pass, state: tuple[Any, ...]) -> None:
     into.loader, into.key, into.count, into.order, into._saved = state

@@ -38,6 +38,13 @@ def with_validations(taken: Snapshot, state: dict[str, Any]) -> Snapshot:
     return evolve(taken, state=taken.state | state | {"validations": validations})
 
 
+def with_weights(taken: Snapshot, weights: dict[str, Any]) -> Snapshot:
+    """Replace the entries for the digest and for exports, which no restore reads."""
+    taken.wait()
+    is_same = _identity(weights) == _identity(taken.state)
+    return taken if is_same else evolve(taken, state=taken.state | weights)
+
+
 def _identity(weights: dict[str, Any]) -> object:
     keys = [list(each) for each in weights["models_state_dict"]]
     return weights["model_names"], keys, snapshot.digest(weights)

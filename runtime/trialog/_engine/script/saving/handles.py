@@ -198,10 +198,17 @@ def _is_bar(handle: object) -> bool:
     return bool(tqdm) and issubclass(type(handle), vars(tqdm)["tqdm"])
 
 
+def _is_stream(handle: object) -> bool:
+    """Whether it is a stream of Hugging Face's `datasets`, which shuffles by its epoch."""
+    return type(handle).__module__ == "datasets.iterable_dataset" and hasattr(handle, "set_epoch")
+
+
 def _state(handle: Any) -> Any:
-    """A bar's count, the content of a file in memory, or the place in a file that is read."""
+    """A bar's count, a stream's epoch, the content of a file in memory, or a read file's place."""
     if _is_bar(handle):
         return handle.n
+    if _is_stream(handle):
+        return int(handle.epoch)
     if not (issubclass(type(handle), io.IOBase) and _is_open(handle)):
         return None
     if isinstance(handle, io.StringIO | io.BytesIO):
@@ -215,6 +222,8 @@ def _state(handle: Any) -> Any:
 def _set_state(handle: Any, state: Any) -> None:
     if _is_bar(handle):
         handle.n = handle.last_print_n = state
+    elif _is_stream(handle):
+        handle.set_epoch(state)
     elif type(state) is not tuple:
         handle.seek(state)
     elif _state(handle) != state:
@@ -225,7 +234,8 @@ def _set_state(handle: Any, state: Any) -> None:
 
 def _flush(handle: Any) -> None:
     cls = type(handle)
-    is_writer = cls.__name__ == "SummaryWriter" or cls.__module__ == "h5py._hl.files"
+    package = str(cls.__module__).partition(".")[0]
+    is_writer = cls.__name__ == "SummaryWriter" or (cls.__name__, package) == ("File", "h5py")
     # The script meets such an error itself, if it matters.
     with contextlib.suppress(OSError, ValueError, RuntimeError):
         if (issubclass(cls, io.IOBase) and handle.writable()) or is_writer:

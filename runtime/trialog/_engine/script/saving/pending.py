@@ -21,13 +21,15 @@ from trialog._engine.state.found.libraries import OwnCode
 class PendingValues:
     """Notes such values on a resume's way in, and compares them once all is restored."""
 
-    def __init__(self, outermost: FrameType, statement: ast.For, own: OwnCode) -> None:
+    def __init__(self, outermost: FrameType, statement: ast.For | None, own: OwnCode) -> None:
         """Only what runs inside the outermost loop's `statement` is of concern."""
         self._outermost, self._statement, self._own = outermost, statement, own
         self._seen: dict[tuple[FrameType, ast.expr], Any] = {}
 
     def note(self, frames: Sequence[FrameType]) -> None:
         """Call this before each restore on the way to the checkpoint's loop. Raises `Unusable`."""
+        if self._statement is None:  # A library's loops hold nothing in this way.
+            return
         for frame in frames[frames.index(self._outermost) :]:
             site = Site.of(frame)
             nodes = site.nodes

@@ -55,6 +55,7 @@ class ScriptState(Outside):
         frames: Sequence[FrameType],
         data: list[object],
         setup: EngineSetup,
+        excluded: Sequence[str],
     ) -> None:
         """`data` has what the outermost loop reads, which may be in no variable."""
         self._frames = framing.by_name(frames)
@@ -67,15 +68,14 @@ class ScriptState(Outside):
         config = settings.hyperparameters, settings.data
         roots = {"data": [it for _, it in labels.values()], "script": script}
         self._roots = roots | {"locals": dict(self._locals), _LOOPS: self._loops}
+        self._exclude = [*settings.state.exclude, *excluded]
         self.own = OwnCode((), setup.is_recorded, script)
         nothing = Optimization(settings.optimizations, setup.ranks, setup.device)
         with without_collections():
-            tracker = self._tracker = Tracker(
-                self._roots, self.own, nothing, settings.state.exclude
-            )
+            tracker = self._tracker = Tracker(self._roots, self.own, nothing, self._exclude)
         tracker.holds_back, tracker.graph.outside = False, self
         tracker.notices.way_out = "If it has no bearing on results, list it in state.exclude."
-        self.graph, self._exclude = tracker.graph, settings.state.exclude
+        self.graph = tracker.graph
         for label, each in labels.values():
             if node := self.graph.by_id.get(id(each)):
                 node.label = label

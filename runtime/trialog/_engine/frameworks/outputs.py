@@ -1,0 +1,53 @@
+"""Remembers what a library has written, so that a new worker adds to it and doubles nothing.
+
+No restore puts this back, since the library's files are not put back either.
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Outputs:
+    """Two files in a hidden folder of the trial's `output/`."""
+
+    def __init__(self, output_dir: Path) -> None:
+        self._folder = output_dir / ".trialog"
+        self.rows = [0]
+        """How many rows the script has given to loggers. This is a part of its state."""
+        self._choices: dict[str, Any] = {}
+        self._written = 0
+        self._descriptor: int | None = None
+        with contextlib.suppress(FileNotFoundError):
+            for line in (self._folder / "choices").read_text().splitlines():
+                with contextlib.suppress(ValueError):  # A kill may have cut it short.
+                    self._choices.update(json.loads(line))
+        with contextlib.suppress(FileNotFoundError):
+            self._written = int.from_bytes((self._folder / "rows").read_bytes())
+        self.has_run_before = bool(self._choices or self._written)
+
+    def chosen(self, question: str, choose: Callable[[], T]) -> T:
+        """What the first worker chose, such as the number of a new folder for logs."""
+        if question not in self._choices:
+            self._choices[question] = choose()
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with (self._folder / "choices").open("a") as file:
+                file.write("\n" + json.dumps({question: self._choices[question]}))
+        choice: T = self._choices[question]
+        return choice
+
+    def write_once(self, write: Callable[[], object]) -> None:
+        """Count a row, and `write` it unless an earlier worker has."""
+        self.rows[0] += 1
+        if self.rows[0] > self._written:
+            write()
+            if self._descriptor is None:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                self._descriptor = os.open(self._folder / "rows", os.O_WRONLY | os.O_CREAT, 0o666)
+            self._written = self.rows[0]
+            os.pwrite(self._descriptor, self._written.to_bytes(8), 0)

@@ -1,0 +1,1 @@
+"""A Lightning script, which is a trial with no line changed."""

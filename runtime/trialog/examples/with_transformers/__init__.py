@@ -1,0 +1,1 @@
+"""A transformers script, which is a trial with no line changed."""
