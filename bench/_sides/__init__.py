@@ -27,11 +27,21 @@ TUNED = "bare loop, tuned"
 CALLS = "trialog, called"
 """A trio program that makes one call for each step."""
 SCRIPT, UNDER_PYTHON = "script under trialog", "script under python"
+LIBRARIES = {
+    name: (f"{name} under python", f"{name} under trialog")
+    for name in ("Lightning", "transformers")
+}
 PERIOD = 100
 ENDLESS = 10**9
 
 _HERE = Path(__file__).resolve().parent
 _SCRIPTS = {BARE: "work.py", TUNED: "work.py", LIGHTNING: "on_lightning.py", CALLS: "on_calls.py"}
+_EITHER_WAY = {
+    (UNDER_PYTHON, SCRIPT): "script.py",
+    LIBRARIES["Lightning"]: "on_lightning.py",
+    LIBRARIES["transformers"]: "on_trainer.py",
+}
+"""The scripts that run both under `python` and under trialog, by those two sides."""
 _PATIENCE = 300
 _numbers = itertools.count()
 
@@ -173,10 +183,9 @@ def _launched(folder: Path, side: str, job: Job) -> Iterator[Run]:
         return
     if side == TRIALOG:
         arguments = ["-m", "trialog", "run", "config.json", "--device", job.device]
-    elif side == SCRIPT:
-        arguments = ["-m", "trialog", "run", "script.py", "--device", job.device]
-    elif side == UNDER_PYTHON:
-        arguments = ["script.py"]
+    elif pair := next((each for each in _EITHER_WAY if side in each), None):
+        under_trialog = ["-m", "trialog", "run", _EITHER_WAY[pair], "--device", job.device]
+        arguments = under_trialog if side == pair[1] else [_EITHER_WAY[pair]]
     else:
         arguments = [str(_HERE / _SCRIPTS[side])]
     environment = os.environ | (KEEP_FREED_MEMORY if side == TUNED else {})
@@ -217,7 +226,7 @@ def _prepare(scratch: Path, job: Job) -> Path:
         config["recovery"] = {"checkpoint_interval": job.save_seconds}
     (folder / "job.json").write_text(json.dumps(values))
     (folder / "config.json").write_text(json.dumps(config))
-    for name in ("on_trialog.py", "work.py", "nets.py", "script.py"):
+    for name in ("on_trialog.py", "work.py", "nets.py", *_EITHER_WAY.values()):
         shutil.copy(_HERE / name, folder)
     for name in ("stamps", "output"):
         (folder / name).touch()
