@@ -14,7 +14,7 @@ from support.frameworks import files_of, outcome, same_as_calm
 from support.scripting import work_of
 
 STYLES = {
-    "lightning": "everything, averaged, manual, streamed, command_line, "
+    "lightning": "everything, averaged, crowded, manual, streamed, command_line, "
     "everything pytorch_lightning",
     "transformers": "everything, adapted, streamed",
     "accelerate": "indexed, streamed, endless",
@@ -96,6 +96,15 @@ def test_kills_at_random_change_nothing(runtime, calm, tmp_path, library, style)
     (files_of(folder) / "die from").write_text(str(rng.randrange(count)))
     options = {"min_checkpoint_period": 3, "max_restarts": 9}
     assert same_as_calm(runtime, expected, folder, library, style, faults, **options).restarts
+
+
+@pytest.mark.slow
+def test_each_validation_loader_is_recorded_and_an_inner_trainer_is_not(calm):
+    found = outcome(calm("lightning", "crowded"))
+    assert [each["seen"] for each in found["batch"]] == [2, 4, 6, 8]
+    names = {f"{name}/dataloader_idx_{i}" for name in ("mean output", "epochs") for i in (0, 1)}
+    assert [set(each["metrics"]) for each in found["validation"]] == [names] * 2
+    assert len(found["checkpoints"]) == 2
 
 
 @pytest.mark.slow

@@ -128,6 +128,29 @@ def averaged():
     torch.save(model.state_dict(), "averaged.pt")
 
 
+class Probe(pl.Callback):
+    """Trains another model after each batch, which is no part of the trial's metrics."""
+
+    def on_train_batch_end(self, *_):
+        probe = Automatic()
+        probe.seen = 1000
+        quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "logger": False}
+        pl.Trainer(max_epochs=1, limit_val_batches=0, **OPTIONS, **quiet).fit(probe, new_loader(2))
+
+
+class TwoSets(Automatic):
+    def validation_step(self, batch, _, dataloader_idx):
+        self.log("mean output", self.net(batch[0]).mean(), logger=bool(dataloader_idx))
+        self.log("epochs", float(self.current_epoch))
+
+
+def crowded():
+    keepers = [pl.callbacks.ModelCheckpoint(monitor=it) for it in ("epochs/dataloader_idx_0", None)]
+    trainer = pl.Trainer(max_epochs=2, callbacks=[Probe(), *keepers], **OPTIONS)
+    trainer.fit(TwoSets(), new_loader(4), [DataLoader(Points(2), 2) for _ in range(2)])
+    torch.load(keepers[0].best_model_path)
+
+
 def manual():
     trainer = pl.Trainer(max_epochs=2, logger=False, enable_checkpointing=False, **OPTIONS)
     trainer.fit(Manual(), {"long": new_loader(10), "short": new_loader(4, num_workers=1)})

@@ -1,5 +1,6 @@
 """transformers scripts that know nothing of trialog. The argument is a style."""
 
+import itertools
 import random
 import sys
 
@@ -34,6 +35,9 @@ def arguments(**options):
 
 class Weighted(transformers.Trainer):
     calls = 0
+
+    def get_batch_samples(self, source, count, device):
+        return list(itertools.islice(source, count)), None
 
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         trace("batch") if model.training else validating()
@@ -82,7 +86,7 @@ def adapted():
     data = sentences(8).add_column("labels", [0, 1] * 4)
     options = arguments(
         num_train_epochs=2, eval_strategy="epoch", save_strategy="epoch", logging_steps=1,
-        dataloader_num_workers=1, bf16=True, report_to="none",
+        dataloader_num_workers=1, dataloader_persistent_workers=True, bf16=True, report_to="none",
     )  # fmt: skip
     held_out = {"one": data, "other": data.select([0, 1])}
     collator = transformers.DataCollatorWithPadding(tokenizer)

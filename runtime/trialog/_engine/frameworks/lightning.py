@@ -33,7 +33,13 @@ class Lightning(Takeover):
         super().__init__(driver, outputs, Patches(package.__name__))
         self._package = package
         self._batches: Iterator[Any] | None = None
-        self._is_armed = self._is_over = self._has_logged_loss = False
+        self._epochs: Iterator[Any] | None = None
+        self._is_loop_next = False
+        """The sanity check has passed, so the next loop is that of `fit` itself."""
+        self._is_over = False
+        """Lightning has left a loop, so the marked one must find no more items."""
+        self._has_logged_loss = False
+        self._evaluated: dict[str, Any] = {}
         wrappers: dict[str, Any] = {
             ":Trainer.fit": self._fit,
             ":Trainer._run_sanity_check": self._before_loop,
@@ -47,6 +53,7 @@ class Lightning(Takeover):
             "strategies:Strategy.training_step": self._note_loss,
             f"{_CONNECTORS}.logger_connector.result:_ResultCollection.log": self._note_value,
             f"{_LOGGING}.on_epoch_end": self._note_epoch,
+            f"{_LOGGING}.update_eval_epoch_metrics": self._note_loader,
             f"{_LOGGING}.log_eval_end_metrics": self._note_evaluation,
             f"{_CONNECTORS}.signal_connector:_SignalConnector.register_signal_handlers": _nothing,
         }
@@ -72,7 +79,7 @@ class Lightning(Takeover):
         return self.trainer.fit_loop._data_fetcher
 
     def _is_marked(self, part: Any) -> bool:
-        return self.epochs is not None and part.trainer is self.trainer
+        return self.has_begun and part.trainer is self.trainer
 
     def _fit(self, fit: Any, trainer: Any, *arguments: Any, **options: Any) -> Any:
         if not self.may_begin:
@@ -84,8 +91,13 @@ class Lightning(Takeover):
         mend = "load them with load_from_checkpoint"
         self.check_own_resume("ckpt_path", call.arguments.pop("ckpt_path", None), mend)
         lightning_files.allow_own_config(self, trainer)
-        self._is_armed = self._is_over = False
-        return self.run(trainer, call.arguments["model"], lambda: fit(*call.args, **call.kwargs))
+        self._is_loop_next = False
+        try:
+            return self.run(
+                trainer, call.arguments["model"], lambda: fit(*call.args, **call.kwargs)
+            )
+        finally:
+            self._epochs = None
 
     def _require_supported(self, trainer: Any) -> None:
         if type(trainer.strategy) is not self._package.strategies.SingleDeviceStrategy:
@@ -104,33 +116,36 @@ class Lightning(Takeover):
     def _before_loop(self, check: Any, trainer: Any) -> None:
         """The loops that a `Tuner` runs come before this, and are a part of the build."""
         check(trainer)
-        self._is_armed = trainer is self.trainer
+        self._is_loop_next |= trainer is self.trainer
 
     def _begin(self, start: Any, loop: Any) -> None:
         trainer = loop.trainer
         if self._is_marked(loop):
             self.refuse("A callback runs Lightning's loop from within it. Run that before fit.")
         start(loop)
-        if not (self._is_armed and trainer is self.trainer and self.frame):
+        if not (self._is_loop_next and trainer is self.trainer and self.frame):
             return
         if trainer.ckpt_path:
             self.refuse(
                 f"Lightning has resumed from {trainer.ckpt_path} by itself, which would fight "
                 "trialog's own resume. Move that file away."
             )
+        self.patches.require(loop, "epoch_loop._results _data_fetcher.iterator._iterator.iterators")
+        self.require_names(self._package.__version__)
         loggers = [each for each in trainer.loggers if isinstance(each, self._loggers)]
         outlets = [*loggers, trainer.progress_bar_callback, trainer.profiler]
         loaders = loop._combined_loader.flattened
-        self.begin(Feed(is_batches=False), self.frame, _shape(trainer), loaders, outlets)
+        epochs = Feed(is_batches=False)
+        self._epochs = self.begin(epochs, self.frame, _shape(trainer), loaders, outlets)
 
     def _begin_epoch(self, begin: Any, loop: Any) -> None:
-        if self._is_marked(loop) and self.epochs and next(self.epochs, _ENDED) is _ENDED:
+        if self._is_marked(loop) and self._epochs and next(self._epochs, _ENDED) is _ENDED:
             raise StopIteration  # This ends Lightning's loop.
         begin(loop)
 
     def _end(self, end: Any, loop: Any) -> None:
         if self._is_marked(loop):
-            self._run_out(self.epochs)
+            self._run_out(self._epochs)
         end(loop)
 
     def _run_epoch(self, run: Any, loop: Any, fetcher: Any) -> None:
@@ -166,10 +181,11 @@ class Lightning(Takeover):
     def _end_batch(self, end: Any, loop: Any, fetcher: Any) -> None:
         end(loop, self._fetcher if self._is_marked(loop) else fetcher)
 
-    def _note_loss(self, step: Any, *arguments: Any, **options: Any) -> Any:
-        output = step(*arguments, **options)
+    def _note_loss(self, step: Any, strategy: Any, *arguments: Any, **options: Any) -> Any:
+        output = step(strategy, *arguments, **options)
         loss = output.get("loss") if isinstance(output, Mapping) else output
-        if self._batches and torch.is_tensor(loss) and not self._has_logged_loss:
+        is_own = self._batches and strategy is self.trainer.strategy
+        if is_own and torch.is_tensor(loss) and not self._has_logged_loss:
             self.driver.log({"loss": loss})
         return output
 
@@ -177,7 +193,8 @@ class Lightning(Takeover):
         self, log: Any, results: Any, hook: str, name: str, value: Any, **options: Any
     ) -> None:
         log(results, hook, name, value, **options)
-        if self._batches and results.training and options.get("on_step"):
+        is_own = self._batches and results is self.trainer.fit_loop.epoch_loop._results
+        if is_own and options.get("on_step"):
             self._has_logged_loss |= name == "loss"
             # A torchmetrics metric has its value for the batch there.
             self.driver.log({name: getattr(value, "_forward_cache", value)})
@@ -190,11 +207,22 @@ class Lightning(Takeover):
             twice = {k.rpartition("_")[0] for k in values if k.rpartition("_")[2] == "epoch"}
             self.driver.log({k: it for k, it in values.items() if k not in twice})
 
+    def _is_recorded(self, connector: Any) -> bool:
+        is_own = self._is_marked(connector) or self.may_begin
+        return is_own and not connector.trainer.sanity_checking
+
+    def _note_loader(self, update: Any, connector: Any) -> Any:
+        """Lightning reduces the values of each loader in turn, and then those of the whole."""
+        metrics = update(connector)
+        if self._is_recorded(connector):
+            self._evaluated |= _of_epoch(connector.trainer)
+        return metrics
+
     def _note_evaluation(self, log: Any, connector: Any, metrics: Any) -> None:
         log(connector, metrics)
-        trainer = connector.trainer
-        if not trainer.sanity_checking and (self._is_marked(connector) or self.may_begin):
-            self.report(trainer.lightning_module, _of_epoch(trainer))
+        if self._is_recorded(connector):
+            evaluated, self._evaluated = self._evaluated, {}
+            self.report(connector.trainer.lightning_module, evaluated)
 
 
 class _Fetched:
@@ -222,6 +250,6 @@ def _shape(trainer: Any) -> Shape:
         window = trainer.accumulate_grad_batches
         steps = math.ceil(length / window) if length < math.inf else trainer.max_steps + 1
         epochs, rest = divmod(trainer.max_steps, steps)
-        limits.append((epochs and epochs * length) + rest * window)
+        limits.append((epochs * length if epochs else 0) + rest * window)  # `length` may be inf.
     known = [0 if each == math.inf else int(each) for each in (length, min(limits, default=0))]
     return Shape(known[0], False, known[1])

@@ -1,6 +1,5 @@
 """Has each worker go on with the logs and checkpoints that Lightning began in the first."""
 
-import collections
 import csv
 import sys
 from pathlib import Path
@@ -15,15 +14,18 @@ _LOCAL = ("CSVLogger", "TensorBoardLogger")
 def install(takeover: Takeover) -> tuple[type, ...]:
     """Patch Lightning's own loggers, and return their classes."""
     patches, outputs = takeover.patches, takeover.outputs
-    asked: collections.Counter[str] = collections.Counter()
 
     def same_version(choose: Any, logger: Any) -> Any:
-        asked[folder := f"{logger.save_dir}/{logger.name}"] += 1
-        return outputs.chosen(f"version {asked[folder]} in {folder}", lambda: choose(logger))
+        outputs.counts[folder := f"{logger.save_dir}/{logger.name}"] += 1
+        return outputs.chosen(
+            f"logger {outputs.counts[folder]} in {folder}", lambda: choose(logger)
+        )
 
     def same_name(exists: Any, callback: Any, path: str, trainer: Any) -> Any:
         """A checkpoint that is saved again would otherwise get a name with `-v1`."""
-        question = f"{path} exists at step {trainer.global_step} of epoch {trainer.current_epoch}"
+        question = (
+            f"{path} for {callback.state_key} at {trainer.current_epoch}, {trainer.global_step}"
+        )
         return outputs.chosen(question, lambda: exists(callback, path, trainer))
 
     def keep_rows(delete: Any, writer: Any) -> None:
@@ -62,4 +64,4 @@ def allow_own_config(takeover: Takeover, trainer: Any) -> None:
     for each in trainer.callbacks if cli else ():
         if isinstance(each, vars(cli)["SaveConfigCallback"]):
             each.overwrite |= is_again or takeover.driver.has_built_before
-            takeover.outputs.chosen("config", lambda: True)
+            takeover.outputs.note_run()

@@ -3,6 +3,7 @@
 No restore puts this back, since the library's files are not put back either.
 """
 
+import collections
 import contextlib
 import json
 import os
@@ -18,8 +19,8 @@ class Outputs:
 
     def __init__(self, output_dir: Path) -> None:
         self._folder = output_dir / ".trialog"
-        self.rows = [0]
-        """How many rows the script has given to loggers. This is a part of its state."""
+        self.counts: collections.Counter[str] = collections.Counter()
+        """How many rows and loggers the script has made. This is a part of its state."""
         self._choices: dict[str, Any] = {}
         self._written = 0
         self._descriptor: int | None = None
@@ -41,13 +42,17 @@ class Outputs:
         choice: T = self._choices[question]
         return choice
 
+    def note_run(self) -> None:
+        """Have later workers see `has_run_before`, even if nothing is chosen or written."""
+        self.chosen("has run", lambda: True)
+
     def write_once(self, write: Callable[[], object]) -> None:
         """Count a row, and `write` it unless an earlier worker has."""
-        self.rows[0] += 1
-        if self.rows[0] > self._written:
+        self.counts["rows"] += 1
+        if self.counts["rows"] > self._written:
             write()
             if self._descriptor is None:
                 self._folder.mkdir(parents=True, exist_ok=True)
                 self._descriptor = os.open(self._folder / "rows", os.O_WRONLY | os.O_CREAT, 0o666)
-            self._written = self.rows[0]
+            self._written = self.counts["rows"]
             os.pwrite(self._descriptor, self._written.to_bytes(8), 0)

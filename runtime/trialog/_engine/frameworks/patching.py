@@ -1,11 +1,12 @@
 """Changes a library as the script imports it, and notes the names that its version lacks."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from typing import Any
@@ -84,3 +85,15 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         return wrapper(original, *arguments, **options)
 
     setattr(owner, name, replacement)
+
+
+@contextlib.contextmanager
+def wrapped(obj: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """As `wrap`, for a method of one object and the length of a block."""
+    own = {key: each for key, each in vars(obj).items() if key == name}
+    wrap(obj, name, wrapper)
+    try:
+        yield
+    finally:
+        del vars(obj)[name]
+        vars(obj).update(own)

@@ -13,8 +13,7 @@ from trialog._engine.script.driver import ScriptDriver
 from trialog._engine.script.iterating.iterators import Feed
 from trialog_wire.workloads import Shape
 
-ROOT = "locals.framework"
-"""The path of the variables that hold a library's trainer."""
+_OUTLETS = "locals.framework.outlets[*]"
 
 
 class Takeover:
@@ -25,7 +24,8 @@ class Takeover:
         self.trainer: Any = None
         """The trainer whose call is running."""
         self.frame: FrameType | None = None
-        self.epochs: Iterator[Any] | None = None
+        self.has_begun = False
+        """The call has come to its loop of epochs."""
         self._outlets: list[object] = []
 
     @property
@@ -34,7 +34,7 @@ class Takeover:
         return self.trainer is None and not self.driver.is_in_batch
 
     def run(self, trainer: Any, model: Any, call: Callable[[], Any]) -> Any:
-        def framework(trainer: Any, model: Any, outlets: Any, rows: Any) -> Any:
+        def framework(trainer: Any, model: Any, outlets: Any, counts: Any) -> Any:
             """A checkpoint has all that these variables hold, even if the script names none."""
             enter(sys._getframe())
             result = call()
@@ -46,13 +46,13 @@ class Takeover:
             self.driver.expect_loop()
 
         def leave() -> None:
-            if self.epochs is not None:
+            if self.has_begun:
                 self.driver.give_back()
 
         try:
-            return framework(trainer, model, self._outlets, self.outputs.rows)
+            return framework(trainer, model, self._outlets, self.outputs.counts)
         finally:
-            self.trainer = self.frame = self.epochs = None
+            self.trainer, self.frame, self.has_begun = None, None, False
 
     def begin(
         self,
@@ -61,16 +61,14 @@ class Takeover:
         shape: Shape,
         loaders: list[object],
         outlets: list[object],
-        excluded: Iterable[str] = (),
     ) -> Iterator[Any]:
         """Open the loop of epochs. Each worker has its own `outlets`, such as loggers and bars."""
         assert self.frame, "the library's call is running"
         self._outlets[:] = outlets
-        paths = [f"{ROOT}.outlets[*]", *(f"{ROOT}.{each}" for each in excluded)]
         Feed.source = self
-        self.driver.borrow(Borrowed(self.frame, shape, loaders, paths, self.batches_in))
-        self.epochs = self.driver.open(epochs, frame, is_batches=False)
-        return self.epochs
+        self.driver.borrow(Borrowed(self.frame, shape, loaders, [_OUTLETS], self.batches_in))
+        self.has_begun = True
+        return self.driver.open(epochs, frame, is_batches=False)
 
     def left(self, *, is_batches: bool) -> int | None:
         """For a `Feed`: 1 if another item is sure to come, and None if only a fetch can tell."""

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from trialog._engine.frameworks.outputs import Outputs
-from trialog._engine.frameworks.patching import Patches, wrap
+from trialog._engine.frameworks.patching import Patches, wrap, wrapped
 from trialog._engine.frameworks.takeover import Takeover
 from trialog._engine.script import frames
 from trialog._engine.script.driver import ScriptDriver
@@ -31,6 +31,7 @@ _REPORTING = "transformers.integrations.integration_utils"
 _UNSUPPORTED = {
     "deepspeed": "DeepSpeed",
     "fsdp": "FSDP",
+    "enable_jit_checkpoint": "enable_jit_checkpoint, which takes over SIGTERM",
     "auto_find_batch_size": "auto_find_batch_size, which starts the loop again",
 }
 
@@ -41,14 +42,14 @@ class Transformers(Takeover):
     def __init__(self, driver: ScriptDriver, outputs: Outputs) -> None:
         super().__init__(driver, outputs, Patches("transformers"))
         self._codes: set[CodeType] = set()
-        self._is_armed = self._is_in_epoch = False
+        self._is_loop_next = False
+        """`on_train_begin` has been called, so the next `range` is that of the epochs."""
+        self._is_in_epoch = False
         self._source: Any = None
         self._window: list[Any] | None = None
         self._bad_loss: dict[str, Any] = {}
         wrappers: dict[str, Any] = {
             "trainer:Trainer.train": self._train,
-            "trainer:Trainer.get_batch_samples": self._give_window,
-            "trainer:Trainer.training_step": self._watch_loss,
             f"{_HANDLER}.on_train_begin": self._before_loop,
             f"{_HANDLER}.on_log": self._note_logs,
             f"{_HANDLER}.on_evaluate": self._note_evaluation,
@@ -92,17 +93,23 @@ class Transformers(Takeover):
         self._require_supported(trainer, methods)
         own = call.arguments.pop("resume_from_checkpoint", None)
         self.check_own_resume("resume_from_checkpoint", own, "load them with from_pretrained")
-        self._codes, self._is_armed = {each.__code__ for each in methods}, False
+        self._codes, self._is_loop_next = {each.__code__ for each in methods}, False
+        own_methods: dict[str, Any] = {
+            "get_batch_samples": self._give_window,
+            "training_step": self._watch_loss,
+        }
         with contextlib.ExitStack() as stack:
             for each in methods:
                 each.__globals__["range"] = self._range
                 stack.callback(each.__globals__.pop, "range", None)
+            for name, wrapper in own_methods.items():  # A subclass may never call the base's.
+                stack.enter_context(wrapped(trainer, name, wrapper))
             return self.run(trainer, trainer.model, lambda: train(*call.args, **call.kwargs))
 
     def _require_supported(self, trainer: Any, methods: list[Any]) -> None:
         if not any(_SOURCE in each.__code__.co_varnames for each in methods):
             self.patches.missing.append(f"{_SOURCE} in Trainer.{_METHODS[0]}")
-        self.patches.require(trainer, "accelerator._dataloaders callback_handler.eval_dataloader")
+        self.patches.require(trainer, "accelerator._dataloaders get_batch_samples training_step")
         self.require_names(sys.modules["transformers"].__version__)
         args = trainer.args
         for name, what in _UNSUPPORTED.items():
@@ -112,14 +119,16 @@ class Transformers(Takeover):
             self.refuse("trialog cannot resume a Trainer on several devices. Train on one.")
 
     def _before_loop(self, begin: Any, handler: Any, *arguments: Any, **options: Any) -> Any:
-        self._is_armed |= self.trainer is not None and handler is self.trainer.callback_handler
+        self._is_loop_next |= self._is_own(handler)
         return begin(handler, *arguments, **options)
 
     def _range(self, *limits: int) -> Iterable[int]:
         numbers, frame = range(*limits), sys._getframe(1)
-        if not (self._is_armed and frame.f_code in self._codes) or self._is_in_epoch:
+        if not (self._is_loop_next and frame.f_code in self._codes) or self._is_in_epoch:
             return numbers
-        if self.epochs is None:
+        if frames.read(frame).get("self") is not self.trainer:  # A callback may train another.
+            return numbers
+        if not self.has_begun:
             return self._begin(numbers, frame)
         return self._steps(numbers, frame) if _SOURCE in frame.f_code.co_varnames else numbers
 
@@ -134,12 +143,11 @@ class Transformers(Takeover):
             length = 0
         # Accelerate keeps each evaluation's loader there, and never reads it again.
         outlets = [trainer.accelerator._dataloaders]
+        if trainer.args.dataloader_persistent_workers:  # Each worker fills this cache again.
+            outlets.append(vars(trainer).setdefault("_eval_dataloaders", {}))
         outlets += (each for each in handler.callbacks if isinstance(each, self._reporters))
         loaders = [getattr(handler.train_dataloader, "base_dataloader", handler.train_dataloader)]
-        excluded = ["trainer.callback_handler.eval_dataloader"]
-        epochs = self.begin(numbers, frame, Shape(length, False, total), loaders, outlets, excluded)
-        self.epochs = iter(())  # Only the `for` may hold the loop, so that its `break` closes it.
-        return epochs
+        return self.begin(numbers, frame, Shape(length, False, total), loaders, outlets)
 
     def _steps(self, numbers: range, frame: FrameType) -> Iterator[int]:
         self._source = None
@@ -153,52 +161,38 @@ class Transformers(Takeover):
         finally:
             self._is_in_epoch = False
 
-    def _give_window(self, get: Any, trainer: Any, source: Any, *rest: Any, **options: Any) -> Any:
-        if trainer is self.trainer:
-            if self._window is None:
-                self.patches.missing.append("loop over a range of optimizer steps")
-                self.require_names(sys.modules["transformers"].__version__)
-            source, self._window, self._bad_loss = iter(self._window or ()), None, {}
-        return get(trainer, source, *rest, **options)
+    def _give_window(self, get: Any, source: Any, count: int, *rest: Any, **options: Any) -> Any:
+        """Give the batches that the marked loop has taken, and any more that a subclass wants."""
+        if self._window is None:
+            self.patches.missing.append("loop over a range of optimizer steps")
+            self.require_names(sys.modules["transformers"].__version__)
+        window, self._window, self._bad_loss = iter(self._window or ()), None, {}
+        samples = get(itertools.chain(window, source), count, *rest, **options)
+        if count == self.trainer.args.gradient_accumulation_steps and list(window):
+            self.refuse("trialog cannot resume a get_batch_samples that reads too few batches.")
+        return samples
 
-    def _watch_loss(self, step: Any, trainer: Any, *arguments: Any, **options: Any) -> Any:
+    def _watch_loss(self, step: Any, *arguments: Any, **options: Any) -> Any:
         """The Trainer leaves such a loss out of the mean that it logs."""
-        loss = step(trainer, *arguments, **options)
-        if trainer is self.trainer and not torch.isfinite(loss).all():
+        loss = step(*arguments, **options)
+        if not torch.isfinite(loss).all():
             self._bad_loss = {"loss": loss}
             self.driver.log(self._bad_loss)
         return loss
 
-    def _note_logs(
-        self,
-        on_log: Any,
-        handler: Any,
-        args: Any,
-        state: Any,
-        control: Any,
-        logs: Any,
-        **options: Any,
-    ) -> Any:
-        result = on_log(handler, args, state, control, logs, **options)
+    def _note_logs(self, on_log: Any, handler: Any, *arguments: Any, **options: Any) -> Any:
+        result = on_log(handler, *arguments, **options)
+        logs = options["logs"] if "logs" in options else arguments[3]
         is_evaluation = any(it.endswith("_runtime") and it != "train_runtime" for it in logs)
         if self._is_own(handler) and not (is_evaluation or self.driver.is_ending):
             steady = {name: each for name, each in logs.items() if not TIMING.search(name)}
             self.driver.log(steady | self._bad_loss)
         return result
 
-    def _note_evaluation(
-        self,
-        on_evaluate: Any,
-        handler: Any,
-        args: Any,
-        state: Any,
-        control: Any,
-        metrics: Any,
-        **options: Any,
-    ) -> Any:
-        result = on_evaluate(handler, args, state, control, metrics, **options)
+    def _note_evaluation(self, tell: Any, handler: Any, *arguments: Any, **options: Any) -> Any:
+        result = tell(handler, *arguments, **options)
         if self._is_own(handler) or self.may_begin:
-            self.report(handler.model, metrics)
+            self.report(handler.model, options["metrics"] if "metrics" in options else arguments[3])
         return result
 
     def _is_own(self, handler: Any) -> bool:
