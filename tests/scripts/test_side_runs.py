@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import trialog
-from support import events, results, run
+from support import cli, events, results, run
 from support.scripting import config, failure_of, run_through, unusable, work_of, written
 from trialog.testing import assert_resumable
 
@@ -260,3 +260,23 @@ def test_a_resume_keeps_new_folders_and_the_output_s_open_files(runtime, tmp_pat
     run_through(runtime, tmp_path / "t", written(tmp_path / "code", source), ["preempt@batch=6"])
     assert (tmp_path / "t" / "output" / "1").read_bytes() == b"head0123"
     assert unusable(tmp_path / "t") == []
+
+
+def test_a_replay_leaves_a_tokenizer_s_files_alone(runtime, tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+    source = """
+        import tokenizers
+        for b in trialog.batches(loader): pass
+        os.makedirs("saved", exist_ok=True)
+        words = tokenizers.models.WordPiece({"a": 0})
+        assert os.path.relpath(words.save("saved")[0]) == "saved/vocab.txt"
+        tokenizers.Tokenizer(words).save("saved/all.json")
+        show(size=tokenizers.Tokenizer.from_file("saved/all.json").get_vocab_size())
+    """
+    run(runtime, tmp_path / "t", written(tmp_path / "code", source))
+    saved = tmp_path / "code" / "saved"
+    assert tokenizers.Tokenizer.from_file(str(saved / "all.json")).get_vocab() == {"a": 0}
+    for each in saved.iterdir():
+        each.write_text("mine")
+    assert "identical" in cli("replay", tmp_path / "t", "--from", 0).stdout
+    assert [each.read_text() for each in saved.iterdir()] == ["mine"] * 2

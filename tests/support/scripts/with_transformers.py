@@ -1,6 +1,7 @@
 """transformers scripts that know nothing of trialog. The argument is a style."""
 
 import itertools
+import os
 import random
 import sys
 
@@ -30,7 +31,10 @@ def sentences(count):
 
 def arguments(**options):
     usual = {"per_device_train_batch_size": 2, "learning_rate": 0.02, "use_cpu": True}
-    return transformers.TrainingArguments("files", **usual, **options)
+    args = transformers.TrainingArguments("files", **usual, **options)
+    if not getattr(args, "overwrite_output_dir", True):  # The published scripts once did this.
+        assert not os.path.exists("files")
+    return args
 
 
 class Weighted(transformers.Trainer):

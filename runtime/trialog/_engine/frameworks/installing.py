@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from trialog._engine.frameworks import accelerate
+from trialog._engine.frameworks import accelerate, transformers_files
 from trialog._engine.frameworks.lightning import Lightning
 from trialog._engine.frameworks.outputs import Outputs
 from trialog._engine.frameworks.patching import when_imported
@@ -18,6 +18,12 @@ def install(driver: ScriptDriver, output_dir: Path) -> None:
     for name in ("lightning.pytorch", "pytorch_lightning"):
         when_imported(name, lambda package: Lightning(driver, outputs(), package))
     when_imported("transformers.trainer", lambda _: Transformers(driver, outputs()))
+    when_imported(
+        "transformers.training_args",
+        lambda it: transformers_files.allow_own_output(
+            it.TrainingArguments, outputs(), is_side_run=driver.is_side_run
+        ),
+    )
     when_imported("accelerate", accelerate.install)
     # These are batches, in packages whose other classes are handles.
     when_imported("transformers.tokenization_utils_base", lambda it: _is_data(it.BatchEncoding))

@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 
+from trialog._engine.frameworks import transformers_files
 from trialog._engine.frameworks.outputs import Outputs
-from trialog._engine.frameworks.patching import Patches, wrap, wrapped
+from trialog._engine.frameworks.patching import Patches, wrapped
 from trialog._engine.frameworks.takeover import Takeover
 from trialog._engine.script import frames
 from trialog._engine.script.driver import ScriptDriver
@@ -27,7 +28,6 @@ from trialog_wire.workloads import Shape
 _METHODS = ("_inner_training_loop", "_run_epoch")
 _SOURCE = "epoch_iterator"
 _HANDLER = "trainer_callback:CallbackHandler"
-_REPORTING = "transformers.integrations.integration_utils"
 _UNSUPPORTED = {
     "deepspeed": "DeepSpeed",
     "fsdp": "FSDP",
@@ -56,7 +56,7 @@ class Transformers(Takeover):
         }
         for name, wrapper in wrappers.items():
             self.patches.wrap(name, wrapper)
-        self._reporters = self._patch_reporters()
+        self._reporters = transformers_files.install(self)
 
     def left(self, *, is_batches: bool) -> int | None:
         return 1 if isinstance(self._source, Pass) and self._source.left() else None
@@ -69,19 +69,6 @@ class Transformers(Takeover):
 
     def batches_in(self, item: Any) -> Iterable[Any]:
         return item[1]  # type: ignore[no-any-return]
-
-    def _patch_reporters(self) -> tuple[type, ...]:
-        def log_once(log: Any, callback: Any, *arguments: Any, **options: Any) -> None:
-            is_local = log.__qualname__.startswith("TensorBoard")
-            self.write_row(lambda: log(callback, *arguments, **options), is_local=is_local)
-
-        stock = self.patches.find("integrations.integration_utils:INTEGRATION_TO_CALLBACK") or {}
-        for name in (_REPORTING, "transformers.training_args"):
-            if hasattr(module := sys.modules.get(name), "default_logdir"):
-                wrap(module, "default_logdir", lambda it: self.outputs.chosen("runs", it))
-        for each in set(stock.values()):
-            wrap(each, "on_log", log_once)
-        return tuple(stock.values())
 
     def _train(self, train: Any, trainer: Any, *arguments: Any, **options: Any) -> Any:
         if not self.may_begin:

@@ -31,7 +31,7 @@ _SUPPORT_SETS = (
     os.supports_follow_symlinks,
     os.supports_effective_ids,
 )
-_PATH_KEYWORDS = ("path", "file", "f", "filename")
+_PATH_KEYWORDS = ("path", "file", "f", "filename", "folder")
 
 Choose = Callable[[str], str]
 
@@ -69,6 +69,11 @@ class Redirection:
         kind.save = self._guarded(functools.partial(self._at, 1, overlay.to_replace), kind.save)
         read = self._guarded(functools.partial(self._at, 0, overlay.to_read), kind.from_file)
         kind.from_file = staticmethod(read)
+
+        def save_vocabulary(*arguments: Any, **options: Any) -> list[str]:
+            return list(map(overlay.shown, self._at(1, overlay.to_change, *arguments, **options)))
+
+        package.models.Model.save = self._guarded(save_vocabulary, package.models.Model.save)
 
     @contextlib.contextmanager
     def for_a_while(self) -> Iterator[None]:
