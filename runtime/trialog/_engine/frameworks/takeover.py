@@ -61,12 +61,15 @@ class Takeover:
         shape: Shape,
         loaders: list[object],
         outlets: list[object],
+        remade: Iterable[tuple[object, str]] = (),
     ) -> Iterator[Any]:
         """Open the loop of epochs. Each worker has its own `outlets`, such as loggers and bars."""
         assert self.frame, "the library's call is running"
         self._outlets[:] = outlets
         Feed.source = self
-        self.driver.borrow(Borrowed(self.frame, shape, loaders, [_OUTLETS], self.batches_in))
+        self.driver.borrow(
+            Borrowed(self.frame, shape, loaders, [_OUTLETS], list(remade), self.batches_in)
+        )
         self.has_begun = True
         return self.driver.open(epochs, frame, is_batches=False)
 

@@ -130,11 +130,10 @@ class Transformers(Takeover):
             length = 0
         # Accelerate keeps each evaluation's loader there, and never reads it again.
         outlets = [trainer.accelerator._dataloaders]
-        if trainer.args.dataloader_persistent_workers:  # Each worker fills this cache again.
-            outlets.append(vars(trainer).setdefault("_eval_dataloaders", {}))
         outlets += (each for each in handler.callbacks if isinstance(each, self._reporters))
         loaders = [getattr(handler.train_dataloader, "base_dataloader", handler.train_dataloader)]
-        return self.begin(numbers, frame, Shape(length, False, total), loaders, outlets)
+        remade = [(handler, "eval_dataloader"), (trainer, "_eval_dataloaders")]
+        return self.begin(numbers, frame, Shape(length, False, total), loaders, outlets, remade)
 
     def _steps(self, numbers: range, frame: FrameType) -> Iterator[int]:
         self._source = None

@@ -19,5 +19,7 @@ class Borrowed:
     loaders: list[object]
     excluded: list[str]
     """Paths that are added to `state.exclude`."""
+    remade: list[tuple[object, str]]
+    """Attributes that the library sets again before it reads them, each with its object."""
     batches_in: Callable[[Any], Iterable[Any]]
     """The loader's batches that an item of the inner loop holds."""

@@ -92,6 +92,8 @@ class Keeper:
             (borrowed.loaders, borrowed.excluded) if borrowed else (data_of(loop.iterator), [])
         )
         self.state = ScriptState(script, loop.frames, data, self._setup, excluded)
+        for obj, name in borrowed.remade if borrowed else ():
+            self.state.graph.by_id[id(obj)].ignored = {name}
         self.tripwire, loop.restored = self.state.tripwire, self.state.graph.by_id
         self.steps.listen()
         variables = self.state.fingerprint(self._began)
