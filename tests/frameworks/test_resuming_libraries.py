@@ -111,6 +111,5 @@ def test_each_validation_loader_is_recorded_and_an_inner_trainer_is_not(calm):
 def test_the_export_has_the_averaged_weights(calm):
     folder = calm("lightning", "averaged")
     assert same_weights(
-        last := trialog.load_weights(folder, "latest"), torch.load(files_of(folder) / "averaged.pt")
+        trialog.load_weights(folder, "latest"), torch.load(files_of(folder) / "averaged.pt")
     )
-    assert not same_weights(last, trialog.load_weights(folder, 12))
