@@ -7,12 +7,11 @@ a `range` that marks those two, and its frames' variables are saved as a script'
 import contextlib
 import inspect
 import itertools
+import math
 import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any
-
-import torch
 
 from trialog._engine.frameworks import transformers_files
 from trialog._engine.frameworks.outputs import Outputs
@@ -159,9 +158,9 @@ class Transformers(Takeover):
         return samples
 
     def _watch_loss(self, step: Any, *arguments: Any, **options: Any) -> Any:
-        """The Trainer leaves such a loss out of the mean that it logs."""
+        """Record a loss that is not finite, which the Trainer leaves out of its mean."""
         loss = step(*arguments, **options)
-        if not torch.isfinite(loss).all():
+        if self.trainer.args.logging_nan_inf_filter and not math.isfinite(loss.item()):
             self._bad_loss = {"loss": loss}
             self.driver.log(self._bad_loss)
         return loss

@@ -26,11 +26,17 @@ class _PathFinder:
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
+        self._unrecorded: set[tuple[str, ...]] = set()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec = self._search(name, sys.path if path is None else path, target)
+        entries = sys.path if path is None else path
+        # A library may look for an optional package in each batch, as Accelerate does.
+        if (question := (name, absolute("."), *map(str, entries))) in self._unrecorded:
+            return None
+        if (spec := self._search(name, entries, target)) is None:
+            self._unrecorded.add(question)
         if spec and spec.loader is None and PathFinder.find_spec(name, path):
             return None  # Python's own namespace package follows later changes of the path.
         return spec
