@@ -20,5 +20,6 @@ def test_older_versions_resume_exactly(tmp_path):
     environment = {name: each for name, each in os.environ.items() if not name.startswith("PYTEST")}
     environment["PYTHONPATH"] = str(tmp_path / "older")
     tests = Path(__file__).with_name("test_resuming_libraries.py")
-    options = "-n2", "-m", "", "-pno:cacheprovider", f"--basetemp={tmp_path / 'tests'}"
+    options = ["-n2", "-m", "", "-pno:cacheprovider", f"--basetemp={tmp_path / 'tests'}"]
+    options.append("-pno:huggingface_hub")  # Only the installed version has that plugin.
     subprocess.run([sys.executable, "-m", "pytest", *options, tests], check=True, env=environment)
