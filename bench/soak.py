@@ -95,13 +95,13 @@ class Soak:
         self.faults = Counter[tuple[str, str]]()
         self.breaches = Counter[str]()
 
-    def simulated(self, seeds: range) -> None:
+    def simulated(self, seeds: range, home: str) -> None:
         for done, seed in enumerate(seeds, 1):
             _watch_for_a_deadlock()
             try:
-                check_seed(seed)
+                check_seed(seed, home)
             except Exception:
-                self._report("invariant", f"check_seed({seed})\n{traceback.format_exc()}")
+                self._report("invariant", f"check_seed({seed}, {home!r})\n{traceback.format_exc()}")
             self._show("simulated", done, len(seeds))
 
     def real(self, embedded: int, commands: int) -> None:
@@ -290,6 +290,7 @@ def _summary(soak: Soak, simulated: int) -> Iterator[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--simulated", type=int, default=10_000, help="fault schedules")
+    parser.add_argument("--in-bucket", type=int, default=10_000, help="those with a bucket")
     parser.add_argument("--embedded", type=int, default=960, help="worker kills and preemptions")
     parser.add_argument("--commands", type=int, default=40, help="blows to `trialog run`")
     parser.add_argument("--seed", type=int, default=0, help="the first simulated one, too")
@@ -297,13 +298,14 @@ def main() -> int:
     scratch = Path(tempfile.mkdtemp(prefix="trialog-soak-"))
     soak = Soak(scratch, arguments.seed)
     try:
-        soak.simulated(range(arguments.seed, arguments.seed + arguments.simulated))
+        soak.simulated(range(arguments.seed, arguments.seed + arguments.simulated), "")
+        soak.simulated(range(arguments.seed, arguments.seed + arguments.in_bucket), "s3://bucket/")
         if arguments.embedded or arguments.commands:
             soak.real(arguments.embedded, arguments.commands)
     finally:
         if not soak.breaches:  # After a breach, the folders are kept as evidence.
             shutil.rmtree(scratch)
-    print(*_summary(soak, arguments.simulated), sep="\n")
+    print(*_summary(soak, arguments.simulated + arguments.in_bucket), sep="\n")
     return int(bool(soak.breaches))
 
 

@@ -26,6 +26,8 @@ TUNED = "bare loop, tuned"
 """With the settings that trialog gives glibc's allocator."""
 CALLS = "trialog, called"
 """A trio program that makes one call for each step."""
+IN_BUCKET = "trialog, in a bucket"
+"""The environment must point at a server that has the bucket `trials`."""
 SCRIPT, UNDER_PYTHON = "script under trialog", "script under python"
 LIBRARIES = {
     name: (f"{name} under python", f"{name} under trialog")
@@ -181,8 +183,9 @@ def _launched(folder: Path, side: str, job: Job) -> Iterator[Run]:
         with tune_client.submitted(folder) as (launched, poll):
             yield Run(folder, launched, poll)
         return
-    if side == TRIALOG:
+    if side in (TRIALOG, IN_BUCKET):
         arguments = ["-m", "trialog", "run", "config.json", "--device", job.device]
+        arguments += ["--dir", f"s3://trials/{folder.name}"] * (side == IN_BUCKET)
     elif pair := next((each for each in _EITHER_WAY if side in each), None):
         under_trialog = ["-m", "trialog", "run", _EITHER_WAY[pair], "--device", job.device]
         arguments = under_trialog if side == pair[1] else [_EITHER_WAY[pair]]

@@ -18,10 +18,11 @@ RANK = """
 import json, sys
 from contextlib import nullcontext
 import psutil, torch
-from trialog._engine.ranks.group import ProcessGroupRanks
+from trialog._engine.ranks.group import ProcessGroupRanks, rendezvous_store
 
 rank, size = map(int, sys.argv[1:3])
-group = ProcessGroupRanks(rank, size, sys.argv[3], torch.device("cpu"), nullcontext)
+store = lambda: rendezvous_store(rank, size, sys.argv[3], None)
+group = ProcessGroupRanks(rank, size, store, torch.device("cpu"), nullcontext)
 sockets = psutil.Process().net_connections()
 listening = sorted({each.laddr.ip for each in sockets if each.status == "LISTEN"})
 print(json.dumps(group.allgather(listening)))

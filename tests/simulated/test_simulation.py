@@ -48,6 +48,12 @@ def test_random_faults_change_no_result(first):
     assert sum(bool(fired(world.trials["a"])) for world in worlds) > 40
 
 
+@pytest.mark.parametrize("first", [0, pytest.param(50, marks=SLOW)])
+def test_nor_do_they_in_a_bucket_with_faults_of_its_own(first):
+    worlds = [check_seed(seed, "s3://bucket/") for seed in range(first, first + 50)]
+    assert sum(world.starts > 1 for world in worlds) > 25
+
+
 @pytest.mark.parametrize("action", ["kill-coordinator", "power-loss", "torn-write", "disk-full"])
 def test_a_crash_at_every_event_is_survived(action):
     calm = testing.simulate(Oracle(CONFIG), curve=curve)

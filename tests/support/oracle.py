@@ -9,7 +9,6 @@ import trio
 
 import trialog
 from trialog import testing
-from trialog._store.folder import Folder
 from trialog_wire.workloads import RUNTIME, Saved
 
 COUNTERS = ("step_id", "steps_completed", "last_ckpt", "last_val")
@@ -53,38 +52,37 @@ class LosesAll(random.Random):
 class Oracle:
     """Drives one trial and a fork of it, and remembers across crashes which answers it received."""
 
-    def __init__(self, config, stream_steps=0, pause=False, fork_at=None):
+    def __init__(self, config, stream_steps=0, pause=False, fork_at=None, home=""):
         self.config, self.stream_steps = config, stream_steps
         self.pause, self.fork_at = pause, fork_at
+        self.a, self.b = f"{home}a", f"{home}b"
         self.told = {}
 
     @classmethod
-    def drawn(cls, seed):
+    def drawn(cls, seed, home=""):
         chance = random.Random(seed)
         config = draw_config(chance, pace_of(seed))
         fork_at = chance.choice([None, None, chance.randint(0, 8)])
-        return cls(config, chance.choice([0, 0, 2]), chance.random() < 0.5, fork_at)
+        return cls(config, chance.choice([0, 0, 2]), chance.random() < 0.5, fork_at, home)
 
     async def __call__(self, runtime):
+        self.machine = runtime._coordinator._machine
         for name in self.told:
-            self.check_survivor(
-                Folder(runtime._coordinator.platform.disk, runtime._coordinator.folder(name).path),
-                name,
-            )
-        async with runtime.open_trial("a", self.config) as trial:
+            self.check_survivor(self.machine.folder(runtime._coordinator.folder(name).path), name)
+        async with runtime.open_trial(self.a, self.config) as trial:
             outcomes = []
             if self.stream_steps:
                 outcomes.append(await trial.drive(testing.TrainAndValidate(self.stream_steps)))
-                self.note(trial, "a")
-            outcomes.append(await self.run(trial, "a", 6))
+                self.note(trial, self.a)
+            outcomes.append(await self.run(trial, self.a, 6))
             if self.pause:
                 await trial.pause()
-                self.note(trial, "a")
-            outcomes.append(await self.run(trial, "a", None))
+                self.note(trial, self.a)
+            outcomes.append(await self.run(trial, self.a, None))
         if self.fork_at is not None:
-            await runtime.fork("a", "b", self.fork_at, overrides={"hyperparameters.lr": 0.5})
-            async with runtime.open_trial("b") as trial:
-                outcomes.append(await self.run(trial, "b", None))
+            await runtime.fork(self.a, self.b, self.fork_at, overrides={"hyperparameters.lr": 0.5})
+            async with runtime.open_trial(self.b) as trial:
+                outcomes.append(await self.run(trial, self.b, None))
         return outcomes
 
     async def run(self, trial, name, until):
@@ -101,8 +99,9 @@ class Oracle:
         # The deadline is -inf once a simulated crash has cancelled this scheduler.
         if trio.current_effective_deadline() > -float("inf"):
             self.told[name] = asked_for(trial._trial.log.read())
-            disk = trial._trial.log.folder.disk.after_crash(power_loss=LosesAll())
-            self.check_survivor(Folder(disk, trial.path), name)
+            survivor = self.machine.folder(trial.path)
+            survivor.disk = trial._trial.log.folder.disk.after_crash(power_loss=LosesAll())
+            self.check_survivor(survivor, name)
 
     def check_survivor(self, folder, name):
         told = self.told[name]
@@ -117,6 +116,8 @@ class Oracle:
             assert history.state.digest == expected.state.digest
             assert history.state.status == "completed"
             check_each_event(history)
+            if "://" in name:
+                check_stored(history)
 
 
 def asked_for(events):
@@ -143,10 +144,22 @@ def check_each_event(history):
             assert corrupted and "hash" in event.damage, f"a checkpoint was lost: {event}"
 
 
-def check_seed(seed):
-    """Simulate a seed with and without faults, compare the runs, and return the one with faults."""
-    calm = testing.simulate(Oracle.drawn(seed), seed, curve=curve)
-    oracle = Oracle.drawn(seed)
+def check_stored(history):
+    """Check that the bucket has each checkpoint that the log keeps."""
+    folder = history._folder
+    was_corrupted = any(name.startswith("corrupt") for name in folder.read_state().faults)
+    for checkpoint in folder.read_state().checkpoints:
+        assert not folder.lack(checkpoint)
+        assert was_corrupted or not folder.damage(checkpoint)
+
+
+def check_seed(seed, home=""):
+    """Simulate a seed with and without faults, compare the runs, and return the one with faults.
+
+    `home` is put before the trials' names, and may be a bucket's URL.
+    """
+    calm = testing.simulate(Oracle.drawn(seed, home), seed, curve=curve)
+    oracle = Oracle.drawn(seed, home)
     shaken = testing.simulate(
         oracle, seed, curve=curve, faults="random", batch_seconds=pace_of(seed)
     )

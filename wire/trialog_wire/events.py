@@ -21,6 +21,8 @@ SCHEME = 1
 """The version of the rules by which seeds and digests are derived."""
 ENGINE_SCHEME = 2
 """The version of the engine's rules that bear on results. A trial keeps the one it began with."""
+TENSORS = "tensors-"
+"""Begins the name of a checkpoint's file that is named by its content."""
 
 
 @frozen(kw_only=True)

@@ -27,6 +27,28 @@ class StoredCheckpoint:
     files: dict[str, str]
     """The hash of each file, by name, which the worker checks before it restores."""
     batches: int
+    chunks: dict[str, list[str]] = Factory(dict)
+    """Where the trial's bucket has each file, if there is a bucket."""
+
+
+@frozen
+class BucketAccess:
+    """A trial's bucket, and the coordinator's variables for it, which hold its credentials."""
+
+    url: str
+    variables: dict[str, str] = field(repr=False)
+
+
+@frozen
+class Upload:
+    """How to send a checkpoint to the trial's bucket."""
+
+    name: str
+    """What the names of its new chunks begin with."""
+    previous: dict[str, list[str]]
+    """The chunks of the latest checkpoint's files, which need not be sent again."""
+    cached: str
+    """The folder that takes the files once they are sent."""
 
 
 @frozen
@@ -75,6 +97,9 @@ class Start:
     """A checkpoint has proved to be of no use, so a script should save where none can."""
     side_files: str | None = None
     """In a side run, the folder that takes what a script writes."""
+    bucket: BucketAccess | None = None
+    meeting_address: str | None = None
+    """The `HOST:PORT` at which rank 0 awaits the others, if they do not all see `rendezvous`."""
 
 
 @frozen
@@ -111,6 +136,7 @@ class Save:
     """Write the previous snapshot again, and take no new one."""
     previous: str | None = None
     """The folder of the latest checkpoint, whose files are linked where they are unchanged."""
+    upload: Upload | None = None
 
 
 @frozen
@@ -270,6 +296,8 @@ class Written:
     seconds: float = 0.0
     has_live_graph: bool = False
     depth: int = 0
+    chunks: dict[str, list[str]] = Factory(dict)
+    """After an upload, where the bucket has each file."""
 
 
 @frozen

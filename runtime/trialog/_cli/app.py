@@ -32,6 +32,7 @@ _COMMANDS = {
     "export": "export",
     "replay": "replay",
     "fork": "fork",
+    "copy": "copy",
     "chaos": "chaos",
     "init": "starter",
     "demo": "demo",

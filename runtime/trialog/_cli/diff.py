@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from trialog._cli.options import PATH, json_option
+from trialog._cli.options import DIR, json_option
 from trialog._cli.text import brief, counted, one_line, show, show_json
 from trialog._inspect.comparison import Comparison, compare
 from trialog._inspect.history import trial_folder
@@ -15,8 +15,8 @@ _MOST_LINES_OF_A_FILE = 40
 
 
 @click.command()
-@click.argument("a", type=PATH)
-@click.argument("b", type=PATH)
+@click.argument("a", type=DIR)
+@click.argument("b", type=DIR)
 @json_option
 def diff(a: Path, b: Path, as_json: bool) -> None:
     """Compare two trials' config, code, environment and results. Exits 1 if they differ."""

@@ -8,10 +8,11 @@ import click
 import trio
 
 from trialog._cli.options import (
-    PATH,
+    DIR,
     args_argument,
     at_option,
     current_code_option,
+    root_option,
     set_option,
     with_args,
 )
@@ -24,12 +25,13 @@ from trialog._store.branch import At, BranchOptions
 
 
 @click.command()
-@click.argument("source", metavar="DIR", type=PATH)
-@click.argument("target", metavar="NEW", type=PATH)
+@click.argument("source", metavar="DIR", type=DIR)
+@click.argument("target", metavar="NEW", type=DIR)
 @args_argument
 @at_option
 @set_option
 @current_code_option
+@root_option
 def fork(
     source: Path,
     target: Path,
@@ -37,6 +39,7 @@ def fork(
     at: At,
     overrides: dict[str, Any],
     current_code: bool,
+    root: Path | None,
 ) -> None:
     """Make a new trial from another's state, with changes.
 
@@ -46,7 +49,9 @@ def fork(
 
     async def make() -> None:
         async with open_coordinator(SingleTrialSlots()) as runtime:
-            await branches.fork(runtime, source, target, BranchOptions(at, overrides, current_code))
+            await branches.fork(
+                runtime, source, target, BranchOptions(at, overrides, current_code, root=root)
+            )
 
     trio.run(make)
     show(f"{one_line(target)}: after {read(target).state.steps_completed} batches")

@@ -12,7 +12,7 @@ import click
 
 from trialog._cli import stdio
 from trialog._cli.event_text import describe_transition
-from trialog._cli.options import PATH, json_option
+from trialog._cli.options import DIR, PATH, json_option
 from trialog._cli.spreadsheet import CsvWriter
 from trialog._cli.text import (
     counted,
@@ -29,14 +29,13 @@ from trialog._inspect.history import History, MetricKind, MetricRow, MetricRows,
 from trialog._inspect.tensorboard import open_event_file
 from trialog._store.columns import batch_columns
 from trialog._store.folder import Folder
-from trialog._store.log import LogReader
 from trialog_wire.events import Answer, Event
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
 
-_folder_argument = click.argument("path", metavar="DIR", type=PATH)
+_folder_argument = click.argument("path", metavar="DIR", type=DIR)
 _follow_option = click.option(
     "--follow", "-f", is_flag=True, help="Go on as the log grows, until the trial stops running."
 )
@@ -115,7 +114,7 @@ def _show_row(row: MetricRow) -> None:
 def _to_tensorboard(folder: Folder, out: Path, kind: MetricKind, follow: bool) -> None:
     kinds: tuple[MetricKind, ...] = ("validation", "training", kind)
     sources = {each: MetricRows(each, folder.log) for each in kinds}
-    reader = LogReader(folder.disk, folder.log)
+    reader = folder.reader()
     next(reader.read(), None)
     with open_event_file(out, reader.log_id) as board:
         for event in _events(folder, follow, lambda: time.sleep(_POLL_SECONDS)):

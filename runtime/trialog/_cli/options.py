@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import click
 from trialog._core.faults import FaultPlan
 from trialog._core.slots import SingleTrialSlots
 from trialog._store.config import parse_value, refuse_too_many
+from trialog._store.urls import locate
 
 
 def _parse_overrides(
@@ -55,6 +57,14 @@ args_argument = click.argument("args", metavar="[-- ARGS]", nargs=-1, type=click
 PATH = click.Path(path_type=Path)
 FILE = click.Path(dir_okay=False, path_type=Path)
 
+
+class _FolderOrUrl(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return locate(os.fsdecode(super().convert(value, param, ctx)))
+
+
+DIR = _FolderOrUrl()
+
 set_option = click.option(
     "--set",
     "overrides",
@@ -87,6 +97,12 @@ fault_option = click.option(
 )
 at_option = click.option(
     "--at", metavar="N|best", callback=_parse_at, help="After N batches. [default: the latest]"
+)
+root_option = click.option(
+    "--root",
+    metavar="DIR",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="The folder of the script or the config, if it lies elsewhere on this machine.",
 )
 current_code_option = click.option(
     "--current-code", is_flag=True, help="Take the code as it is now, not as it was recorded."

@@ -8,7 +8,7 @@ from typing import Any
 import click
 import trio
 
-from trialog._cli.options import PATH, current_code_option, json_option
+from trialog._cli.options import DIR, current_code_option, json_option, root_option
 from trialog._cli.progress import showing
 from trialog._cli.text import one_line, show, show_json
 from trialog._replay import replay as replaying
@@ -18,13 +18,14 @@ _count = click.IntRange(0)
 
 
 @click.command()
-@click.argument("folder", metavar="DIR", type=PATH)
+@click.argument("folder", metavar="DIR", type=DIR)
 @click.option("--from", "start", type=_count, metavar="N", help="Begin at or before N batches.")
 @click.option("--to", "end", type=_count, metavar="N", help="End after N batches.")
 @click.option("--debug", is_flag=True, help="Open pdb at the failure.")
 @click.option("--rank", type=_count, help="The rank to debug. [default: the one that failed]")
 @click.option("--first-nan", is_flag=True, help="Find the source of the first non-finite loss.")
 @current_code_option
+@root_option
 @json_option
 def replay(folder: Path, as_json: bool, **options: Any) -> None:
     """Run logged workloads again and compare, changing nothing in DIR.

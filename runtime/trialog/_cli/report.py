@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from trialog._cli.options import FILE, PATH
-from trialog._cli.status import can_skip
+from trialog._cli.options import DIR, FILE
+from trialog._cli.status import trial_paths
 from trialog._cli.text import counted, one_line, say, show
 from trialog._errors import ConfigError, TrialogError
 from trialog._inspect.history import trial_folder
@@ -17,7 +17,7 @@ _EXTRA = ("jinja2", "markupsafe", "matplotlib")
 
 
 @click.command()
-@click.argument("paths", metavar="DIR...", nargs=-1, required=True, type=PATH)
+@click.argument("paths", metavar="DIR...", nargs=-1, required=True, type=DIR)
 @click.option(
     "--out",
     "-o",
@@ -39,8 +39,7 @@ def report(paths: tuple[Path, ...], out: Path) -> None:
             f"A report needs {missing}, which is not installed. Install trialog's report extra: "
             "in its checkout, pip install '.[report]'"
         ) from None
-    resolved = list(dict.fromkeys(path.resolve() for path in paths))
-    wanted = [path for path in resolved if not can_skip(path)] or resolved
+    wanted = trial_paths([path.resolve() for path in paths])
     summaries = []
     for path in wanted:
         try:

@@ -14,6 +14,7 @@ import trio
 from trialog._cli import early_server
 from trialog._cli.advice import next_steps
 from trialog._cli.options import (
+    DIR,
     PATH,
     TakesArgs,
     args_argument,
@@ -21,6 +22,7 @@ from trialog._cli.options import (
     device_option,
     fault_option,
     launcher_option,
+    root_option,
     set_option,
     with_args,
 )
@@ -51,8 +53,8 @@ def _shared_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option(
     "--dir",
     "folder",
-    type=PATH,
-    help="The trial folder. [default: runs/NAME]",
+    type=DIR,
+    help="The trial folder, or a URL such as s3://BUCKET/PATH. [default: runs/NAME]",
 )
 @click.option("--test", is_flag=True, help="Try each part once, in a scratch folder.")
 @_shared_options
@@ -82,7 +84,8 @@ def run(
 
 
 @click.command()
-@click.argument("folder", metavar="DIR", type=PATH)
+@click.argument("folder", metavar="DIR", type=DIR)
+@root_option
 @_shared_options
 def resume(folder: Path, slots: SingleTrialSlots, **opening: Any) -> None:
     """Resume a trial with its recorded config."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from trialog._cli.options import PATH, json_option
+from trialog._cli.options import DIR, json_option
 from trialog._cli.text import (
     counted,
     jsonable,
@@ -26,18 +26,22 @@ from trialog._errors import TrialogError
 from trialog._inspect.history import trial_folder
 from trialog._store.disk import Disk
 from trialog._store.folder import Folder
+from trialog._store.locating import folder_at
+from trialog._store.urls import Url
 from trialog._store.views import TrialState, state_view
 
 _MOST_HYPERPARAMETERS = 4
 
 
 @click.command()
-@click.argument("folders", metavar="DIR...", nargs=-1, required=True, type=PATH)
+@click.argument("folders", metavar="DIR...", nargs=-1, required=True, type=DIR)
 @json_option
 def status(folders: tuple[Path, ...], as_json: bool) -> None:
-    """Say where trials stand. Several are shown as one table, best first."""
-    # A glob over a sweep also matches its journal, and trials that have no log yet.
-    wanted = [path for path in dict.fromkeys(folders) if not can_skip(path)] or folders
+    """Say where trials stand. Several are shown as one table, best first.
+
+    A URL stands for all the trials under it.
+    """
+    wanted = trial_paths(folders)
     found: dict[Path, tuple[TrialState, State]] = {}
     for path in wanted:
         try:
@@ -46,7 +50,7 @@ def status(folders: tuple[Path, ...], as_json: bool) -> None:
             found[path] = state_view(state, folder), state
         except TrialogError as error:
             say(f"Error: {error}", style="red")
-    if len(folders) > 1 and found and not as_json:
+    if (len(folders) > 1 or wanted != list(folders)) and found and not as_json:
         show("\n".join(_table(found)))
     else:
         for path, (view, _) in found.items():
@@ -57,7 +61,21 @@ def status(folders: tuple[Path, ...], as_json: bool) -> None:
     sys.exit(0 if len(found) == len(wanted) else 2)
 
 
-def can_skip(path: Path) -> bool:
+def trial_paths(paths: Sequence[Path]) -> list[Path]:
+    """The paths to show, with each prefix in a bucket replaced by the trials under it.
+
+    A sweep's journal and trials that have no log yet are left out, since a glob matches them.
+    """
+    found = []
+    for path in paths:
+        if isinstance(path, Url):
+            found += [each.path for each in folder_at(path).trials()] or [path]
+        elif not _can_skip(path):
+            found.append(path)
+    return list(dict.fromkeys(found or paths))
+
+
+def _can_skip(path: Path) -> bool:
     """Whether to skip a path that a glob matched: a file, or a folder with no trial in it yet.
 
     A missing path or a folder of unrelated files is not skipped, so that it is reported.

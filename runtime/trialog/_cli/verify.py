@@ -8,14 +8,14 @@ from pathlib import Path
 
 import click
 
-from trialog._cli.options import PATH
+from trialog._cli.options import DIR
 from trialog._cli.text import counted, one_line, say, show
 from trialog._inspect.history import trial_folder
 from trialog._store.repair import Findings, Repair, examine, repair
 
 
 @click.command()
-@click.argument("path", metavar="DIR", type=PATH)
+@click.argument("path", metavar="DIR", type=DIR)
 @click.option(
     "--repair",
     "mend",

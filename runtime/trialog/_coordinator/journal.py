@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import itertools
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,7 @@ from trialog._coordinator.log import AsyncLog
 from trialog._coordinator.platform import Platform
 from trialog._core.config.parsing import to_plain
 from trialog._errors import ConfigError, TrialogError
-from trialog._store.disk import writing
-from trialog._store.log import LogReader, LogWriter, create_log
+from trialog._store.journal import lock_file, open_journal
 from trialog_wire.events import Event, Recorded
 
 
@@ -22,24 +20,9 @@ class Journal:
         self._values: dict[str, Any] = {}
         self._platform = platform
         self._path = path
-        self._lock_file = path.with_name(f"{path.name}.lock")
-        if platform.disk.exists(
-            path
-        ):  # Refuse a foreign file before leaving a lock file beside it.
-            with contextlib.closing(LogReader(platform.disk, path).read()) as events:
-                for event in itertools.islice(events, 1):
-                    self._remember(event)
-        with contextlib.ExitStack() as on_error:
-            with writing(path):
-                platform.disk.ensure_folder(path.parent)
-                lock = platform.disk.lock(self._lock_file, f"The journal {path}")
-            on_error.callback(lock.release)
-            if not platform.disk.exists(path):
-                create_log(platform.disk, path, bytes.fromhex(platform.new_id()), [])
-            self._writer = LogWriter(platform.disk, path, lock, self._remember)
-            on_error.callback(self._writer.close)
-            self._writer.recover()
-            on_error.pop_all()
+        self._writer = open_journal(
+            platform.disk, platform.cloud, path, platform.new_id, self._remember
+        )
         self.log = AsyncLog(platform, self._writer)
 
     def durable(self) -> dict[str, Any]:
@@ -59,7 +42,7 @@ class Journal:
         """Close the journal. If only its file was deleted, put that back, to keep the decisions."""
 
         def restore_if_deleted() -> None:
-            if self._platform.disk.exists(self._lock_file):
+            if not self._writer.lag and self._platform.disk.exists(lock_file(self._path)):
                 self._writer.restore_if_deleted()
 
         with contextlib.suppress(TrialogError):

@@ -5,13 +5,13 @@ import copy
 import itertools
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Self
 
 import trio
 
 from trialog._coordinator.notifier import Notifier
-from trialog._coordinator.platform import Platform
+from trialog._coordinator.platform import Collector, Platform
 from trialog._core.fold import apply
 from trialog._core.state import State
 from trialog._errors import ConfigError, StorageError, TrialogError
@@ -32,6 +32,8 @@ class AsyncLog:
         self._sync_started = False
         self._advanced = Notifier()
         self._closed = False
+        self._behind = trio.CancelScope()
+        self.collectors: list[Collector] = []
 
     @property
     def count(self) -> int:
@@ -46,18 +48,21 @@ class AsyncLog:
         self._writer.check()
 
     async def confirm(self) -> None:
-        """As `check`, off the event loop."""
-        await self.platform.offload(self.check)
+        """As `check`, but off the event loop, and with a request if that takes one."""
+        await self.platform.offload(self._writer.confirm)
 
     def append(self, event: Event) -> Event:
         return self._writer.append(event, self.platform.now())
 
-    async def sync(self) -> None:
-        """Return once everything appended so far is on disk."""
-        wanted = self._writer.count
-        if self._writer.synced < wanted:
+    async def sync(self, *, with_files: bool = False) -> None:
+        """Return once everything appended so far is on disk.
+
+        A bucket gets the trial's files with the events. `with_files` sends them even with none.
+        """
+        wanted, is_forced = self._writer.count, with_files and self._writer.lag > 0
+        if self._writer.synced < wanted or is_forced:
             await self._until_no_sync()
-        if self._writer.synced < wanted:
+        if self._writer.synced < wanted or is_forced:
             if self._closed:
                 raise TrialogError(f"{self._writer.path} was closed before it was synced.")
             self._is_syncing = True
@@ -66,14 +71,15 @@ class AsyncLog:
             finally:
                 self._is_syncing = False
                 self._advanced.notify()
+            if self._writer.lag:
+                self._start(self._keep_up)
         if self._writer.error:
             raise copy.copy(self._writer.error)
 
     def sync_soon(self) -> None:
         """Begin a sync in the background, unless one is under way or none is needed."""
-        if not self._sync_started and self._writer.synced < self._writer.count:
-            self._sync_started = True
-            self.platform.nursery.start_soon(self._sync_behind)
+        if self._writer.synced < self._writer.count:
+            self._start(self._keep_up if self._writer.lag else self.sync)
 
     async def seal(self) -> None:
         """Sync, and record that in the log, so that later damage is not taken for a torn tail."""
@@ -85,10 +91,18 @@ class AsyncLog:
         self._writer.close_descriptors(keep_lock=keep_lock)
 
     async def close(self) -> None:
-        await self._until_no_sync()
+        self._behind.cancel()
+        while self._is_syncing or (self._sync_started and self._writer.lag):
+            await self._advanced.wait()
         self._closed = True
-        self._writer.close()
-        self._advanced.notify()
+        try:
+            if self._writer.lag:
+                with contextlib.suppress(TrialogError):
+                    await self.platform.offload(self._writer.finish)
+                    await self.platform.offload(self._writer.close)  # This trims the cache.
+        finally:
+            self._writer.close()
+            self._advanced.notify()
 
     def read(
         self, since: int = 0, end: int | None = None, *, durable: bool = False
@@ -128,14 +142,41 @@ class AsyncLog:
 
     async def _sync(self) -> None:
         end = self._writer.end
+        for collect in list(self.collectors):
+            await collect()
         await self.platform.offload(lambda: self._writer.sync(end))
 
+    def _start(self, work: Callable[[], Awaitable[None]]) -> None:
+        if not self._sync_started:
+            self._sync_started = True
+            self.platform.nursery.start_soon(self._work_behind, work)
+
     @trio.lowlevel.enable_ki_protection
-    async def _sync_behind(self) -> None:
-        # The writer keeps the error, and gives it to whoever next appends or syncs.
-        with contextlib.suppress(TrialogError):
-            await self.sync()
-        self._sync_started = False
+    async def _work_behind(self, work: Callable[[], Awaitable[None]]) -> None:
+        try:
+            # The writer keeps the error, and gives it to whoever next appends or syncs.
+            with contextlib.suppress(TrialogError):
+                await work()
+        finally:
+            self._sync_started = False
+            if self._writer.lag:
+                self._advanced.notify()
+
+    async def _keep_up(self) -> None:
+        """Sync and tidy at the writer's pace, for as long as anything may be written."""
+        if self._behind.cancel_called:
+            return
+        with trio.CancelScope() as self._behind:
+            while True:
+                await trio.sleep(self._writer.lag)
+                with trio.CancelScope(shield=True):
+                    await self.sync(with_files=True)
+                    await self.platform.offload(self._writer.tidy)
+                if not self._is_at_work() and self._writer.synced == self._writer.count:
+                    return
+
+    def _is_at_work(self) -> bool:
+        return False
 
 
 class EventFollower:
@@ -203,6 +244,9 @@ class TrialLog(AsyncLog):
                     await self.platform.offload(self._leave_usable)
         finally:
             await super().close()
+
+    def _is_at_work(self) -> bool:
+        return self.state.status == "running"
 
     def _leave_usable(self) -> None:
         """Mend a folder whose log or contents were deleted, so that it can be opened again."""

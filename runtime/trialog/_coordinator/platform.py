@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import trio
 from attrs import Factory, frozen
 
+from trialog._store.bucket.requests import Cloud
 from trialog._store.code import CodeScanner
 from trialog._store.disk import Disk, storage_errors
 from trialog_wire.messages import Exited, FromWorker, ToWorker
@@ -40,6 +41,23 @@ class RankSpec(NamedTuple):
     deliver: Deliver
 
 
+Collector = Callable[[], Awaitable[None]]
+"""Brings over the files that workers have written on another machine."""
+
+
+class LaunchFolders(NamedTuple):
+    """Where the workers of one launch write."""
+
+    scratch: Path
+    """Their own folder, for checkpoints."""
+    output: Path
+    """The file that takes what they print."""
+    url: str | None
+    """The trial's URL, if these paths are only in a cache, which other machines need not share."""
+    collectors: list[Collector]
+    """Each is awaited before a sync of the log. The launcher may add some."""
+
+
 class Launcher(Protocol):
     """Starts workers and carries their messages: on this machine, on Ray, or in the simulator."""
 
@@ -51,8 +69,8 @@ class Launcher(Protocol):
 
     async def count_gpus(self) -> int: ...
 
-    async def launch(self, specs: Sequence[RankSpec], scratch: Path, output: Path) -> list[Process]:
-        """Start all ranks or none. They write checkpoints in `scratch`, and print to `output`."""
+    async def launch(self, specs: Sequence[RankSpec], folders: LaunchFolders) -> list[Process]:
+        """Start all ranks or none."""
 
 
 @frozen
@@ -63,6 +81,7 @@ class Platform:
     nursery: trio.Nursery
     """It outlives every caller, so that a cancelled call does not cancel its workload."""
     disk: Disk = Factory(Disk)
+    cloud: Cloud = Factory(Cloud)
     scanner: CodeScanner = Factory(CodeScanner)
     crash: Callable[[bool], None] = lambda power_lost: None
     """Ends the coordinator's process for an injected fault. In a host program it does nothing."""

@@ -28,9 +28,11 @@ from trialog._errors import RUNTIME_IS_CLOSED, ConfigError, TrialogError
 from trialog._store.config import ConfigLike, StrPath, as_config
 from trialog._store.disk import writing
 from trialog._store.folder import Folder
+from trialog._store.locating import folder_at
 from trialog._store.log import LogWriter
 from trialog._store.opening import OpenOptions, TrialOpener
 from trialog._store.output import fill_closed_descriptors
+from trialog._store.urls import locate
 
 T = TypeVar("T")
 OpenTrial = contextlib.AbstractAsyncContextManager[TrialController]
@@ -57,7 +59,7 @@ class Coordinator:
         """Open the journal. Leaving the block preempts and closes every trial that is open."""
         try:
             if journal is not None:
-                path = Path(journal).resolve()
+                path = locate(journal).resolve()
                 self._journal = await self.platform.offload(lambda: Journal(self.platform, path))
             yield self
         finally:
@@ -84,10 +86,11 @@ class Coordinator:
         retry: bool = False,
         current_code: bool = False,
         faults: Faults = None,
+        root: Path | None = None,
     ) -> OpenTrial:
         """Check the arguments of `Runtime.open_trial`, and return its block."""
         if config is None:
-            options = OpenOptions(None, overrides or {}, retry, current_code)
+            options = OpenOptions(None, overrides or {}, retry, current_code, root)
         else:
             options = OpenOptions(as_config(config, overrides), {}, retry, current_code)
         return self.open(path, options, RunMode(faults=as_plan(faults)))
@@ -123,10 +126,7 @@ class Coordinator:
             await self.platform.remove(path)
 
     def folder(self, path: StrPath) -> Folder:
-        try:
-            return Folder(self.platform.disk, Path(path).resolve())
-        except (TypeError, ValueError):
-            raise ConfigError(f"{path!r:.80} is not a path. Name a trial's folder.") from None
+        return folder_at(path, self.platform.disk, self.platform.cloud)
 
     def require_open(self) -> None:
         if self._closed:

@@ -11,7 +11,7 @@ from trialog._errors import ConfigError
 from trialog._inspect.difference import Difference, first_difference
 from trialog._inspect.following import transitions
 from trialog._inspect.history import History
-from trialog._store.code import CLASS_FILE, read_recorded
+from trialog._store.code import CLASS_FILE
 from trialog._store.folder import Folder
 from trialog._store.sources.layout import LAYOUT_FILE, stored_name
 from trialog_wire.events import WorkerStarted
@@ -71,7 +71,7 @@ def _read(folder: Folder) -> tuple[State, dict[str, list[str]]]:
 
 def _files(folder: Folder, state: State) -> dict[str, bytes]:
     try:
-        code = read_recorded(folder.disk, folder.code(state.revision.code))
+        code = folder.read_code(state.revision.code)
     except OSError as error:
         raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from None
     paths = {stored_name(path): path for path in code.layout.included}

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from trialog._core.state import State
 from trialog._errors import LogCorrupted
 from trialog._store.folder import Folder
-from trialog._store.log import LogReader
 from trialog_wire.events import Event, TrialHalted, TrialOpened, TrialResumed
 from trialog_wire.frames import Cursor
 
@@ -67,8 +66,10 @@ def follow(
                 )
             if time.monotonic() >= deadline:
                 return
-        was_alive = is_alive
+        was_alive, next_look = is_alive, time.monotonic() + folder.lag
         wait()
+        while time.monotonic() < next_look:
+            wait()
 
 
 class _Tail:
@@ -85,10 +86,10 @@ class _Tail:
         self.state: State | None = None
 
     def read(self) -> Iterator[Transition]:
-        reader = LogReader(self._folder.disk, self._folder.log, self._last_at)
+        reader = self._folder.reader(self._last_at)
         events, lost = reader.read(), None
         if self._last and not _begins_with(events, self._last):
-            reader = LogReader(self._folder.disk, self._folder.log)
+            reader = self._folder.reader()
             events, lost, self.state = reader.read(), self._last, None
         at = reader.offset
         for event in events:

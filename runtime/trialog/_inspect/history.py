@@ -8,8 +8,8 @@ from trialog._core.restore import position_after
 from trialog._errors import ConfigError
 from trialog._store.columns import batch_columns, first_batch
 from trialog._store.config import StrPath
-from trialog._store.disk import Disk
 from trialog._store.folder import Folder
+from trialog._store.locating import folder_at
 from trialog._store.views import TrialState, state_view
 from trialog_wire.events import Answer, Event
 from trialog_wire.workloads import Suspended, Trained, Validated
@@ -34,7 +34,7 @@ class History:
 
     @property
     def path(self) -> Path:
-        """The trial's folder, as an absolute path."""
+        """The trial's folder as an absolute path, or its URL."""
         return self._folder.path
 
     @property
@@ -62,15 +62,15 @@ class History:
 
 
 def read(path: StrPath) -> History:
-    """Return the `History` of the trial in the folder `path`. The trial may be running.
+    """Return the `History` of the trial in the folder or at the URL `path`.
 
-    Raises `ConfigError` if the folder holds no trial.
+    The trial may be running. Raises `ConfigError` if the folder holds no trial.
     """
     return History(trial_folder(path))
 
 
 def trial_folder(path: StrPath) -> Folder:
-    folder = Folder(Disk(), Path(path).resolve())
+    folder = folder_at(path)
     folder.require_trial()
     return folder
 

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 from trialog._errors import ConfigError
 from trialog._inspect.history import MetricRow
 from trialog._store.disk import Disk, writing
+from trialog._store.urls import require_local
 
 _PREFIX = "events.out.tfevents.0.trialog-"
 _VERSION, _STEP, _SUMMARY, _VALUE, _TAG = b"\x1a", b"\x10", b"\x2a", b"\x0a", b"\x0a"
@@ -62,6 +63,7 @@ class EventFileWriter:
 @contextlib.contextmanager
 def open_event_file(out: Path, trial_id: bytes) -> Iterator[EventFileWriter]:
     """Lock and open a trial's event file in the folder `out`, which must hold no other trial's."""
+    require_local(out)
     disk, path = Disk(), out / f"{_PREFIX}{trial_id.hex()}"
     if out.exists() and not out.is_dir():
         raise ConfigError(f"{out} is a file. Give --tensorboard a folder.")

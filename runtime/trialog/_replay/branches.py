@@ -16,6 +16,7 @@ from trialog._core.state import State
 from trialog._errors import TrialLocked
 from trialog._store.branch import At, BranchOptions, is_forked, write_branch
 from trialog._store.config import StrPath
+from trialog._store.copying import draft_for
 from trialog._store.folder import Folder
 from trialog_wire.codec import same_bits
 from trialog_wire.values import Metrics
@@ -24,41 +25,44 @@ from trialog_wire.values import Metrics
 async def fork(
     coordinator: Coordinator, source: StrPath, target: StrPath, options: BranchOptions
 ) -> None:
-    """Make the fork under a hidden name, and rename it into place once it has a checkpoint."""
+    """Make the fork in a draft, and put that in place once it has a checkpoint."""
     coordinator.require_open()
     parent, child = coordinator.folder(source), coordinator.folder(target)
     offload = coordinator.platform.offload
     if await offload(lambda: is_forked(parent, child, options)):
         return
-    draft = coordinator.folder(child.path.with_name(f".{child.path.name}.fork"))
-    try:
-        async with _open(coordinator, parent, draft, options) as trial:
-            await trial.pursue(Goal.PAUSE)
-        with trio.CancelScope(shield=True):
-            await offload(lambda: child.disk.publish(draft.path, child.path))
-    except BaseException as error:
-        if not isinstance(error, TrialLocked):  # A locked draft belongs to another process.
-            await coordinator.clean_up(draft.path)
-        raise
+    with draft_for(child, coordinator.platform.cloud, "fork") as draft:
+        try:
+            async with _open(coordinator, parent, draft, options, child) as trial:
+                await trial.pursue(Goal.PAUSE)
+            with trio.CancelScope(shield=True):
+                await offload(lambda: child.adopt(draft))
+        except BaseException as error:
+            if not isinstance(error, TrialLocked):  # A locked draft belongs to another process.
+                await coordinator.clean_up(draft.path)
+            raise
 
 
 @contextlib.asynccontextmanager
 async def rebuild(
-    coordinator: Coordinator, path: StrPath, at: At
+    coordinator: Coordinator, path: StrPath, at: At, root: Path | None = None
 ) -> AsyncIterator[tuple[Path, State]]:
     """Yield a temporary checkpoint and the state after `at` batches. The trial is not changed."""
     async with coordinator.scratch("trialog-") as scratch:
         source, branch = coordinator.folder(path), coordinator.folder(scratch)
-        async with _open(coordinator, source, branch, BranchOptions(at, temporary=True)) as trial:
+        how = BranchOptions(at, temporary=True, root=root)
+        async with _open(coordinator, source, branch, how, branch) as trial:
             saved = await trial.calls.call(trial.save)
         yield saved.path, trial.log.state
 
 
-async def weights_at(path: StrPath, at: At, model: str | None) -> dict[str, Any]:
+async def weights_at(
+    path: StrPath, at: At, model: str | None, root: Path | None = None
+) -> dict[str, Any]:
     """A model's weights after any batch, rebuilt if no checkpoint of that batch is kept."""
     async with (
         open_coordinator(SingleTrialSlots()) as coordinator,
-        rebuild(coordinator, path, at) as (checkpoint, state),
+        rebuild(coordinator, path, at, root) as (checkpoint, state),
     ):
         from trialog._engine.state.weights import read_weights
 
@@ -73,7 +77,8 @@ async def weights_at(path: StrPath, at: At, model: str | None) -> dict[str, Any]
 
 
 def _open(
-    coordinator: Coordinator, source: Folder, target: Folder, how: BranchOptions
+    coordinator: Coordinator, source: Folder, draft: Folder, how: BranchOptions, target: Folder
 ) -> OpenTrial:
-    write = functools.partial(write_branch, coordinator.opener, source, target, how)
-    return coordinator.open_branch(target, write, RunMode(replaying=True, refuse_divergence=True))
+    parent = target.name_of(source)
+    write = functools.partial(write_branch, coordinator.opener, source, draft, how, parent)
+    return coordinator.open_branch(draft, write, RunMode(replaying=True, refuse_divergence=True))

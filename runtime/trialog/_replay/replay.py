@@ -82,6 +82,7 @@ class ReplayOptions:
     rank: int | None = None
     first_nan: bool = False
     current_code: bool = False
+    root: Path | None = None
 
 
 @frozen
@@ -302,7 +303,9 @@ def _extent(
             f"Give --from and --to in order, from 0 to {done}."
         )
     # New code takes over at the workload that failed, as it would in a resume.
-    copying = CopyOptions(start if options.start is None else options.start, end, None)
+    copying = CopyOptions(
+        start if options.start is None else options.start, end, None, options.root
+    )
     if options.current_code:
         copying = evolve(
             copying, current_code="at the end" if target.workload else "from the start"

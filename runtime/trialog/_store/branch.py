@@ -3,7 +3,6 @@
 Forks, exports and replays all start from a branch.
 """
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -15,12 +14,12 @@ from trialog._core.config.parsing import to_plain, unparse
 from trialog._core.restore import first_row, position_after, rows_between
 from trialog._core.state import Checkpoint, State
 from trialog._errors import ConfigError
-from trialog._store.checkpoints import commit_of, damage, warn_of_damage
-from trialog._store.code import read_recorded
-from trialog._store.disk import storage_errors, writing
+from trialog._store.checkpoints import commit_of, warn_of_damage
+from trialog._store.disk import writing
 from trialog._store.folder import Folder
 from trialog._store.log import create_log
 from trialog._store.opening import TrialOpener, overridden
+from trialog._store.urls import Url
 from trialog_wire import events
 from trialog_wire.codec import same_bits
 from trialog_wire.workloads import Suspended, Trained
@@ -40,6 +39,8 @@ class BranchOptions:
     current_code: bool = False
     temporary: bool = False
     """The branch is deleted before its source, so it need not own its checkpoint's files."""
+    root: Path | None = None
+    """Where the config's folder is now, if the log does not say so."""
 
 
 @frozen
@@ -50,20 +51,21 @@ class CopyOptions:
     end: int
     current_code: Literal["from the start", "at the end"] | None
     """Where the code as it is now takes over from the recorded code. None means nowhere."""
+    root: Path | None = None
 
 
-def write_branch(opener: TrialOpener, source: Folder, target: Folder, how: BranchOptions) -> None:
+def write_branch(
+    opener: TrialOpener, source: Folder, target: Folder, how: BranchOptions, parent: str
+) -> None:
     """Write a new trial that branches off `source` into `target`, which the caller has locked.
 
     Whatever `target` held is removed. The branch gets the nearest checkpoint, which may be older
-    than the end of its log.
+    than the end of its log. `parent` is how its log names the source.
     """
-    for name in target.disk.names(target.path):
-        if name != "trial.lock":
-            target.disk.remove(target.path / name)
+    target.clear()
     whole, linked = _link_nearest(source, target, lambda it: _point(it, how, source), how.temporary)
     batches = _point(whole, how, source)
-    root = source.find_root(whole)
+    root = how.root or source.find_root(whole)
     trial_id = opener.new_id()
 
     def history() -> Iterator[events.Event]:
@@ -78,12 +80,11 @@ def write_branch(opener: TrialOpener, source: Folder, target: Folder, how: Branc
             check_length(state._replace(suspended=None), settings)
         opener.check(settings)
         for digest in {revision.code for revision in state.revisions}:
-            target.record(read_recorded(source.disk, source.code(digest)))
+            target.record(source.read_code(digest))
         code = state.revision.code
         if how.current_code or settings.entrypoint != state.settings.entrypoint:
-            code = target.record(opener.current_code(source, state, root, settings))
-        parent, now = os.path.relpath(source.path, target.path), opener.now()
-        overrides = to_plain(how.overrides)
+            code = target.record(opener.current_code(target, state, root, settings))
+        now, overrides = opener.now(), to_plain(how.overrides)
         yield events.TrialForked(
             trial_id, unparse(settings), code, parent, overrides, batches, time=now
         )
@@ -101,9 +102,10 @@ def write_copy(opener: TrialOpener, source: Folder, target: Folder, how: CopyOpt
     the copied log.
     """
     whole, linked = _link_nearest(source, target, lambda _: how.start, temporary=True)
-    root, code = source.find_root(whole), None
+    root, code = how.root or source.find_root(whole), None
     if how.current_code:
-        code = target.record(opener.current_code(source, whole, root, whole.settings))
+        target.record(source.read_code(whole.revision.code))
+        code = target.record(opener.current_code(target, whole, root, whole.settings))
 
     def history() -> Iterator[events.Event]:
         state = None
@@ -114,7 +116,7 @@ def write_copy(opener: TrialOpener, source: Folder, target: Folder, how: CopyOpt
             yield event
         assert state, "read_state has found the first event"
         for digest in {revision.code for revision in state.revisions} - {code}:
-            target.record(read_recorded(source.disk, source.code(str(digest))))
+            target.record(source.read_code(str(digest)))
         yield target.opened_event(root)
         if code and code != state.revision.code:
             yield events.TrialAmended(unparse(state.settings), code)
@@ -130,13 +132,13 @@ def is_forked(source: Folder, target: Folder, how: BranchOptions) -> bool:
     if not target.holds_trial():
         source.require_trial()
         target.require_vacant()
-        if target.disk.names(target.path):
+        if not target.is_empty():
             raise ConfigError(f"{target.path} is not empty. Choose a new folder for the fork.")
         return False
     fork = target.read_state().forked
     if (
         fork is None
-        or fork.parent != os.path.relpath(source.path, target.path)
+        or fork.parent != target.name_of(source)
         or (
             type(how.at) is int
             and how.at != fork.steps_completed
@@ -148,8 +150,9 @@ def is_forked(source: Folder, target: Folder, how: BranchOptions) -> bool:
             f"{target.path} already holds a trial, which is not this fork of {source.path}. "
             "Choose a new folder."
         )
-    with writing(target.path):
-        target.disk.sync_parents(target.path)
+    if not isinstance(target.path, Url):
+        with writing(target.path):
+            target.disk.sync_parents(target.path)
     return True
 
 
@@ -228,27 +231,10 @@ def _link_nearest(
             if each.position >= state.fresh and 0 < each.position.batches <= batches
         )
         nearest = next((each for each in candidates if each.uuid not in unusable), None)
-        if nearest is None or not (problem := _link(source, target, nearest, may_symlink)):
+        if nearest is None or not (problem := target.take_checkpoint(source, nearest, may_symlink)):
             return state, nearest
         unusable.add(nearest.uuid)
-        target.disk.remove(target.checkpoint(nearest.uuid))
         state = next(states)
         if any(each.uuid == nearest.uuid for each in state.checkpoints):
             drop = events.CheckpointDropped(nearest.uuid, problem)
-            warn_of_damage(source.checkpoint(nearest.uuid), drop)
-
-
-def _link(source: Folder, target: Folder, checkpoint: Checkpoint, may_symlink: bool) -> str | None:
-    """Link a checkpoint's files into `target`, and return what is wrong with them, if anything."""
-    disk = target.disk
-    original, linked = source.checkpoint(checkpoint.uuid), target.checkpoint(checkpoint.uuid)
-    link = disk.symlink if may_symlink else disk.link
-    with storage_errors("use", linked):
-        disk.ensure_folder(linked)
-        for name in checkpoint.files:
-            try:
-                link(original / name, linked / name)
-            except (FileNotFoundError, NotADirectoryError):
-                return f"{name} is missing"
-        disk.sync_folder(linked)
-        return damage(disk, linked, checkpoint.files)
+            warn_of_damage(source.shown(nearest.uuid), drop)

@@ -11,6 +11,7 @@ import xxhash
 from attrs import evolve
 
 from trialog._core.state import Checkpoint
+from trialog._errors import StorageError
 from trialog._store.disk import Disk, File, remedy
 from trialog_wire.events import CheckpointCommitted, CheckpointDropped
 from trialog_wire.workloads import Failure
@@ -62,8 +63,10 @@ def write_file(path: Path, fill: Callable[[HashingWriter], None]) -> str:
     return writer.hasher.hexdigest()
 
 
-def write_failure(path: Path, error: OSError) -> Failure:
-    """Describe a checkpoint write that the disk refused, which is no fault of the worker's."""
+def write_failure(path: Path, error: OSError | StorageError) -> Failure:
+    """Describe a checkpoint write that the storage refused, which is no fault of the worker's."""
+    if isinstance(error, StorageError):
+        return Failure("transient", DISK_ERROR, str(error))
     cause = f"Cannot write {path}: {error.strerror or error}."
     return Failure("transient", DISK_ERROR, f"{cause} To save the trial, {remedy(error, 'write')}.")
 

@@ -47,6 +47,11 @@ class Code:
         return hasher.hexdigest()
 
     @property
+    def is_contained(self) -> bool:
+        """Whether every name stays inside the folder that the recording is written to."""
+        return not any(name.startswith("/") or ".." in name.split("/") for name in self.files)
+
+    @property
     def layout(self) -> Layout:
         """Where the config's folder and the included files lie."""
         return Layout.decode(self.files.get(LAYOUT_FILE))

@@ -6,14 +6,31 @@ import functools
 import os
 import shutil
 import stat
+import tempfile
+import time
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from trialog._errors import StorageError
 from trialog._store import lock
+from trialog._store.urls import require_local
 
 _sync_data = getattr(os, "fdatasync", os.fsync)
+_CLOCK_TICK_NS = 2_000_000_000
+
+
+class Stamp(NamedTuple):
+    """What a path holds, as far as that shows without reading it."""
+
+    kind: Literal["file", "folder", "link"]
+    size: int = 0
+    version: object = None
+    """Changes whenever a file does, unless it `is_recent`."""
+    is_recent: bool = False
+    """The file changed so lately that it could change again within the same tick of its clock."""
+    target: str = ""
 
 
 class File(Protocol):
@@ -70,6 +87,13 @@ class Disk:
         flags = os.O_RDWR | os.O_APPEND | os.O_CREAT if write else os.O_RDONLY
         return _LocalFile(os.open(path, flags, 0o666))
 
+    def temporary(self) -> File:
+        """A file with no name, which goes when nothing refers to it any more. Do not close it."""
+        with tempfile.TemporaryFile("a+b") as unnamed:
+            file = _LocalFile(descriptor := os.dup(unnamed.fileno()))
+        weakref.finalize(file, os.close, descriptor)
+        return file
+
     def exists(self, path: Path) -> bool:
         """Whether something is at `path`. Unlike `Path.exists`, this raises any other error."""
         try:
@@ -95,9 +119,24 @@ class Disk:
                 found.append(name)
         return sorted(found)
 
+    def tree(self, folder: Path) -> dict[str, Stamp]:
+        """The files, folders and links at any depth under a folder, which may be changing."""
+        found, recent = {}, time.time_ns() - _CLOCK_TICK_NS
+        for parent, folders, files in os.walk(folder, onerror=_raise_unless_gone):
+            inside = parent[len(str(folder)) + 1 :]
+            for name in (*folders, *files):
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                    if stamp := _stamp(f"{parent}/{name}", recent):
+                        found[f"{inside}/{name}" if inside else name] = stamp
+        return found
+
     def size(self, path: Path) -> int:
         with contextlib.closing(self.open(path)) as file:
             return file.size()
+
+    def truncate(self, path: Path, size: int) -> None:
+        with contextlib.closing(self.open(path, write=True)) as file:
+            file.truncate(size)
 
     def make_folder(self, path: Path) -> None:
         path.mkdir(exist_ok=True)
@@ -117,9 +156,12 @@ class Disk:
         try:
             target.hardlink_to(source)
         except OSError:
-            shutil.copyfile(source, target)
-            with contextlib.closing(self.open(target)) as file:
-                file.sync()
+            self.copy(source, target)
+
+    def copy(self, source: Path, target: Path) -> None:
+        shutil.copyfile(source, target)
+        with contextlib.closing(self.open(target)) as file:
+            file.sync()
 
     def symlink(self, source: Path, target: Path) -> None:
         """Make a symbolic link, which never needs a copy. The source must outlive the link."""
@@ -171,6 +213,21 @@ class Disk:
         self.sync_folder(target.parent)
 
 
+def _stamp(path: str, recent: int) -> Stamp | None:
+    status = os.lstat(path)
+    if stat.S_ISREG(status.st_mode):
+        version = status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+        return Stamp("file", status.st_size, version, status.st_ctime_ns >= recent)
+    if stat.S_ISLNK(status.st_mode):
+        return Stamp("link", target=os.readlink(path))  # noqa: PTH115
+    return Stamp("folder") if stat.S_ISDIR(status.st_mode) else None
+
+
+def _raise_unless_gone(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error
+
+
 def storage_advice(path: object, error: OSError, verb: str = "write") -> str:
     """The message for a disk error: what failed, and what the user can do about it."""
     return (
@@ -200,6 +257,7 @@ writing = functools.partial(storage_errors, "write")
 
 def write_atomically(out: Path, data: bytes) -> None:
     """Write an output file that the user has named, so that it appears complete or not at all."""
+    require_local(out)
     disk, draft = Disk(), out.with_name(f".{out.name}.new")
     with writing(out):
         disk.ensure_folder(out.parent)

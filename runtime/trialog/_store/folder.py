@@ -1,20 +1,27 @@
 """The layout of a trial folder, and the operations that read it and put files into it."""
 
+import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+import stat
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-
-from attrs import frozen
+from typing import Self
 
 from trialog._core.fold import IDLE, apply, begin
-from trialog._core.state import State
+from trialog._core.state import Checkpoint, State
 from trialog._errors import ConfigError, LogCorrupted, TrialogError
-from trialog._store.code import Code, could_be_config_folder
-from trialog._store.disk import Disk, Lock, reading, writing
-from trialog._store.log import LogReader
+from trialog._store import checkpoints
+from trialog._store.code import Code, could_be_config_folder, read_recorded
+from trialog._store.disk import Disk, Lock, reading, storage_errors, writing
+from trialog._store.log import LogReader, LogWriter, create_log
+from trialog._store.urls import Url
+from trialog_wire import messages
 from trialog_wire.events import ENGINE_SCHEME, SCHEME, Event, TrialCreated, TrialOpened
-from trialog_wire.frames import FORMAT
+from trialog_wire.frames import FORMAT, Cursor
+
+USER_FOLDERS = ("logs", "output")
+"""Where workers write, besides checkpoints."""
 
 _ID = re.compile(r"[0-9a-f][0-9a-f-]{15,35}")
 _BEFORE_THE_LOG = frozenset({"trial.lock", "code", "scratch", "events.log.new"})
@@ -23,12 +30,24 @@ _AFTER_EMPTYING = frozenset({"scratch", "logs", "output"})
 _VERSIONED = (TrialCreated, TrialOpened)
 
 
-@frozen
 class Folder:
-    """One trial's folder on a disk. It need not exist yet."""
+    """One trial's folder on a disk. It need not exist yet.
 
-    disk: Disk
-    path: Path
+    `BucketFolder` overrides what differs in a bucket, so that no caller need know which it has.
+    """
+
+    lag = 0.0
+    """How many seconds the stored log may be behind its writer, and so the time between polls."""
+    patience = 0.0
+    """For how many seconds the storage may be down and still be expected back."""
+
+    def __init__(self, disk: Disk, path: Path) -> None:
+        self.disk, self.path = disk, path
+
+    @property
+    def local(self) -> Path:
+        """Where workers find the trial's files. `path` is how users name the trial."""
+        return self.path
 
     @property
     def log(self) -> Path:
@@ -36,21 +55,25 @@ class Folder:
 
     @property
     def scratch(self) -> Path:
-        return self.path / "scratch"
+        return self.local / "scratch"
 
     @property
     def output(self) -> Path:
-        return self.path / "output"
+        return self.local / "output"
 
     @property
     def worker_log(self) -> Path:
-        return self.path / "logs" / "worker.log"
+        return self.local / "logs" / "worker.log"
 
     def checkpoint(self, uuid: str) -> Path:
-        return self._named("checkpoints", uuid)
+        return self.local / self._named("checkpoints", uuid)
+
+    def shown(self, uuid: str) -> Path:
+        """The path of a checkpoint for users."""
+        return self.path / self._named("checkpoints", uuid)
 
     def code(self, digest: str) -> Path:
-        return self._named("code", digest)
+        return self.local / self._named("code", digest)
 
     def holds_trial(self) -> bool:
         with reading(self.log):
@@ -64,6 +87,25 @@ class Folder:
                 f"There is no trial in {self.path}: it {found}. "
                 "Check the path, or start one from a config."
             )
+
+    def require_log(self) -> None:
+        """Refuse a folder whose log is not trialog's, before it gets a lock file."""
+        next(self.events(), None)
+
+    def is_empty(self) -> bool:
+        with reading(self.path):
+            return not self.disk.names(self.path)
+
+    def trials(self) -> Iterator[Self]:
+        """The trials that the path stands for. A prefix in a bucket stands for all under it."""
+        if self.holds_trial():
+            yield self
+
+    def name_of(self, other: "Folder") -> str:
+        """How this trial's log names another: on one disk, by a path that survives a joint move."""
+        if isinstance(self.path, Url) or isinstance(other.path, Url):
+            return str(other.path)
+        return os.path.relpath(other.path, self.path)
 
     def require_vacant(self) -> None:
         """Raise `ConfigError` if the folder holds files that are not trialog's and has no log.
@@ -94,9 +136,30 @@ class Folder:
             self.disk.ensure_folder(self.path)
             return self.disk.lock(self.path / "trial.lock", f"The trial in {self.path}")
 
+    def clear(self) -> None:
+        """Remove all but the lock from a draft that the caller has locked."""
+        for name in self.disk.names(self.path):
+            if name != "trial.lock":
+                self.disk.remove(self.path / name)
+
+    def adopt(self, draft: "Folder") -> None:
+        """Have the trial in a local draft appear here, whole."""
+        self.disk.publish(draft.path, self.path)
+
+    def create_log(self, log_id: bytes, events: Iterable[Event]) -> bool:
+        """Begin the log, under the lock. Return False if another writer was first all the same."""
+        create_log(self.disk, self.log, log_id, events)
+        return True
+
+    def reader(self, start: Cursor | None = None) -> LogReader:
+        return LogReader(self.disk, self.log, start)
+
+    def writer(self, lock: Lock, seen: Callable[[Event], None]) -> LogWriter:
+        return LogWriter(self.disk, self.log, lock, seen)
+
     def events(self) -> Iterator[Event]:
         self.require_trial()
-        return LogReader(self.disk, self.log).read()
+        return self.reader().read()
 
     def fold(self, state: State | None, event: Event) -> State:
         """Apply an event that was read from disk to `state`, which is None for the first event.
@@ -121,7 +184,7 @@ class Folder:
     def states(self) -> Iterator[State]:
         """Yield a fresh `read_state` for each `next`, reading only what is new in the log."""
         self.require_trial()
-        reader, state = LogReader(self.disk, self.log), None
+        reader, state = self.reader(), None
         while True:
             was_locked = self.is_locked()
             for event in reader.read(skip=IDLE):
@@ -156,6 +219,25 @@ class Folder:
             self.disk.sync_folder(target.parent)
         return code.digest
 
+    def read_code(self, digest: str) -> Code:
+        """A recording as it is stored. If it is damaged, its own digest is another."""
+        return read_recorded(self.disk, self.code(digest))
+
+    def cache_code(self, state: State) -> None:
+        """Put each of a trial's recordings at its `code` path. In a folder, they are there."""
+
+    def access(self) -> messages.BucketAccess | None:
+        """What workers need to reach the trial's bucket, if it has one."""
+        return None
+
+    def new_upload(self, uuid: str, previous: str | None) -> messages.Upload | None:
+        """Where workers are to send a new checkpoint after writing it, if anywhere."""
+        return None
+
+    def chunks(self, uuid: str) -> dict[str, list[str]]:
+        """Where the bucket has each file of a checkpoint, if the trial has a bucket."""
+        return {}
+
     def prepare_launch(self, launch: str) -> Path:
         """Make the folder in which one launch of a worker writes its checkpoints."""
         with writing(self.scratch):
@@ -165,14 +247,66 @@ class Folder:
             self.disk.open(self.worker_log, write=True).close()
         return self.scratch / launch
 
-    def commit(self, written: Path, uuid: str, names: Iterable[str]) -> dict[str, int]:
+    def commit(self, draft: Path, written: messages.Written) -> dict[str, int]:
         """Move a checkpoint into place, and return the length of each of its files."""
-        target = self.checkpoint(uuid)
-        sizes = {name: self.disk.size(written / name) for name in names}
+        target = self.checkpoint(written.uuid)
+        sizes = {name: self.disk.size(draft / name) for name in written.files}
         self.disk.ensure_folder(target.parent)
         self.disk.remove(target)  # An earlier try may have failed after its rename.
-        self.disk.publish(written, target)
+        self.disk.publish(draft, target)
         return sizes
+
+    def remove_checkpoint(self, uuid: str) -> None:
+        """Remove a checkpoint whose drop is logged. With no `lag`, that must be synced first."""
+        self.disk.remove(self.checkpoint(uuid))
+
+    def lack(self, checkpoint: Checkpoint) -> str | None:
+        """Describe a file of a checkpoint that is absent, if any is. This reads next to nothing."""
+        return checkpoints.missing(self.disk, self.checkpoint(checkpoint.uuid), checkpoint)
+
+    def damage(self, checkpoint: Checkpoint) -> str | None:
+        """Read a whole checkpoint, and return what is wrong with it, if anything."""
+        path = self.checkpoint(checkpoint.uuid)
+        for name in self.disk.names(path):
+            if name in checkpoint.files and not stat.S_ISREG((path / name).stat().st_mode):
+                return f"{name} is not a file"
+        return self.lack(checkpoint) or checkpoints.damage(self.disk, path, checkpoint.files)
+
+    def take_checkpoint(
+        self, source: "Folder", checkpoint: Checkpoint, may_symlink: bool = False
+    ) -> str | None:
+        """Get another trial's checkpoint, and return what is wrong with it, if anything."""
+        path = self.checkpoint(checkpoint.uuid)
+        with storage_errors("use", path):
+            self.disk.ensure_folder(path)
+            problem = source.share(checkpoint, path, may_symlink)
+            self.disk.sync_folder(path)
+            if problem := problem or checkpoints.damage(self.disk, path, checkpoint.files):
+                self.disk.remove(path)
+            return problem
+
+    def share(self, checkpoint: Checkpoint, target: Path, may_symlink: bool) -> str | None:
+        """Put a checkpoint's files into the local folder `target`, or say which is missing."""
+        link = self.disk.symlink if may_symlink else self.disk.link
+        for name in checkpoint.files:
+            try:
+                link(self.checkpoint(checkpoint.uuid) / name, target / name)
+            except (FileNotFoundError, NotADirectoryError):
+                return f"{name} is missing"
+        return None
+
+    def copy_user_files(self, target: Path) -> None:
+        """Copy what the workers have written and printed into the local trial folder `target`."""
+        for top in USER_FOLDERS:
+            for name, stamp in self.disk.tree(self.path / top).items():
+                copy = target / top / name
+                self.disk.ensure_folder(copy if stamp.kind == "folder" else copy.parent)
+                if stamp.kind == "link":
+                    self.disk.symlink(Path(stamp.target), copy)
+                elif stamp.kind == "file":
+                    with contextlib.suppress(FileNotFoundError):  # The trial may be running.
+                        self.disk.copy(self.path / top / name, copy)
+                self.disk.sync_folder(copy.parent)
 
     def sweep_checkpoints(self, state: State) -> None:
         """Remove checkpoints that an earlier writer never committed, or dropped but left there."""
@@ -203,11 +337,11 @@ class Folder:
             names.remove("checkpoints")
         return names
 
-    def _named(self, parent: str, name: str) -> Path:
-        """The path of a checkpoint or a recording, whose name comes from the log and is checked."""
+    def _named(self, parent: str, name: str) -> str:
+        """The place of a checkpoint or a recording. Its name comes from the log, so check it."""
         if not _ID.fullmatch(name):
             raise LogCorrupted(f"{self.log} names {name!r:.60} in {parent}, which is not an id.")
-        return self.path / parent / name
+        return f"{parent}/{name}"
 
 
 def _is_newer(event: Event) -> bool:

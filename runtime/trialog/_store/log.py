@@ -25,8 +25,15 @@ class LogReader:
     Each `read` goes on from where the last one stopped, so it can follow a live writer.
     """
 
-    def __init__(self, disk: Disk, path: Path, start: Cursor | None = None) -> None:
-        self._disk = disk
+    def __init__(
+        self,
+        disk: Disk,
+        path: Path,
+        start: Cursor | None = None,
+        opened: Callable[[], contextlib.AbstractContextManager[File]] | None = None,
+    ) -> None:
+        """`opened` gives the file for each read, if it does not lie at `path`."""
+        self._opened = opened or (lambda: contextlib.closing(disk.open(path)))
         self._path = path
         self.offset, self.seq = start or Cursor()
         self.log_id = b""
@@ -41,7 +48,7 @@ class LogReader:
         Events of the types in `skip` may be left out undecoded. Their checksums are still checked.
         """
         try:
-            with contextlib.closing(self._disk.open(self._path)) as file:
+            with self._opened() as file:
                 yield from self._read(file, tuple(map(opening, skip)))
         except OSError as error:
             raise ConfigError(f"Cannot read {self._path}: {error.strerror}.") from None
@@ -109,6 +116,9 @@ class LogWriter:
     synced unless the path still names this file and the file ends as this writer left it.
     """
 
+    lag = 0.0
+    """The least seconds between two syncs that nobody waits for."""
+
     def __init__(self, disk: Disk, path: Path, lock: Lock, seen: Callable[[Event], None]) -> None:
         """Read the log and call `seen` with each event. Nothing is written until `recover`."""
         self.path = path
@@ -119,15 +129,9 @@ class LogWriter:
         self._last_bytes = b""
         self.error: TrialogError | None = None
         self._index = [Cursor()]
-        reader = LogReader(disk, path)
-        for event in reader.read():
-            seen(event)
-            if reader.seq % _INDEX_EVERY == 0:
-                self._index.append(Cursor(reader.offset, reader.seq))
-        self._log_id, self._size_as_read = reader.log_id, reader.size
-        self.end = Cursor(reader.offset, reader.seq)
-        self.durable = Cursor(0, 0)
-        self._sealed = reader.seq if reader.sealed else 0
+        self._seen, self._sealed = seen, 0
+        self.end, self.durable = Cursor(), Cursor(0, 0)
+        self._read_on()
 
     @property
     def count(self) -> int:
@@ -163,6 +167,16 @@ class LogWriter:
         """Raise unless the log is still this writer's. It may run beside `append`."""
         self._change(lambda: self._require_own(self._open()))
 
+    def confirm(self) -> None:
+        """As `check`, even if that takes a request over the network."""
+        self.check()
+
+    def tidy(self) -> None:
+        """Do the chores that no caller waits for. A file has none."""
+
+    def finish(self) -> None:
+        """Do the last chores before `close`."""
+
     def seal(self, time: float) -> None:
         """Append a seal: an empty frame that records how much of the log is synced.
 
@@ -177,8 +191,9 @@ class LogWriter:
         nearest = bisect.bisect_right(self._index, since, key=lambda cursor: cursor.seq) - 1
         return LogReader(self._disk, self.path, self._index[max(nearest, 0)])
 
-    def reopened(self) -> "LogWriter":
-        """A second writer of the file as it is now, for when this one has stopped."""
+    def lose_unsynced(self) -> "LogWriter":
+        """Cut the log back as a power loss may, once this writer has stopped. Return a new one."""
+        self._disk.truncate(self.path, self.durable.offset)
         writer = LogWriter(self._disk, self.path, self._lock, lambda _: None)
         writer.recover()
         return writer
@@ -207,6 +222,16 @@ class LogWriter:
     def close(self) -> None:
         self.close_descriptors(keep_lock=True)
         self._lock.release()
+
+    def _read_on(self) -> None:
+        reader = LogReader(self._disk, self.path, self.end)
+        for event in reader.read():
+            self._seen(event)
+            if reader.seq % _INDEX_EVERY == 0:
+                self._index.append(Cursor(reader.offset, reader.seq))
+        self._log_id, self._size_as_read = reader.log_id, reader.size
+        self.end = Cursor(reader.offset, reader.seq)
+        self._sealed = reader.seq if reader.sealed else 0
 
     def _cut_torn_tail(self) -> None:
         file, end = self._existing(), self.end.offset

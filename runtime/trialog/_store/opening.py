@@ -14,12 +14,12 @@ from trialog._core.config.settings import Settings
 from trialog._core.fold import apply
 from trialog._core.state import State
 from trialog._errors import ConfigError
-from trialog._store.checkpoints import commit_of, missing, warn_of_damage
+from trialog._store.checkpoints import commit_of, warn_of_damage
 from trialog._store.code import CLASS_FILE, Code, CodeScanner, EarlierRecording
 from trialog._store.config import Config, pickled_class, sets_interval
-from trialog._store.disk import Lock, writing
+from trialog._store.disk import writing
 from trialog._store.folder import Folder
-from trialog._store.log import LogWriter, create_log
+from trialog._store.log import LogWriter
 from trialog_wire import events
 
 _FORMAT_1_INTERVAL = 600
@@ -36,6 +36,8 @@ class OpenOptions:
     overrides: Mapping[str, Any] = Factory(dict)
     retry: bool = False
     current_code: bool = False
+    root: Path | None = None
+    """Where the config's folder is now, if no config is given."""
 
 
 @frozen
@@ -51,7 +53,7 @@ class TrialOpener:
     def open(self, folder: Folder, options: OpenOptions) -> tuple[LogWriter, State]:
         """Open the trial in `folder`, creating it from the config if there is none."""
         if options.config is None or folder.holds_trial():
-            next(folder.events(), None)  # Refuse a foreign folder before it gets a lock file.
+            folder.require_log()
             return self.create(folder, lambda: False, options)
         folder.require_vacant()
         config = options.config
@@ -72,13 +74,20 @@ class TrialOpener:
             lock = folder.lock()
             on_error.callback(lock.release)
             is_new = write_log()
-            writer, state = _read(folder, lock)
+            writer = folder.writer(lock, (folded := _Folded(folder)).add)
             on_error.callback(writer.close)
-            root = options.config.root if options.config else folder.find_root(state)
+            state = folded.state
+            folder.cache_code(state)
+            root = options.config.root if options.config else options.root
+            root = root or folder.find_root(state)
             settings, code = (
                 (state.settings, None) if is_new else self._revise(folder, state, options, root)
             )
+            # Bad options were refused above, before they could stop the writer of a bucket.
             writer.recover()
+            if folded.state is not state:  # That writer has gone on in the meantime.
+                folder.cache_code(state := folded.state)
+                settings, code = self._revise(folder, state, options, root)
             with writing(folder.scratch):  # Scratch files may fill the disk, so they go first.
                 folder.disk.remove(folder.scratch)
             opened = folder.opened_event(root)
@@ -107,14 +116,13 @@ class TrialOpener:
             return False
         with writing(folder.path):
             # After a crash, only the lock file shows that a folder with no log is a trial's.
-            folder.disk.sync_folder(folder.path)
+            folder.disk.sync_folder(folder.local)
             folder.disk.remove(folder.scratch)
         trial_id, digest = self.new_id(), folder.record(code)
         created = events.TrialCreated(
             trial_id, unparse(settings), digest, engine_scheme=events.ENGINE_SCHEME, time=self.now()
         )
-        create_log(folder.disk, folder.log, bytes.fromhex(trial_id), [created])
-        return True
+        return folder.create_log(bytes.fromhex(trial_id), [created])
 
     def _revise(
         self, folder: Folder, state: State, options: OpenOptions, root: Path
@@ -162,17 +170,21 @@ def _with_old_default(settings: Settings, state: State) -> Settings:
     return settings
 
 
-def _read(folder: Folder, lock: Lock) -> tuple[LogWriter, State]:
-    state: State | None = None
+class _Folded:
+    """The state after the events that a writer has read so far."""
 
-    def seen(event: events.Event) -> None:
-        nonlocal state
-        state = folder.fold(state, event)
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._state: State | None = None
 
-    writer = LogWriter(folder.disk, folder.log, lock, seen)
-    if state is None:
-        raise folder.no_events()
-    return writer, state
+    def add(self, event: events.Event) -> None:
+        self._state = self._folder.fold(self._state, event)
+
+    @property
+    def state(self) -> State:
+        if self._state is None:
+            raise self._folder.no_events()
+        return self._state
 
 
 def _change_events(
@@ -185,8 +197,7 @@ def _change_events(
     if retry and state.status in ("failed", "out_of_memory"):
         yield events.TrialHalted("paused")
     for checkpoint in (*state.checkpoints, *state.missing):
-        path = folder.checkpoint(checkpoint.uuid)
-        lack = missing(folder.disk, path, checkpoint)
+        path, lack = folder.shown(checkpoint.uuid), folder.lack(checkpoint)
         if checkpoint in state.missing:
             if not lack:
                 yield commit_of(checkpoint)

@@ -18,9 +18,14 @@ class PackWriter:
         self._intact: dict[str, tuple[int, int, int]] = {}
         """The `_signature` of each pack as of when it was written or checked."""
 
-    def write(self, packs: Iterable[Pack], folder: Path, previous: Path | None) -> dict[str, str]:
-        """Write or link each pack, and return their hashes by name. The caller syncs the folder."""
-        files, written = {}, []
+    def write(
+        self, packs: Iterable[Pack], folder: Path, previous: Path | None
+    ) -> tuple[dict[str, str], list[str]]:
+        """Write or link each pack. The caller syncs the folder.
+
+        Returns their hashes by name, and the names of those that no other rank is seeing to.
+        """
+        files, written, own = {}, [], []
         for name, digest, pieces in packs:
             files[name] = digest
             folder.mkdir(exist_ok=True)
@@ -30,12 +35,13 @@ class PackWriter:
                     with (folder / name).open("xb") as file:
                         file.writelines(pieces)
                     written.append(folder / name)
+                own.append(name)
         for path in written:
             with contextlib.closing(Disk().open(path)) as synced:
                 synced.sync()
             self._intact[path.name] = _signature(path)
         self._intact = {name: self._intact[name] for name in files if name in self._intact}
-        return files
+        return files, own
 
     def _link(self, source: Path, target: Path, digest: str) -> bool:
         """Link a pack only if it is intact, so that later checkpoints do not inherit damage."""

@@ -3,19 +3,17 @@
 import contextlib
 import itertools
 import re
-import stat
 from pathlib import Path
 
 from attrs import frozen
 
 from trialog._core.state import Checkpoint, State
 from trialog._errors import ConfigError, LogCorrupted
-from trialog._store.checkpoints import damage, missing
-from trialog._store.code import read_recorded
 from trialog._store.columns import batch_columns
 from trialog._store.disk import Lock, writing
 from trialog._store.folder import Folder
-from trialog._store.log import LogReader, LogWriter, create_log
+from trialog._store.log import LogReader, create_log
+from trialog._store.urls import Url
 from trialog_wire import events, frames
 
 _TRIAL_ID = re.compile(rb"trial_id\xd9\x20([0-9a-f]{32})")
@@ -97,8 +95,8 @@ def repair(folder: Folder, now: float) -> Repair:
 
 
 def _intact_part(folder: Folder, path: Path) -> IntactPart:
-    reader, state, problem = LogReader(folder.disk, path), None, None
-    count, end = 0, 0
+    reader = folder.reader() if path == folder.log else LogReader(folder.disk, path)
+    state, problem, count, end = None, None, 0, 0
     try:
         for event in reader.read():
             if isinstance(event, events.Answer):
@@ -114,23 +112,19 @@ def _intact_part(folder: Folder, path: Path) -> IntactPart:
 
 def _checkpoint_damage(folder: Folder, checkpoint: Checkpoint) -> str | None:
     try:
-        path = folder.checkpoint(checkpoint.uuid)
-        for name in folder.disk.names(path):
-            if name in checkpoint.files and not stat.S_ISREG((path / name).stat().st_mode):
-                return f"{name} is not a file"
-        lack = missing(folder.disk, path, checkpoint)
-        return lack or damage(folder.disk, path, checkpoint.files)
+        return folder.damage(checkpoint)
     except LogCorrupted:
         return "its name is not an id"
     except (FileNotFoundError, NotADirectoryError):
         return "it is missing"
     except OSError as error:  # An I/O error is no proof of damage, so it must not cause a drop.
-        raise ConfigError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
+        path = error.filename or folder.shown(checkpoint.uuid)
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def _code_damage(folder: Folder, digest: str) -> str | None:
     try:
-        code = read_recorded(folder.disk, folder.code(digest))
+        code = folder.read_code(digest)
     except LogCorrupted:
         return "its name is not an id"
     except OSError as error:
@@ -143,6 +137,11 @@ def _code_damage(folder: Folder, digest: str) -> str | None:
 def _roll_back_log(folder: Folder, intact: IntactPart) -> list[Path]:
     """Replace the log with its intact part, and return the paths of what was set aside."""
     disk, source = folder.disk, folder.log
+    if isinstance(folder.path, Url):
+        raise LogCorrupted(
+            f"The log in {folder.path} is damaged, and a bucket's log is never rewritten. Go on "
+            "from its intact part in a new place, with `trialog copy --intact-part`."
+        )
     with contextlib.ExitStack() as stack:
         if not intact.log_id:
             source = source.with_name(f"{source.name}.reheaded")
@@ -194,16 +193,18 @@ def _rebuild_header(folder: Folder, copy: Path) -> IntactPart:
 
 def _drop(folder: Folder, lock: Lock, damaged: dict[str, str], now: float) -> None:
     drops = [events.CheckpointDropped(uuid, problem) for uuid, problem in damaged.items()]
-    writer = LogWriter(folder.disk, folder.log, lock, lambda _: None)
+    writer = folder.writer(lock, lambda _: None)
     try:
         writer.recover()
         for drop in drops:
             writer.append(drop, now)
         writer.sync()
         writer.seal(now)
+        for drop in drops:
+            with writing(folder.path), contextlib.suppress(LogCorrupted, NotADirectoryError):
+                if not drop.may_turn_up:
+                    folder.remove_checkpoint(drop.uuid)
+        writer.sync()  # A bucket learns of the removals in this way.
+        writer.finish()
     finally:
         writer.close_descriptors(keep_lock=True)
-    for drop in drops:
-        with writing(folder.path), contextlib.suppress(LogCorrupted, NotADirectoryError):
-            if not drop.may_turn_up:
-                folder.disk.remove(folder.checkpoint(drop.uuid))

@@ -84,7 +84,7 @@ class TrialState:
 
 def checkpoint_view(checkpoint: Checkpoint, folder: Folder) -> SavedCheckpoint:
     uuid, batches = checkpoint.uuid, checkpoint.position.batches
-    return SavedCheckpoint(uuid, batches, folder.checkpoint(uuid), checkpoint.digest)
+    return SavedCheckpoint(uuid, batches, folder.shown(uuid), checkpoint.digest)
 
 
 def state_view(state: State, folder: Folder) -> TrialState:

@@ -1,6 +1,7 @@
 """The worker's main loop, which carries out one request at a time until the worker is killed."""
 
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -14,18 +15,16 @@ import torch
 from trialog._core.config.parsing import recorded
 from trialog._core.config.settings import is_script
 from trialog._engine import environment
-from trialog._engine.ranks.group import ProcessGroupRanks, Ranks
+from trialog._engine.ranks.group import ProcessGroupRanks, Ranks, rendezvous_store
 from trialog._engine.script.driver import ScriptDriver
 from trialog._engine.seeding import Seeds
 from trialog._engine.setup import EngineSetup, Observer
-from trialog._engine.state import packs, snapshot
 from trialog._engine.state.found.autograd import GRAPH_CUT
 from trialog._engine.trial.driver import TrialDriver
-from trialog._failures import DescribedError, describe
-from trialog._store import checkpoints
-from trialog._store.disk import Disk, storage_advice
+from trialog._failures import describe
+from trialog._store.bucket.transfer import Transfer
 from trialog._store.packs import PackWriter
-from trialog._worker import lifetime
+from trialog._worker import lifetime, storage
 from trialog._worker.activity import SharedActivity
 from trialog._worker.code.imports import deliver_warnings, is_recorded, load_entrypoint
 from trialog._worker.connection import Connection, NoticeHandler
@@ -69,6 +68,7 @@ class Worker:
         self._pid = os.getpid()
         self._write: BackgroundWrite | None = None
         self._packer = PackWriter()
+        self._transfer: Transfer | None = None
         self._has_buffers = False
         self._listen_at = self._report_at = 0.0
 
@@ -142,6 +142,11 @@ class Worker:
         self._protocol.keep_report(report)
         self._connection.send(report)
 
+    def _report_life(self, restored: int) -> None:
+        """Keep a long transfer from being taken for a hang. Any thread may call this."""
+        batches = self._built.progress.batches if self._built else restored
+        self._connection.send(messages.Progress(batches))
+
     def _perform(self, command: messages.Command) -> messages.Result:
         match command:
             case messages.Start():
@@ -168,25 +173,20 @@ class Worker:
 
     def _start(self, start: messages.Start) -> messages.Ready | messages.Damaged:
         stored = start.checkpoint
-        if stored:
-            own = snapshot.file_name(0), snapshot.file_name(start.rank), packs.PREFIX
-            files = {name: sums for name, sums in stored.files.items() if name.startswith(own)}
-            try:
-                if damage := checkpoints.damage(Disk(), Path(stored.path), files):
-                    return messages.Damaged(damage)
-            except OSError as error:
-                advice = storage_advice(error.filename or stored.path, error, "read")
-                raise DescribedError(Failure("transient", checkpoints.DISK_ERROR, advice)) from None
+        if start.bucket:
+            alive = functools.partial(self._report_life, stored.batches if stored else 0)
+            self._transfer = storage.open_transfer(start.bucket, alive)
+        if stored and (damage := storage.damage(stored, start.rank, self._transfer)):
+            return messages.Damaged(damage)
         settings = recorded(start.config)
         reproducibility = settings.reproducibility
         if start.probe:  # CUDA would otherwise raise a kernel's error in a later call or batch.
             os.environ.setdefault("CUDA_LAUNCH_BLOCKING", "1")
         versions = environment.prepare(self._device, start.threads, reproducibility.deterministic)
         if (size := settings.resources.slots_per_trial) > 1:
-            waiting = self._activity.waiting
-            self._ranks = ProcessGroupRanks(
-                start.rank, size, start.rendezvous, self._device, waiting
-            )
+            place = start.rank, size, start.rendezvous, start.meeting_address
+            store, waiting = functools.partial(rendezvous_store, *place), self._activity.waiting
+            self._ranks = ProcessGroupRanks(start.rank, size, store, self._device, waiting)
             self._activity.follow_collectives(self._ranks.count_collectives)
         sys.breakpointhook = ignore_breakpoint
         if start.probe:
@@ -267,7 +267,9 @@ class Worker:
         else:
             self._driver.progress.replaying, began = save.replaying, time.monotonic()
             snapshot, seconds = self._driver.snapshot(), time.monotonic() - began
-        self._write = BackgroundWrite(save, snapshot, self._ranks.rank, seconds, self._packer)
+        self._write = BackgroundWrite(
+            save, snapshot, self._ranks.rank, seconds, self._packer, self._transfer
+        )
         return Saved(save.uuid, self._driver.progress.stop_requested)
 
     def _terminate(self, witness_at: int | None) -> messages.Done:

@@ -17,6 +17,7 @@ from trialog._errors import ConfigError
 from trialog._worker.code.imports import install_recording
 from trialog._worker.side_files.overlay import Overlay
 from trialog._worker.side_files.redirection import Redirection
+from trialog._worker.side_files.watching import WriteWatch
 from trialog_wire import messages
 from trialog_wire.workloads import Workload
 
@@ -52,8 +53,11 @@ class ScriptHost:
             # A side run has a trial folder of its own, but a resume has the real `output/`.
             trial = Path(start.output_dir).parent
             ours = [trial] if start.side_files else [trial / "checkpoints", Path(start.code)]
-            self._files = Redirection(Overlay(Path(scratch), ours))
+            output = None if start.side_files else Path(start.output_dir)
+            self._files = Redirection(Overlay(Path(scratch), ours, output))
             self._files.is_on = bool(start.side_files)
+        if start.bucket and not start.side_files:
+            WriteWatch(Path(start.output_dir).parent, [recording.root, Path.cwd()])
         installing.install(driver, Path(start.output_dir))
         code = loader.get_code("__main__")
         assert code, "a source file has code"

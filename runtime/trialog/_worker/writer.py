@@ -9,11 +9,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from trialog._engine.state import packs, snapshot
+from trialog._errors import StorageError
 from trialog._failures import describe
 from trialog._store import checkpoints
+from trialog._store.bucket.transfer import Transfer
 from trialog._store.packs import PackWriter
 from trialog._worker.activity import SharedActivity
 from trialog_wire import messages
+from trialog_wire.events import TENSORS
 
 Report = messages.Written | messages.WriteFailed
 
@@ -28,12 +31,14 @@ class BackgroundWrite:
         rank: int,
         copy_seconds: float,
         packer: PackWriter,
+        transfer: Transfer | None,
     ) -> None:
         self.snapshot = snapshot
         self.copy_seconds = copy_seconds
         self._save = save
         self._rank = rank
         self._packer = packer
+        self._transfer = transfer
         self._file: checkpoints.HashingWriter | None = None
         self._given_up = False
 
@@ -64,21 +69,27 @@ class BackgroundWrite:
             places: dict[int, tuple[object, ...]] = {}
             packed = packs.pack(self.snapshot.groups, places)
             wanted = itertools.takewhile(lambda _: not self._given_up, packed)
-            files = self._packer.write(wanted, path.parent, previous)
+            files, own = self._packer.write(wanted, path.parent, previous)
             files[path.name] = checkpoints.write_file(path, lambda file: self._fill(file, places))
             digest = "" if self._rank else snapshot.digest(self.snapshot.state)
-        except OSError as error:
+            chunks = self._upload([*own, path.name])
+        except (OSError, StorageError) as error:
             failure = checkpoints.write_failure(path, error)
         except Exception as error:
             failure = describe(error)
         else:
             seconds = self.copy_seconds + time.monotonic() - began
             risks = self.snapshot.has_live_graph, self.snapshot.depth
-            return messages.Written(save.uuid, digest, files, save.attempt, seconds, *risks)
-        for each in (path, *path.parent.glob(f"{packs.PREFIX}*")):
+            return messages.Written(save.uuid, digest, files, save.attempt, seconds, *risks, chunks)
+        for each in (path, *path.parent.glob(f"{TENSORS}*")):
             with contextlib.suppress(OSError):  # If the disk is full, the log needs this space.
                 each.unlink()
         return messages.WriteFailed(save.uuid, failure, save.attempt)
+
+    def _upload(self, names: list[str]) -> dict[str, list[str]]:
+        if not self._transfer or self._given_up:
+            return {}
+        return self._transfer.upload(self._save, names, lambda: self._given_up)
 
     def _fill(self, file: checkpoints.HashingWriter, packed: Mapping[int, object]) -> None:
         self._file = file

@@ -9,7 +9,7 @@ from pathlib import Path
 from attrs import Factory, define
 
 from trialog._errors import TrialLocked
-from trialog._store.disk import Disk, File, Lock
+from trialog._store.disk import Disk, File, Lock, Stamp
 
 _SECTOR = 64  # Smaller than a real one, so that small frames tear too.
 
@@ -174,6 +174,19 @@ class MemoryDisk(Disk):
             raise _error(errno.EISDIR if node else errno.ENOENT, path)
         return _OpenFile(self, node)
 
+    def temporary(self) -> File:
+        return _OpenFile(MemoryDisk(), _Data())
+
+    def tree(self, folder: Path) -> dict[str, Stamp]:
+        node, found = self.find(folder), {}
+        for name, each in node.now.items() if isinstance(node, _Directory) else ():
+            if isinstance(each, _Data):
+                found[name] = Stamp("file", len(each.now), is_recent=True)
+            else:
+                found[name] = Stamp("folder")
+                found |= {f"{name}/{path}": it for path, it in self.tree(folder / name).items()}
+        return found
+
     def exists(self, path: Path) -> bool:
         self.before_stat(path)
         return self.find(path) is not None
@@ -210,7 +223,7 @@ class MemoryDisk(Disk):
             raise _error(errno.ENOENT, source)
         self._link(target, node)
 
-    symlink = link
+    symlink = copy = link
 
     def remove(self, path: Path) -> None:
         if self.exists(path):

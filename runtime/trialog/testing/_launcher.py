@@ -7,13 +7,13 @@ import random
 import signal
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 import trio
 from attrs import Factory, define
 
 from trialog._coordinator.launch.router import MessageRouter
-from trialog._coordinator.platform import Process, RankSpec
+from trialog._coordinator.platform import LaunchFolders, Process, RankSpec
+from trialog._store.bucket.requests import Cloud
 from trialog._store.disk import Disk
 from trialog.testing._clock import VirtualClock
 from trialog.testing._worker import SimulatedModel, SimulatedWorker
@@ -54,7 +54,12 @@ class _Process:
         self._scope = trio.CancelScope()
         self._sent: deque[FromWorker] = deque(maxlen=_ECHOES)
         self._worker = SimulatedWorker(
-            launcher.model, launcher.disk, launcher.clock, launcher.rng, self._report
+            launcher.model,
+            launcher.disk,
+            launcher.cloud,
+            launcher.clock,
+            launcher.rng,
+            self._report,
         )
 
     async def run(self) -> None:
@@ -91,6 +96,7 @@ class SimulatedLauncher:
     _nursery: trio.Nursery
     model: SimulatedModel
     disk: Disk
+    cloud: Cloud
     clock: VirtualClock
     rng: random.Random
     router: MessageRouter = Factory(MessageRouter)
@@ -104,7 +110,7 @@ class SimulatedLauncher:
     async def count_gpus(self) -> int:
         return 0
 
-    async def launch(self, specs: Sequence[RankSpec], scratch: Path, output: Path) -> list[Process]:
+    async def launch(self, specs: Sequence[RankSpec], folders: LaunchFolders) -> list[Process]:
         for launch, _, deliver in specs:
             self._processes[launch] = _Process(self, launch, next(self._pids))
             self.router.connect(launch, deliver)

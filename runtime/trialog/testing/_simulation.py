@@ -26,9 +26,12 @@ from trialog._inspect.history import History
 from trialog._store.code import Code, CodeScanner
 from trialog._store.config import StrPath
 from trialog._store.folder import Folder
+from trialog._store.locating import folder_at
 from trialog._store.log import LogWriter
 from trialog._store.opening import OpenOptions, TrialOpener
+from trialog._store.urls import Url, locate
 from trialog._trio import Runtime
+from trialog.testing._bucket import CACHE, MemoryStore
 from trialog.testing._clock import VirtualClock
 from trialog.testing._determinism import seeded_task_order
 from trialog.testing._disk import MemoryDisk
@@ -49,6 +52,8 @@ _FATAL_ACTIONS = ("kill-coordinator", "disk-full", "torn-write", "power-loss")
 # Only this many trials draw faults that end the coordinator, since each restart reopens them all.
 _TRIALS_WITH_FATAL_FAULTS = 8
 _MOST_ERRORS = 200  # Beyond this many storage errors, the cause is the scheduler and not a fault.
+_BUCKET_FAULT_RATES = (0.0, 0.02, 0.1, 0.3)
+_OUTAGES_IN_REQUESTS = (5, 30, 100)  # The longest outlasts a writer's patience.
 _FOREVER = 100 * 365 * 86400.0
 _FIRST_SECOND = 1e9
 _JOURNAL = "/simulated/journal.log"
@@ -58,7 +63,7 @@ class _Histories(dict[str, History]):
     """Histories by folder, which can be looked up by any spelling of the folder's path."""
 
     def __missing__(self, folder: StrPath) -> History:
-        if (key := _key(Path(folder).resolve())) not in self:
+        if (key := _key(locate(folder).resolve())) not in self:
             raise KeyError(folder)
         return self[key]
 
@@ -91,7 +96,7 @@ def simulate(
     the latencies and the order of tasks, and `slots` is how many trials run at once.
     `curve(hparams, steps_completed)` gives the searcher metric, and what it raises is the trial's
     error. `faults` is a plan for every trial, plans by folder, or "random". A batch or a validation
-    takes `batch_seconds`.
+    takes `batch_seconds`. A trial at a URL is kept in a simulated bucket.
 
     Raises `ConfigError` for a bad argument, and `TrialogError` if the scheduler waits for something
     that can never happen. The scheduler's own errors pass through, except that a `StorageError` or
@@ -106,7 +111,7 @@ def simulate(
     if faults == "random":
         machine.draw_faults()
     elif isinstance(faults, Mapping):
-        machine.plans = {Path(key).resolve(): as_plan(each) for key, each in faults.items()}
+        machine.plans = {locate(key).resolve(): as_plan(each) for key, each in faults.items()}
     else:
         machine.plan = as_plan(faults)
     return machine.run(scheduler)
@@ -129,9 +134,12 @@ class SimulatedMachine:
     changes: int = 0
     errors: int = 0
     folders: dict[Path, None] = Factory(dict)
+    store: MemoryStore = Factory(lambda self: MemoryStore(_twin(self.rng)), takes_self=True)
+    """Holds the trials that are opened by a URL."""
 
     def draw_faults(self) -> None:
         self.plan, change = None, 0
+        self.store.fault_rate = self.store.rng.choice(_BUCKET_FAULT_RATES)
         for number in range(self.rng.randint(1, 4)):
             change += int(2 ** self.rng.uniform(3, 8 + 2 * number))
             self.outages[change] = self.rng.choice(_OUTAGES)
@@ -144,10 +152,15 @@ class SimulatedMachine:
                 with without_warnings(attempt.is_noise):
                     results = trio.run(attempt.run, scheduler, clock=attempt.clock)
                 starts += 1
-        self.disk.stats_until_failure = None
-        folders = (Folder(self.disk, path) for path in self.folders)
+        self.disk.stats_until_failure, self.store.refusals = None, 0
+        folders = map(self.folder, self.folders)
         trials = {_key(each.path): History(each) for each in folders if each.holds_trial()}
         return Simulation(results[0], _Histories(trials), self.elapsed, starts)
+
+    def folder(self, path: Path) -> Folder:
+        """A trial as someone would find it afterwards, with no fault and no writer."""
+        calm = MemoryStore(random.Random(0), self.store.objects)
+        return folder_at(path, self.disk, calm.cloud(lambda: math.inf, lambda: True))
 
     def plan_for(self, folder: Path, state: State) -> FaultPlan:
         if folder not in self.plans and self.plan is None:
@@ -178,6 +191,7 @@ class _CoordinatorRun(CodeScanner):
         self._preempted, self._thread = False, threading.get_ident()
         self.clock = VirtualClock(machine.elapsed)
         self.is_over = False
+        self._cloud = machine.store.cloud(self._now, self._before_request)
 
     async def run(self, scheduler: Scheduler[T]) -> list[T]:
         """Return a list of the scheduler's result, or an empty one if it must start again."""
@@ -185,12 +199,13 @@ class _CoordinatorRun(CodeScanner):
         try:
             async with background_tasks() as nursery:
                 self._launcher = SimulatedLauncher(
-                    nursery, machine.model, self._disk, self.clock, machine.rng
+                    nursery, machine.model, self._disk, self._cloud, self.clock, machine.rng
                 )
                 platform = Platform(
                     self._launcher,
                     nursery,
                     disk=self._disk,
+                    cloud=self._cloud,
                     scanner=self,
                     crash=self._crash,
                     in_thread=self._in_thread,
@@ -225,6 +240,13 @@ class _CoordinatorRun(CodeScanner):
         await self.clock.sleep(latency(self._machine.rng))
         return blocking()
 
+    def _now(self) -> float:
+        return _FIRST_SECOND + self.clock.current_time()
+
+    def _before_request(self) -> bool:
+        self._before_change()
+        return not self.is_over
+
     def _before_change(self) -> None:
         if self.is_over:
             return
@@ -237,13 +259,20 @@ class _CoordinatorRun(CodeScanner):
                 self._preempted = True
                 self._scheduling.cancel()
             case "full disk":
-                self._disk.refusals = 2
+                store = self._machine.store
+                if store.objects and store.rng.random() < 0.5:
+                    store.refusals = store.rng.choice(_OUTAGES_IN_REQUESTS)
+                else:
+                    self._disk.refusals = 2
             case "failed stat":
                 self._disk.stats_until_failure = rng.randrange(_MOST_STATS_BEFORE_FAILURE)
             case "lost lock":
                 for lock in self._disk.lose_locks():
                     if rng.random() < 0.75:
                         self._open_as_second_writer(Folder(self._disk, lock.parent))
+                elsewhere = self._machine.store.cloud(self._now, lambda: True)
+                for url in (each for each in self._machine.folders if isinstance(each, Url)):
+                    self._open_as_second_writer(folder_at(url, MemoryDisk(), elsewhere))
             case "replaced log":
                 for folder in self._machine.folders:
                     self._disk.replace_with_copy(Folder(self._disk, folder).log)
@@ -251,18 +280,23 @@ class _CoordinatorRun(CodeScanner):
 
     def _open_as_second_writer(self, folder: Folder) -> None:
         """Open and close a trial as another process would, in the middle of this one's work."""
-        now = _FIRST_SECOND + self.clock.current_time()
-        opener = TrialOpener(self, lambda: now, str, lambda _: None)
+        opener = TrialOpener(self, self._now, str, lambda _: None)
         self._disk.before_change = lambda: None
         with contextlib.suppress(TrialogError, OSError):
             if folder.path in self._machine.folders:
-                opener.open(folder, OpenOptions())[0].close()
+                writer = opener.open(folder, OpenOptions())[0]
+                writer.finish()
+                writer.close()
         self._disk.before_change = self._before_change
 
     def _crash(self, power_lost: bool) -> None:
         if not self.is_over:
             self.is_over, machine = True, self._machine
             machine.disk = self._disk.after_crash(machine.rng if power_lost else None)
+            if machine.store.objects and (power_lost or machine.store.rng.random() < 0.5):
+                machine.disk.remove(
+                    Path(CACHE)
+                )  # The machine has vanished, and another takes over.
             machine.elapsed = trio.current_time()
             self._scheduling.cancel()
             if self._launcher:
@@ -288,6 +322,11 @@ class _SimulatedCoordinator(Coordinator):
         if not mode.faults and not mode.replaying:
             mode = evolve(mode, faults=self._machine.plan_for(folder.path, state))
         return super()._assemble(folder, writer, state, mode)
+
+
+def _twin(rng: random.Random) -> random.Random:
+    """Another generator that the seed decides, made with no draw that would change the first."""
+    return random.Random(hash(rng.getstate()[1]))
 
 
 def _is_from_storage(error: Exception) -> bool:

@@ -17,10 +17,14 @@ from trialog._coordinator.notifier import Notifier
 from trialog._core.config.parsing import recorded
 from trialog._core.config.settings import Settings
 from trialog._core.fold import searcher_metric
-from trialog._errors import InvalidTrial
+from trialog._errors import InvalidTrial, StorageError
 from trialog._failures import describe
 from trialog._store import checkpoints
+from trialog._store.bucket import transfer
+from trialog._store.bucket.requests import Bucket, Cloud
+from trialog._store.bucket.transfer import Transfer
 from trialog._store.disk import Disk
+from trialog._store.urls import Url
 from trialog._worker.protocol import WorkerProtocol
 from trialog.testing._clock import VirtualClock
 from trialog_wire import messages
@@ -59,6 +63,7 @@ class SimulatedWorker:
 
     _model: SimulatedModel
     _disk: Disk
+    _cloud: Cloud
     _clock: VirtualClock
     _rng: random.Random
     _send: Callable[[messages.FromWorker, bool], None]
@@ -68,6 +73,7 @@ class SimulatedWorker:
     _rank: int = 0
     _state: _State = Factory(_State)
     _built: Settings | None = None
+    _transfer: Transfer | None = None
     protocol: WorkerProtocol = Factory(WorkerProtocol)
     batch_idx: int | None = None
     is_alive: bool = True
@@ -122,8 +128,10 @@ class SimulatedWorker:
     async def _start(self, start: messages.Start) -> messages.Ready | messages.Damaged:
         await self._clock.sleep(_START_SECONDS * self._rng.random())
         self._rank = start.rank
+        if start.bucket:
+            self._transfer = Transfer(self._disk, Bucket(self._cloud, Url(start.bucket.url)))
         if stored := start.checkpoint:
-            if damage := checkpoints.damage(self._disk, Path(stored.path), stored.files):
+            if damage := transfer.damage(self._disk, stored, stored.files, self._transfer):
                 return messages.Damaged(damage)
             self._state = _State(*unpack(self._disk.read(Path(stored.path, "0"))))
         await self._wait_if_trapped(None)
@@ -196,8 +204,11 @@ class SimulatedWorker:
             self._disk.write(folder / str(self._rank), data)
             self._disk.sync_folder(folder)
             files = {str(self._rank): xxhash.xxh3_128_hexdigest(data)}
-            report = messages.Written(save.uuid, digest, files, save.attempt, seconds)
-        except OSError as error:
+            chunks = self._transfer.upload(save, [*files], lambda: False) if self._transfer else {}
+            report = messages.Written(
+                save.uuid, digest, files, save.attempt, seconds, chunks=chunks
+            )
+        except (OSError, StorageError) as error:
             failure = checkpoints.write_failure(folder, error)
             report = messages.WriteFailed(save.uuid, failure, save.attempt)
         self.protocol.keep_report(report)

@@ -52,7 +52,8 @@ def detail_for(trials: int) -> int:
 def render(summaries: Sequence[TrialSummary]) -> str:
     """The page's HTML, with the best trial first."""
     ranked = sorted(summaries, key=lambda each: best_first(each.state))
-    top = os.path.commonpath([each.folder.path.parent for each in ranked])
+    parents = [each.folder.path.parent for each in ranked]
+    top = os.path.commonpath(parents) if len({it.parts[:1] for it in parents}) == 1 else None
     colours = itertools.chain(COLOURS, itertools.repeat(GREY))
     entries = [
         Entry(_label(each.folder, top), colour, each, dict(_rows(unparse(each.state.settings))))
@@ -64,7 +65,7 @@ def render(summaries: Sequence[TrialSummary]) -> str:
     files = resources.files(__package__)
     template = _environment().from_string((files / "report.html.jinja").read_text("utf-8"))
     return template.render(
-        title=entries[0].label if len(entries) == 1 else Path(top).name or "Sweep",
+        title=entries[0].label if len(entries) == 1 else Path(top or "").name or "Sweep",
         entries=entries,
         style=Markup((files / "report.css").read_text("utf-8")),
         charts=list(_charts(entries)),
@@ -103,8 +104,8 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def _label(folder: Folder, top: str) -> str:
-    return os.path.relpath(folder.path, top)
+def _label(folder: Folder, top: str | None) -> str:
+    return os.path.relpath(folder.path, top) if top else str(folder.path)
 
 
 def _rows(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:

@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import trio
 
@@ -17,7 +16,7 @@ from trialog._coordinator.launch.server_process import ForkServerProcess
 from trialog._coordinator.launch.socket_folder import SocketFolder
 from trialog._coordinator.launch.transport import Transport
 from trialog._coordinator.notifier import Notifier
-from trialog._coordinator.platform import Process, RankSpec
+from trialog._coordinator.platform import LaunchFolders, Process, RankSpec
 from trialog._errors import ProtocolError, TrialogError
 from trialog_wire import messages
 
@@ -68,9 +67,9 @@ class LocalLauncher:
     async def count_gpus(self) -> int:
         return (await self._serving()).gpus or 0
 
-    async def launch(self, specs: Sequence[RankSpec], scratch: Path, output: Path) -> list[Process]:
+    async def launch(self, specs: Sequence[RankSpec], folders: LaunchFolders) -> list[Process]:
         self._socket.repair()
-        forks = await self._serving()
+        forks, output = await self._serving(), folders.output
         return [
             forks.fork(messages.Fork(launch, self._socket.address, device, str(output)), deliver)
             for launch, device, deliver in specs

@@ -167,6 +167,7 @@ class CallQueue:
                 await self._sync()
             else:
                 await supervisor.release()
+                await self._log.sync(with_files=True)
                 await self._log.seal()
                 await self._log.close_descriptors(keep_lock=self._may_keep_lock())
 

@@ -1,6 +1,7 @@
 """Takes a session's checkpoints from a snapshot to a commit, and prunes those that expire."""
 
 import contextlib
+import functools
 import logging
 import math
 from collections.abc import Awaitable, Callable
@@ -43,12 +44,14 @@ class Committer:
         self._attempt = 0
         self._reports: dict[int, messages.Written | messages.WriteFailed] = {}
         self._new_commit: str | None = None
+        self._upload: messages.Upload | None = None
 
     async def snapshot(
         self, write: PendingWrite, replaying: bool, workload: Workload | None
     ) -> Saved:
         """Have the workers copy their state, and begin to write the copy."""
         self._timer.cancel_write()  # Even a snapshot that fails overwrites the last one.
+        self._upload = self._log.folder.new_upload(write.uuid, self._previous())
         saved = await self._ask(self._next_try(write, replaying), workload)
         assert isinstance(saved, Saved), saved
         self._timer.write_began(write)
@@ -73,11 +76,12 @@ class Committer:
 
     async def require_commit(self, is_urgent: Callable[[], bool]) -> None:
         """Return once the write is committed, or raise `CheckpointUnwritable`."""
+        patient_until = trio.current_time() + self._log.folder.patience
         await self.wait_for_write()
         while write := self._timer.write:
             await self.write_again()
             await self.wait_for_write()
-            if write.failure and not await self._wait_to_try_again(is_urgent):
+            if write.failure and not await self._wait_to_try_again(is_urgent, patient_until):
                 raise CheckpointUnwritable(
                     f"{write.failure.message} What was logged is safe, and whatever no checkpoint "
                     "holds is done again when the trial goes on.",
@@ -112,10 +116,11 @@ class Committer:
 
     async def drop_damaged(self, checkpoint: Checkpoint, damage: str) -> None:
         """Log that a checkpoint cannot be restored, and remove it unless its files may turn up."""
-        path, disk = self._log.folder.checkpoint(checkpoint.uuid), self._platform.disk
-        lack = await self._platform.offload(lambda: checkpoints.missing(disk, path, checkpoint))
+        folder = self._log.folder
+        lack = await self._platform.offload(lambda: folder.lack(checkpoint))
+        await self._log.confirm()  # A later writer may have pruned it.
         drop = events.CheckpointDropped(checkpoint.uuid, lack or damage)
-        checkpoints.warn_of_damage(path, drop)
+        checkpoints.warn_of_damage(folder.shown(checkpoint.uuid), drop)
         await self._drop([drop])
 
     async def drop_unusable(self, checkpoint: Checkpoint, reason: str) -> None:
@@ -133,9 +138,10 @@ class Committer:
         names = [each.uuid for each in unusable] or [checkpoint.uuid]
         await self._drop([events.CheckpointDropped(name, reason, is_intact=True) for name in names])
 
-    async def _wait_to_try_again(self, is_urgent: Callable[[], bool]) -> bool:
+    async def _wait_to_try_again(self, is_urgent: Callable[[], bool], patient_until: float) -> bool:
         """Back off after a failed write. Return False if it is time to give up."""
-        if (failures := self._timer.failures) > self._log.state.settings.max_restarts:
+        failures, may_pass = self._timer.failures, trio.current_time() < patient_until
+        if failures > self._log.state.settings.max_restarts and not may_pass:
             return False
         deadline = trio.current_time() + restarts.backoff(failures)
         while not is_urgent() and await self._workers.notifier.wait(deadline):
@@ -144,11 +150,14 @@ class Committer:
 
     def _next_try(self, write: PendingWrite, replaying: bool) -> messages.Save:
         self._attempt += 1
-        kept = self._log.state.checkpoints
-        previous = str(self._log.folder.checkpoint(kept[-1].uuid)) if kept else None
+        previous = str(self._log.folder.checkpoint(uuid)) if (uuid := self._previous()) else None
         return messages.Save(
-            write.uuid, str(self._draft()), replaying, self._attempt, False, previous
+            write.uuid, str(self._draft()), replaying, self._attempt, False, previous, self._upload
         )
+
+    def _previous(self) -> str | None:
+        kept = self._log.state.checkpoints
+        return kept[-1].uuid if kept else None
 
     def _draft(self) -> Path:
         """The folder that the current try is written into, until it is committed."""
@@ -167,7 +176,7 @@ class Committer:
             if outcome.type != checkpoints.DISK_ERROR:
                 self._log.append(events.CheckpointFailed(write.uuid, outcome))
                 raise WorkerUnusable(outcome)
-            await self._log.confirm()  # The cause may be that the whole folder is gone.
+            await self._platform.offload(self._log.check)  # The whole folder may be gone.
             with contextlib.suppress(StorageError):  # On a full disk, the log needs the room.
                 await self._platform.remove(self._draft())
             self._note_refusal(write, outcome)
@@ -193,7 +202,7 @@ class Committer:
     def _move_into_place(self, written: messages.Written) -> dict[str, int] | Failure:
         self._log.check()  # Another writer may have committed a checkpoint of this name.
         try:
-            return self._log.folder.commit(self._draft(), written.uuid, written.files)
+            return self._log.folder.commit(self._draft(), written)
         except OSError as error:
             return checkpoints.write_failure(self._log.folder.checkpoint(written.uuid), error)
 
@@ -208,7 +217,10 @@ class Committer:
     async def _drop(self, drops: list[events.CheckpointDropped]) -> None:
         for drop in drops:
             self._log.append(drop)
-        await self._log.seal()
+        folder = self._log.folder
+        if not folder.lag:  # Otherwise the folder itself holds a removal back until that is safe.
+            await self._log.seal()
         for drop in drops:
             if not drop.may_turn_up:
-                await self._platform.remove(self._log.folder.checkpoint(drop.uuid))
+                await self._platform.offload(functools.partial(folder.remove_checkpoint, drop.uuid))
+        self._log.sync_soon()

@@ -13,7 +13,7 @@ import trio
 from attrs import Factory, define, evolve
 
 from trialog._coordinator.log import TrialLog
-from trialog._coordinator.platform import Deliver, Platform, Process, RankSpec
+from trialog._coordinator.platform import Deliver, LaunchFolders, Platform, Process, RankSpec
 from trialog._core.faults import Fault, FaultPlan
 from trialog._core.state import State
 from trialog._errors import CoordinatorKilled, StorageError, TrialLocked
@@ -91,7 +91,7 @@ class FaultInjector(TrialLog):
     async def count_gpus(self) -> int:
         return await self.platform.launcher.count_gpus()
 
-    async def launch(self, specs: Sequence[RankSpec], scratch: Path, output: Path) -> list[Process]:
+    async def launch(self, specs: Sequence[RankSpec], folders: LaunchFolders) -> list[Process]:
         workers = [
             _InterceptedWorker(self, spec.deliver, rank=rank) for rank, spec in enumerate(specs)
         ]
@@ -99,7 +99,7 @@ class FaultInjector(TrialLog):
             spec._replace(deliver=functools.partial(self._incoming, worker))
             for spec, worker in zip(specs, workers, strict=True)
         ]
-        processes = await self.platform.launcher.launch(watched, scratch, output)
+        processes = await self.platform.launcher.launch(watched, folders)
         for worker, process in zip(workers, processes, strict=True):
             worker.process = process
         self._workers += workers
@@ -192,7 +192,10 @@ class FaultInjector(TrialLog):
         path = worker.saving[written.attempt] / min(written.files)
         for fault in self._due("checkpoint", self.state.commits + 1, worker):
             self._fire(fault, worker, lambda: self._cut_in_half(path))
-            if fault.action == "corrupt-checkpoint":
+            if fault.action == "corrupt-checkpoint" and written.chunks:
+                # The file is in the bucket already. A wrong hash for it has the same effect.
+                written = evolve(written, files=written.files | {path.name: "0" * 32})
+            elif fault.action == "corrupt-checkpoint":
                 self._flip_a_bit(path)
             elif fault.action == "disk-full":
                 failure = write_failure(path, _NO_SPACE)
@@ -264,8 +267,7 @@ class FaultInjector(TrialLog):
         """Cut the log back to what was synced, and then log the fault, so that it fires once."""
         self.check()
         self._writer.error = StorageError("The power is off.")
-        self._truncate(self.folder.log, self._writer.durable.offset)
-        survivor = self._writer.reopened()
+        survivor = self._writer.lose_unsynced()
         try:
             survivor.append(record, self.platform.now())
             survivor.sync()
@@ -275,12 +277,12 @@ class FaultInjector(TrialLog):
     def _tear(self, event: events.Event) -> None:
         start = self._writer.end.offset
         self._writer.append(event, self.platform.now())
-        self._truncate(self.folder.log, (start + self._writer.end.offset) // 2)
+        self.folder.disk.truncate(self._writer.path, (start + self._writer.end.offset) // 2)
         self._writer.end = self._writer.durable
 
     def _cut_in_half(self, path: Path) -> None:
-        with contextlib.closing(self.folder.disk.open(path)) as file:
-            self._truncate(path, file.size() // 2)
+        with contextlib.suppress(FileNotFoundError):  # After an upload, it is no longer there.
+            self.folder.disk.truncate(path, self.folder.disk.size(path) // 2)
 
     def _flip_a_bit(self, path: Path) -> None:
         with (
@@ -292,10 +294,6 @@ class FaultInjector(TrialLog):
             file.truncate(middle)
             file.append(bytes([tail[0] ^ 1]) + tail[1:])
             file.sync()
-
-    def _truncate(self, path: Path, size: int) -> None:
-        with contextlib.closing(self.folder.disk.open(path, write=True)) as file:
-            file.truncate(size)
 
     def _armed(self, point: str, worker: _InterceptedWorker | None) -> Iterator[Fault]:
         for fault in self._plan.faults:

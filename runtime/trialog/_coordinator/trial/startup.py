@@ -15,7 +15,8 @@ async def start(session: WorkerSession, default_threads: int) -> None:
     stored = None
     if checkpoint:
         path, files = str(folder.checkpoint(checkpoint.uuid)), dict(checkpoint.files)
-        stored = messages.StoredCheckpoint(checkpoint.uuid, path, files, plan.start.batches)
+        chunks = folder.chunks(checkpoint.uuid)
+        stored = messages.StoredCheckpoint(checkpoint.uuid, path, files, plan.start.batches, chunks)
     command = messages.Start(
         revision.trial_id,
         unparse(revision.settings),
@@ -33,6 +34,7 @@ async def start(session: WorkerSession, default_threads: int) -> None:
         has_fallen_back=state.has_fallen_back,
         side_files=session.mode.side_files
         or (str(folder.scratch / "files") if session.mode.replaying else None),
+        bucket=folder.access(),
     )
     ready = await session.ask(command)
     if isinstance(ready, messages.Damaged):

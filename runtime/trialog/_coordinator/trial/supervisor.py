@@ -9,7 +9,7 @@ import trio
 
 from trialog._coordinator.log import TrialLog
 from trialog._coordinator.notifier import Notifier
-from trialog._coordinator.platform import Platform
+from trialog._coordinator.platform import LaunchFolders, Platform
 from trialog._coordinator.slots import Claim, Slots
 from trialog._coordinator.trial import saving
 from trialog._coordinator.trial.catch_up import catch_up
@@ -216,9 +216,11 @@ class Supervisor:
         workers = WorkerGroup(self.notifier, scratch, log.state.settings.recovery.hang_timeout)
         session = WorkerSession(platform, log, workers, plan, self._mode, lambda: self.lifecycle)
         self.session, session.cut_at = session, self._cut_at
+        url = access.url if (access := log.folder.access()) else None
+        folders = LaunchFolders(scratch, log.folder.worker_log, url, log.collectors)
         try:
             with self._interruptible():
-                await workers.launch(platform, devices, log.folder.worker_log)
+                await workers.launch(platform, devices, folders)
                 await start(session, self._slots.threads_per_slot())
         except (Interrupted, TrialogError):
             await self._kill_workers()

@@ -10,7 +10,7 @@ import trio
 from attrs import define, evolve
 
 from trialog._coordinator.notifier import Notifier
-from trialog._coordinator.platform import Platform, Process, RankSpec
+from trialog._coordinator.platform import LaunchFolders, Platform, Process, RankSpec
 from trialog._failures import without_our_frames
 from trialog_wire import messages
 from trialog_wire.workloads import Failure
@@ -115,13 +115,13 @@ class WorkerGroup:
         self._first_exit: _Rank | None = None
         self._undecodable: Failure | None = None
 
-    async def launch(self, platform: Platform, devices: list[str], output: Path) -> None:
+    async def launch(self, platform: Platform, devices: list[str], folders: LaunchFolders) -> None:
         self._ranks = [_Rank(index) for index in range(len(devices))]
         specs = [
             RankSpec(f"{self.scratch.name}-{rank.index}", devices[rank.index], self._receiver(rank))
             for rank in self._ranks
         ]
-        processes = await platform.launcher.launch(specs, self.scratch, output)
+        processes = await platform.launcher.launch(specs, folders)
         for rank, process in zip(self._ranks, processes, strict=True):
             rank.process = process
 
@@ -221,7 +221,14 @@ class WorkerGroup:
                         max(p.seconds for p in parts),
                         any(p.has_live_graph for p in parts),
                     )
-                    return evolve(parts[0], files=files, seconds=seconds, has_live_graph=is_live)
+                    chunks = {name: it for each in parts for name, it in each.chunks.items()}
+                    return evolve(
+                        parts[0],
+                        files=files,
+                        seconds=seconds,
+                        has_live_graph=is_live,
+                        chunks=chunks,
+                    )
             case messages.WriteFailed(failure=failure):
                 return evolve(message, failure=evolve(failure, rank=rank.index))
             case messages.Undecodable(reason):

@@ -61,23 +61,35 @@ class Ranks:
         """Average the gradients over the ranks. `sparse` holds the ids of sparse embeddings."""
 
 
+def rendezvous_store(rank: int, size: int, file: str, address: str | None) -> Any:
+    """The store through which ranks meet: a file, or a socket of rank 0's at `address`."""
+    stores: Any = dist
+    if address is None:
+        return stores.FileStore(file, size)
+    host, _, port = address.rpartition(":")
+    # Left to itself, torch would listen on every interface.
+    listening = None if rank else socket.create_server((host, int(port))).detach()
+    return stores.TCPStore(
+        host, int(port), size, rank == 0, _NO_TIMEOUT, master_listen_fd=listening
+    )
+
+
 class ProcessGroupRanks(Ranks):
     """Ranks on `torch.distributed`: gloo, and NCCL where each has a GPU of its own."""
 
     def __init__(
-        self, rank: int, size: int, rendezvous: str, device: torch.device, waiting: Waiting
+        self, rank: int, size: int, store: Callable[[], Any], device: torch.device, waiting: Waiting
     ) -> None:
         """Join the process group. `waiting` is entered whenever this rank waits for the others."""
         self.rank, self.size, self._waiting = rank, size, waiting
         with waiting():
-            self._join(rendezvous, device)
+            self._join(store(), device)
         self._next_vote = 0
         self._stride = 1
         self._voted_at = 0.0
 
-    def _join(self, rendezvous: str, device: torch.device) -> None:
+    def _join(self, store: Any, device: torch.device) -> None:
         rank, size = self.rank, self.size
-        store = dist.FileStore(rendezvous, size)  # type: ignore[attr-defined]
         store.set_timeout(_NO_TIMEOUT)
         machine = f"{socket.gethostname()}/{os.environ.get(NODE_ADDRESS, '')}"
         store.set(f"place {rank}", f"{machine} {os.environ['CUDA_VISIBLE_DEVICES']}")

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 import xxhash
 
+from trialog_wire.events import TENSORS
+
 TAG = "trialog:packed"
-PREFIX = "tensors-"
 _ALONE_BYTES = 1 << 20
 _LEAST_BYTES = 64 << 10
 _MOST_BYTES = 16 << 20
@@ -31,7 +32,7 @@ def pack(
         pieces, hasher, offset = [_bytes_of(each).data for each in tensors], xxhash.xxh3_128(), 0
         for piece in pieces:
             hasher.update(piece)
-        name = f"{PREFIX}{hasher.hexdigest()}"
+        name = f"{TENSORS}{hasher.hexdigest()}"
         for each in tensors:
             places[id(each)] = TAG, len(places), name, offset, each.dtype, each.shape, each.stride()
             offset += each.nbytes

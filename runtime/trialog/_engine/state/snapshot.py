@@ -19,6 +19,7 @@ from attrs import frozen
 from trialog._engine.state import packs
 from trialog._engine.state.found import memory
 from trialog._errors import InvalidTrial
+from trialog_wire.events import TENSORS
 
 _TAG = "trialog:"
 _MAX_DEPTH = 64
@@ -215,9 +216,7 @@ def read(folder: Path, rank: int = 0, wants: Callable[[str], bool] = bool) -> di
     """The top-level keys of a rank's snapshot that the caller `wants`, still encoded."""
     snapshot: dict[str, Any] = torch.load(folder / file_name(rank), "cpu", weights_only=True)
     wanted = {key: each for key, each in snapshot.items() if wants(key)}
-    return (
-        _mapped(wanted, packs.Unpacker(folder)) if any(folder.glob(f"{packs.PREFIX}*")) else wanted
-    )
+    return _mapped(wanted, packs.Unpacker(folder)) if any(folder.glob(f"{TENSORS}*")) else wanted
 
 
 def _mapped(value: Any, replace: Callable[[Any], Any]) -> Any:

@@ -16,7 +16,7 @@ from attrs import frozen
 
 from trialog._store.sources.imported import OWN_PACKAGES
 
-_NOT_SOURCE = frozenset({"pyvenv.cfg", "conda-meta", "events.log", "trial.lock"})
+_NOT_SOURCE = frozenset({"pyvenv.cfg", "conda-meta", "events.log", "trial.lock", "log.cache"})
 _SKIPPED = frozenset({"__pycache__", "site-packages", "node_modules"})
 
 _UNIMPORTABLE = (

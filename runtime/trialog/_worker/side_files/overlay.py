@@ -22,15 +22,16 @@ _MOST_LINKS = 40
 class Overlay:
     """Maps the user's absolute paths, here called real, to the places that stand for them."""
 
-    def __init__(self, scratch: Path, left_alone: Iterable[Path]) -> None:
+    def __init__(
+        self, scratch: Path, left_alone: Iterable[Path], output: Path | None = None
+    ) -> None:
+        """`output` is covered even if it lies in a cache, as that of a trial in a bucket does."""
+        self._covered = (f"{os.path.realpath(output)}/",) if output else ()
         self._files, self._removed = (f"{scratch.resolve()}/{it}" for it in ("files", "removed"))
-        # Compilers and downloaders use their caches from compiled code too.
-        caches = [os.path.expanduser(f"~/{name}") for name in (".cache", ".triton")]
-        caches += filter(None, map(os.getenv, _CACHES))
         self._left_alone: tuple[str, ...] = (
             f"{os.path.realpath(tempfile.gettempdir())}/torchinductor_",
         )
-        for each in (str(scratch), *map(str, left_alone), *caches):
+        for each in (str(scratch), *map(str, left_alone), *cache_folders()):
             self.leave_alone(each)
 
     def leave_alone(self, path: str) -> None:
@@ -50,7 +51,8 @@ class Overlay:
         base = os.getcwd() if dir_fd is None else os.readlink(f"/proc/self/fd/{dir_fd}")
         whole = os.path.join(self.shown(base), self.shown(os.fsdecode(path)))
         real = self._resolved(whole, follows=follows)
-        return None if real is None or f"{real}/".startswith(self._left_alone) else real
+        is_left_alone = f"{real}/".startswith(self._left_alone)
+        return None if is_left_alone and not f"{real}/".startswith(self._covered) else real
 
     def _resolved(self, path: str, *, follows: bool) -> str | None:
         """As `realpath`, with the links that the script sees. `follows` is for the last name."""
@@ -129,6 +131,12 @@ class Overlay:
 
     def _marker(self, real: str) -> str:
         return f"{self._removed}/{xxhash.xxh3_64_hexdigest(os.fsencode(real))}"
+
+
+def cache_folders() -> list[str]:
+    """The caches of compilers and downloaders, which use them from compiled code too."""
+    usual = [os.path.expanduser(f"~/{name}") for name in (".cache", ".triton")]
+    return [*usual, *filter(None, map(os.getenv, _CACHES))]
 
 
 def error_for(code: int, path: object) -> OSError:

@@ -14,7 +14,7 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import safetensors
@@ -45,18 +45,7 @@ class Redirection:
         self._inside = threading.local()
         self._streams: weakref.WeakSet[Any] = weakref.WeakSet()
         handlers = self._handlers().items()
-        by_id = {id(it): _Replacement(it, self._guarded(handler, it)) for it, handler in handlers}
-        for supported in _SUPPORT_SETS:  # `shutil` looks here for what a function can do.
-            supported.update([by_id[id(each)] for each in supported if id(each) in by_id])
-        for name, module in list(sys.modules.items()):
-            names = (
-                vars(module) if type(module) is type(sys) and name not in ("posix", "_io") else {}
-            )
-            if not by_id.keys().isdisjoint(map(id, names.values())):
-                names.update({key: by_id[id(it)] for key, it in names.items() if id(it) in by_id})
-        for method in vars(vars(tempfile)["_TemporaryFileCloser"]).values():
-            if defaults := getattr(method, "__defaults__", None):  # They hold `os.unlink`.
-                method.__defaults__ = tuple(by_id.get(id(each), each) for each in defaults)
+        replace_everywhere({it: self._guarded(handler, it) for it, handler in handlers})
         scripted: Any = vars(torch.jit)["RecursiveScriptModule"]
         scripted.save = self._guarded(
             functools.partial(self._at, 1, overlay.to_replace), scripted.save
@@ -274,6 +263,20 @@ class Redirection:
         for stream in self._streams:
             if not stream.closed and stream.fileno() in reopened:
                 stream.seek(0, os.SEEK_END)  # A buffered file keeps its own count of its place.
+
+
+def replace_everywhere(calls: Mapping[Any, Callable[..., Any]]) -> None:
+    """Replace each function by its call, under every name that a module has for it."""
+    by_id = {id(it): _Replacement(it, call) for it, call in calls.items()}
+    for supported in _SUPPORT_SETS:  # `shutil` looks here for what a function can do.
+        supported.update([by_id[id(each)] for each in supported if id(each) in by_id])
+    for name, module in list(sys.modules.items()):
+        names = vars(module) if type(module) is type(sys) and name not in ("posix", "_io") else {}
+        if not by_id.keys().isdisjoint(map(id, names.values())):
+            names.update({key: by_id[id(it)] for key, it in names.items() if id(it) in by_id})
+    for method in vars(vars(tempfile)["_TemporaryFileCloser"]).values():
+        if defaults := getattr(method, "__defaults__", None):  # They hold `os.unlink`.
+            method.__defaults__ = tuple(by_id.get(id(each), each) for each in defaults)
 
 
 class _Replacement:

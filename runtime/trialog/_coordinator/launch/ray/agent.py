@@ -7,9 +7,32 @@ import urllib.parse
 
 import ray
 
+from trialog._coordinator.launch.ray.mirror import Edit, Editor, Watcher
 from trialog._coordinator.launch.server_process import ForkServerProcess
+from trialog._store.bucket.cache import CacheFolder
+from trialog._store.bucket.requests import Cloud
+from trialog._store.disk import Disk
+from trialog._store.urls import Url
 
 _CONNECT_SECONDS = 10
+_PRINTED_AT_ONCE = 8 << 20
+
+
+class _Attached:
+    """A folder in this node's cache, in which one launch of a trial from a bucket works."""
+
+    def __init__(self, launch: str, url: str) -> None:
+        self.cache = CacheFolder(Disk(), Cloud(), Url(url))
+        folder = self.cache.path
+        self.scratch, self.log = folder / "scratch" / launch, folder / "logs" / "worker.log"
+        for name in ("code", "logs", "output"):
+            Disk().remove(folder / name)
+        for each in (self.scratch, self.log.parent):
+            each.mkdir(parents=True)
+        self.log.touch()
+        self.editor = Editor(folder, self.scratch / "received")
+        self.watcher = Watcher(folder, ["output"])
+        self.printed = 0
 
 
 class Agent:
@@ -21,13 +44,42 @@ class Agent:
         # Ranks on several machines listen on the interface that has this address.
         node = {"TRIALOG_NODE_ADDRESS": ray.util.get_node_ip_address()}
         self._server = ForkServerProcess(environment=visible | node)
+        self._attached: dict[str, _Attached] = {}
 
-    def problem(self, scratch: str, address: str) -> str | None:
+    def attach(self, launch: str, url: str) -> str:
+        """Take a folder in the cache for a launch, and return its path."""
+        self._attached[launch] = _Attached(launch, url)
+        return str(self._attached[launch].cache.path)
+
+    def receive(self, launch: str, edits: list[Edit], has_more: bool) -> None:
+        self._attached[launch].editor.apply(edits)
+        if not has_more:
+            self._attached[launch].watcher.skip()
+
+    def collect(self, launch: str) -> tuple[list[Edit], bool, bytes]:
+        """Edits of `output/`, whether there is more, and what the workers have printed."""
+        attached = self._attached[launch]
+        with attached.log.open("rb") as file:
+            printed = os.pread(file.fileno(), _PRINTED_AT_ONCE, attached.printed)
+        attached.printed += len(printed)
+        edits, has_more = attached.watcher.take()
+        return edits, has_more or len(printed) == _PRINTED_AT_ONCE, printed
+
+    def detach(self, launch: str) -> None:
+        if attached := self._attached.pop(launch, None):
+            Disk().remove(attached.scratch)
+            attached.cache.release()
+
+    def free_port(self) -> int:
+        with socket.create_server((ray.util.get_node_ip_address(), 0)) as server:
+            return int(server.getsockname()[1])
+
+    def problem(self, scratch: str | None, address: str) -> str | None:
         """The reason why a worker cannot run on this node, or None if it can."""
-        if not os.access(scratch, os.W_OK):
+        if scratch and not os.access(scratch, os.W_OK):
             return (
-                f"cannot write in {scratch}. Keep the trial folder on storage that every node "
-                "mounts at the same path"
+                f"cannot write in {scratch}. Keep the trial folder in a bucket, or on storage "
+                "that every node mounts at the same path"
             )
         where = urllib.parse.urlsplit(address)
         try:

@@ -5,8 +5,7 @@ The fork server, the workers and their messages are the same as with the local l
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Sequence
-from pathlib import Path
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 import ray
@@ -19,11 +18,12 @@ from ray.util.placement_group import PlacementGroup
 
 from trialog._coordinator.launch.ray import cluster, connection
 from trialog._coordinator.launch.ray.agent import Agent, GpuHolder
+from trialog._coordinator.launch.ray.node_folder import NodeFolder, Placed
 from trialog._coordinator.launch.router import MessageRouter
 from trialog._coordinator.launch.server_client import ForkedWorker, ForkServerClient
 from trialog._coordinator.launch.transport import EncryptedTransport
 from trialog._coordinator.notifier import Notifier
-from trialog._coordinator.platform import Process, RankSpec
+from trialog._coordinator.platform import LaunchFolders, Process, RankSpec
 from trialog._coordinator.tasks import hold_nursery
 from trialog._errors import ConfigError, ProtocolError, TrialogError
 from trialog_wire import messages
@@ -55,6 +55,8 @@ class _Reservation:
     group: PlacementGroup
     holders: list[Any] = Factory(list)
     in_use: int = 0
+    folders: dict[_Node, NodeFolder] = Factory(dict)
+    """For a trial in a bucket, its folder on each node but the coordinator's."""
 
 
 class RayLauncher:
@@ -79,13 +81,14 @@ class RayLauncher:
     async def count_gpus(self) -> int:
         return self._gpus
 
-    async def launch(self, specs: Sequence[RankSpec], scratch: Path, output: Path) -> list[Process]:
+    async def launch(self, specs: Sequence[RankSpec], folders: LaunchFolders) -> list[Process]:
         for _ in range(_TRIES):
             reservation = await self._reserve(specs)
             try:
-                places = await self._prepare(reservation, specs, scratch)
+                places = await self._prepare(reservation, specs, folders)
+                address = await _meeting_address([node for node, _ in places], reservation)
                 forks = [
-                    (node, self._fork(reservation, spec._replace(device=device), node, output))
+                    (node, self._fork(reservation, spec._replace(device=device), node, folders))
                     for spec, (node, device) in zip(specs, places, strict=True)
                 ]
             except (RayError, _NodeLost) as error:
@@ -93,7 +96,10 @@ class RayLauncher:
                 continue
             finally:
                 self._release_if_unused(reservation)
-            return [await _with_pid(node, fork) for node, fork in forks]
+            return [
+                Placed(await _with_pid(node, fork), reservation.folders.get(node), address)
+                for node, fork in forks
+            ]
         raise TrialogError(
             f"Ray cannot start a worker. Check that each node imports trialog and torch.\n{cause}"
         )
@@ -117,7 +123,7 @@ class RayLauncher:
         return reservation
 
     async def _prepare(
-        self, reservation: _Reservation, specs: Sequence[RankSpec], scratch: Path
+        self, reservation: _Reservation, specs: Sequence[RankSpec], folders: LaunchFolders
     ) -> list[tuple[_Node, str]]:
         """Wait until the reserved nodes are ready, and return each rank's node and device."""
         ids = await cluster.until_placed(reservation.group, _resource(specs[0]), self.while_full)
@@ -125,16 +131,21 @@ class RayLauncher:
         for index, (spec, node) in enumerate(zip(specs, nodes, strict=True)):
             while node.forks.gpus is None and node.lost is None:
                 await node.changed.wait()
-            check = node.agent.problem.remote(str(scratch), self._address_for(node))
+            is_apart = folders.url and ids[index] != ray.get_runtime_context().get_node_id()
+            scratch = None if is_apart else str(folders.scratch)
+            check = node.agent.problem.remote(scratch, self._address_for(node))
             if node.lost is None and (problem := await cluster.result(check)):
                 raise ConfigError(f"The Ray node at {node.host} {problem}.")
+            if is_apart and node not in reservation.folders:
+                reservation.folders[node] = NodeFolder(node.agent, folders)
+                await reservation.folders[node].open()
             devices.append("cpu" if spec.device == "cpu" else await _take_gpu(reservation, index))
         if lost := next((node.lost for node in nodes if node.lost), None):
             raise _NodeLost(lost)
         return list(zip(nodes, devices, strict=True))
 
     def _fork(
-        self, reservation: _Reservation, spec: RankSpec, node: _Node, output: Path
+        self, reservation: _Reservation, spec: RankSpec, node: _Node, folders: LaunchFolders
     ) -> ForkedWorker:
         keys = self.transport.admit(spec.launch)
         reservation.in_use += 1
@@ -143,15 +154,27 @@ class RayLauncher:
             if isinstance(message, messages.Exited):
                 self.transport.revoke(keys)
                 reservation.in_use -= 1
+                # The last exit waits for the files, since the trial is closed or restarted on it.
+                if not reservation.in_use and reservation.folders:
+                    self._release_if_unused(reservation, lambda: spec.deliver(message))
+                    return
                 self._release_if_unused(reservation)
             spec.deliver(message)
 
         address = self._address_for(node)
-        request = messages.Fork(spec.launch, address, spec.device, str(output), keys)
+        output, folder = str(folders.output), reservation.folders.get(node)
+        output = folder.moved(output) if folder else output
+        request = messages.Fork(spec.launch, address, spec.device, output, keys)
         return node.forks.fork(request, deliver)
 
-    def _release_if_unused(self, reservation: _Reservation) -> None:
+    def _release_if_unused(
+        self, reservation: _Reservation, then: Callable[[], None] = lambda: None
+    ) -> None:
         async def release() -> None:
+            for folder in reservation.folders.values():
+                with contextlib.suppress(TrialogError):  # The next sync meets the same disk.
+                    await folder.close()
+            then()
             await trio.to_thread.run_sync(_remove_group, reservation.group)
             self._reservations.discard(reservation)
 
@@ -247,6 +270,13 @@ async def open_launcher(nursery: trio.Nursery) -> AsyncIterator[RayLauncher]:
             with trio.CancelScope(shield=True):
                 await stopped.wait()
                 await trio.to_thread.run_sync(launcher.release_all)
+
+
+async def _meeting_address(nodes: list[_Node], reservation: _Reservation) -> str | None:
+    """Where the ranks find each other, if they have no folder in common for that."""
+    if not reservation.folders or len(set(nodes)) == 1:
+        return None
+    return f"{nodes[0].host}:{await cluster.result(nodes[0].agent.free_port.remote())}"
 
 
 async def _with_pid(node: _Node, fork: ForkedWorker) -> Process:

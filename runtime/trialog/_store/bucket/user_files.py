@@ -1,0 +1,85 @@
+"""Sends and restores the files that workers write besides checkpoints, such as `output/`."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from trialog._store.bucket import chunks
+from trialog._store.bucket.index import FileIndex, chunks_of
+from trialog._store.bucket.requests import Bucket
+from trialog._store.disk import Disk, Stamp
+from trialog._store.folder import USER_FOLDERS
+from trialog_wire.segments import Changes, Entry
+
+
+def stamps(disk: Disk, folder: Path) -> dict[str, Stamp]:
+    """The stamp of each path in a trial's folder that workers write."""
+    return {
+        f"{top}/{name}": it for top in USER_FOLDERS for name, it in disk.tree(folder / top).items()
+    }
+
+
+class UserFiles:
+    """Finds what has changed in a trial's folder since the bucket last got it."""
+
+    def __init__(self, disk: Disk, folder: Path, index: FileIndex) -> None:
+        self._disk, self._folder, self._index = disk, folder, index
+        self._seen: dict[str, Stamp | None] = dict.fromkeys(entries(index))
+
+    def send(self, bucket: Bucket, upload: str | None = None) -> Changes:
+        """Upload the chunks that are new, and return the changes for the index."""
+        now, index = stamps(self._disk, self._folder), self._index
+        changes: Changes = dict.fromkeys(sorted(self._seen.keys() - now.keys()))
+        files, failed = {}, set[str]()
+        for path, stamp in now.items():
+            if stamp.is_recent or stamp != self._seen.get(path):
+                if stamp.kind == "file":
+                    files[path] = self._pieces(path, failed)
+                else:
+                    changes[path] = stamp.target if stamp.kind == "link" else {}
+        if files:
+            known = [chunk for path in files for chunk in chunks_of(index.get(path))]
+            sent = chunks.send(bucket, upload or index.new_upload("files"), files, known)
+            changes |= {path: each for path, each in sent.items() if path not in failed}
+        self._seen = {path: None if path in failed else stamp for path, stamp in now.items()}
+        return {path: entry for path, entry in changes.items() if entry != index.get(path)}
+
+    def _pieces(self, path: str, failed: set[str]) -> Iterator[bytes]:
+        try:
+            yield from chunks.pieces(self._disk, self._folder / path, may_grow=True)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            failed.add(path)  # The trial has just removed it, which the next look will show.
+
+
+def entries(index: FileIndex) -> dict[str, Entry]:
+    return {path: entry for top in USER_FOLDERS for path, entry in index.under(top).items()}
+
+
+def restore(bucket: Bucket, disk: Disk, folder: Path, wanted: Mapping[str, Entry]) -> list[str]:
+    """Make the files in `folder` those of the bucket, and return what is wrong with any."""
+    # A path that passes through a link or a `..` could lead out of the folder.
+    wanted = {
+        path: entry
+        for path, entry in sorted(wanted.items())
+        if ".." not in path.split("/")
+        and ((parent := path.rpartition("/")[0]) in USER_FOLDERS or wanted.get(parent) == {})
+    }
+    for path, stamp in stamps(disk, folder).items():
+        kept_as = list if stamp.kind == "file" else dict
+        if stamp.kind == "link" or not isinstance(wanted.get(path), kept_as):
+            with contextlib.suppress(NotADirectoryError):
+                disk.remove(folder / path)
+    for path, entry in wanted.items():
+        disk.ensure_folder(folder / path if entry == {} else (folder / path).parent)
+    files = {path: entry for path, entry in wanted.items() if isinstance(entry, list)}
+    lost = chunks.fetch(bucket, disk, folder, files, folder / "fetched")
+    for path, entry in wanted.items():
+        if isinstance(entry, str):
+            disk.symlink(Path(entry), folder / path)
+    return list(lost.values())
+
+
+def warn_of_loss(bucket: Bucket, lost: list[str]) -> None:
+    for problem in lost:
+        logging.getLogger("trialog").warning("In %s, %s, so it is left out.", bucket.url, problem)

@@ -1,0 +1,157 @@
+"""What a bucket gets and keeps: checkpoints, code, output and packs. Also the cache."""
+
+import logging
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import trialog
+from support import CHECKOUT, noisy, results, run, scripting
+from support.buckets import command, index, leftovers
+from trialog._store.bucket import chunks
+from trialog._store.bucket.requests import Cloud
+from trialog._store.locating import folder_at
+
+WRITING = """
+import shutil
+out = trialog.get_context().get_output_dir()
+for epoch in trialog.epochs(range(3)):
+    with open(out / "begun.txt", "a") as file:
+        print(epoch, file=file)
+    for x, y in trialog.batches(loader):
+        step(model, optimizer, (x, y))
+    print("end of", epoch)
+    (out / f"at {epoch}" / "empty").mkdir(parents=True)
+    torch.save(model.state_dict(), out / f"at {epoch}" / "model.pt")
+    (out / f"at {epoch}" / os.fsdecode(b"caf\\xe9")).write_bytes(b"")
+    shutil.rmtree(out / f"at {epoch - 1}", ignore_errors=True)
+    (out / "last").unlink(missing_ok=True)
+    (out / "last").symlink_to(f"at {epoch}")
+"""
+
+
+def contents(folder):
+    def content(path):
+        return path.readlink() if path.is_symlink() else path.is_dir() or path.read_bytes()
+
+    return {
+        path.relative_to(folder): content(path)
+        for path in folder.rglob("*")
+        if path.name != "trace"
+    }
+
+
+def test_output_comes_back_on_a_new_machine(place, runtime, tmp_path, monkeypatch):
+    # The default cache lies among those that a resume's repeated lines may write to for real.
+    monkeypatch.delenv("TRIALOG_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(place.cache))
+    config = scripting.written(tmp_path / "code", WRITING)
+    total = run(runtime, tmp_path / "calm", config).steps_completed
+    for until in (total // 2, total - 1, None):
+        run(runtime, place / "a", config, until)
+        place.lose_machine()
+    command("copy", place / "a", tmp_path / "copy")
+    assert contents(tmp_path / "copy" / "output") == contents(tmp_path / "calm" / "output")
+    assert (tmp_path / "copy" / "logs" / "worker.log").read_text().count("end of") == 3
+    assert not leftovers(place / "a")
+
+
+@pytest.mark.parametrize("line", ["torch.save({}, 'best.pt')", "open('best.pt', 'w').close()"])
+def test_a_script_is_told_that_its_other_files_stay_behind(place, runtime, tmp_path, caplog, line):
+    source = f"""
+    import tempfile
+    for x, y in trialog.batches(loader):
+        (trialog.get_context().get_output_dir() / "kept").write_text("")
+        tempfile.NamedTemporaryFile().close()
+        {line}
+    """
+    with caplog.at_level(logging.WARNING):
+        run(runtime, tmp_path / "local", config := scripting.written(tmp_path / "code", source))
+        assert not caplog.messages
+        run(runtime, place / "a", config)
+    (notice,) = caplog.messages
+    assert notice.startswith(f"The script writes {tmp_path}/code/best.pt, which stays on this")
+
+
+def test_an_unchanged_tensor_is_sent_once_and_in_parts(place, proxy, runtime, tmp_path):
+    config = noisy({"entrypoint": "frozen:Frozen"})
+    for until in (12, None):
+        run(runtime, place / "a", config, until)
+        place.lose_machine()
+    large = [each.size >> 20 for each in proxy.puts("/data/") if each.size > 1 << 20]
+    assert sorted(large) == [4, 8, 8]
+    assert not leftovers(place / "a")
+    run(runtime, tmp_path / "calm", config)
+    assert results(place / "a") == results(tmp_path / "calm")
+
+
+def test_an_append_to_a_large_file_sends_little(place, proxy, runtime):
+    with runtime.open_trial(place / "a", noisy()) as trial:
+        (output := trial._trial.log.folder.output).mkdir()
+        (output / "rows").write_bytes(os.urandom(chunks.LARGEST + 3_000_000))
+        trial.train(1)
+        proxy.seen.clear()
+        with (output / "rows").open("ab") as file:
+            file.write(b"one more row")
+        trial.train(1)
+        assert 0 < sum(each.size for each in proxy.puts("/data/")) < 40_000
+
+
+def test_the_cache_is_trimmed_to_its_limit_oldest_first(place, runtime):
+    def cached():
+        return sorted(path.name[0] for path in place.cache.iterdir() if path.name != "locks")
+
+    run(runtime, place / "a", noisy(), 12)
+    size = sum(path.stat().st_size for path in place.cache.rglob("*") if path.is_file())
+    os.environ["TRIALOG_CACHE_GB"] = str(2.5 * size / 1e9)
+    for name in "bac":
+        run(runtime, place / name, noisy(), 12)
+    assert cached() == ["a", "c"]
+    os.environ["TRIALOG_CACHE_GB"] = "0"
+    with runtime.open_trial(place / "b"):
+        assert cached() == ["b"]
+    assert cached() == []
+
+
+def test_a_long_log_is_read_in_few_requests(place, proxy, runtime):
+    with runtime.open_trial(place / "a", noisy()) as trial:
+        log = trial._trial.log
+        for _ in range(333):
+            log._writer.append(trialog.events.TrialHalted("paused"), 0.0)
+            log._writer.sync()
+            log._writer.tidy()
+    proxy.seen.clear()
+    assert "paused" in command("status", place / "a")
+    assert len(proxy.seen) < 25
+    assert len(place.bucket("a").names("packs")) < 6
+    whole = list(trialog.read(place / "a").events())
+    assert len(whole) == 335
+    bucket = place.bucket("a")
+    bucket.put(f"packs/{bucket.names('packs')[0]}", b"damaged")
+    assert list(trialog.read(place / "a").events()) == whole
+
+
+def test_a_writer_that_has_gone_silent_is_told_from_a_running_one(place, runtime):
+    def status(later):
+        now = Cloud().now() + later
+        return folder_at(place / "a", cloud=Cloud(now=lambda: now)).read_state().status
+
+    with runtime.open_trial(place / "a", noisy()) as trial:
+        trial.train(1)
+        assert (status(0), status(60)) == ("running", "interrupted")
+        writer = trial._trial.log._writer
+        writer._beat(type(writer._bucket)(Cloud(now=lambda: Cloud().now() + 55), trial.path))
+        assert status(60) == "running"
+    assert not place.bucket("a").names("heartbeats")
+
+
+def test_the_recorded_objects_of_format_2_resume(place, runtime, tmp_path):
+    recorded, bucket = CHECKOUT / "tests" / "formats" / "2-bucket", place.bucket("a")
+    for path in filter(Path.is_file, recorded.rglob("*")):
+        bucket.put(path.relative_to(recorded).as_posix(), path.read_bytes())
+    assert "intact" in command("verify", place / "a")
+    assert index(place / "a")["output/last"] == "note"
+    shutil.copytree(recorded.with_name("2"), tmp_path / "folder")
+    assert run(runtime, place / "a").digest == run(runtime, tmp_path / "folder").digest
