@@ -13,7 +13,7 @@ import trialog
 from support import events, noisy, replays, results, run
 from support.embedding import under_trio
 from trialog._replay import branches
-from trialog._store import branch
+from trialog._store.folder import Folder
 
 
 def empty(folder):
@@ -86,7 +86,7 @@ READERS = {
 def test_a_reader_outlasts_the_pruning_of_its_checkpoint(
     runtime, scene, monkeypatch, caplog, read, when
 ):
-    link, once = branch._link, iter([True])
+    link, once = Folder.take_checkpoint, iter([True])
 
     def prune():
         if next(once, False):
@@ -105,7 +105,7 @@ def test_a_reader_outlasts_the_pruning_of_its_checkpoint(
         trial.train(3)
         first = trial.checkpoint()
         scene.cue(0, "pass")
-        monkeypatch.setattr(branch, "_link", racing)
+        monkeypatch.setattr(Folder, "take_checkpoint", racing)
         read(runtime, scene.folder)
     assert not first.path.exists()
     assert (scene.unused_cues(), caplog.text) == (["do-0"], "")
