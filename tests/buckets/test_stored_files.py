@@ -1,5 +1,6 @@
 """What a bucket gets and keeps: checkpoints, code, output and packs. Also the cache."""
 
+import contextlib
 import logging
 import os
 import shutil
@@ -56,6 +57,37 @@ def test_output_comes_back_on_a_new_machine(place, runtime, tmp_path, monkeypatc
     assert contents(tmp_path / "copy" / "output") == contents(tmp_path / "calm" / "output")
     assert (tmp_path / "copy" / "logs" / "worker.log").read_text().count("end of") == 3
     assert not leftovers(place / "a")
+
+
+def test_a_saved_path_follows_the_output_folder(place, runtime, tmp_path, caplog):
+    source = """
+    out = trialog.get_context().get_output_dir()
+    for index, batch in trialog.batches(enumerate(loader)):
+        if index == 0:
+            paths = [out / "one", f"{out}/two"]
+    for path in paths:
+        open(path, "w").close()
+    """
+    run(runtime, place / "a", scripting.written(tmp_path / "code", source), 3)
+    runtime.fork(place / "a", place / "b", 2)
+    os.environ["TRIALOG_CACHE"] = str(tmp_path / "elsewhere")
+    for name in "ab":
+        run(runtime, place / name)
+        assert {"output/one", "output/two"} <= index(place / name).keys()
+    assert not caplog.messages
+
+
+def test_damage_in_the_cached_log_reaches_no_pack(place, runtime):
+    folder = folder_at(place / "a")
+    run(runtime, folder.path, noisy(), 4)
+    with contextlib.closing(writer := folder.writer(folder.lock(), lambda _: None)):
+        writer.recover()
+        for _ in range(12):
+            writer.append(trialog.events.TrialHalted("paused"), 0.0)
+            writer.sync()
+        writer.path.write_bytes(writer.path.read_bytes().replace(b"paused", b"pawsed"))
+        writer.tidy()
+    assert "intact" in command("verify", place / "a")
 
 
 @pytest.mark.parametrize("line", ["torch.save({}, 'best.pt')", "open('best.pt', 'w').close()"])

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import random
+import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import pytest
 import trialog
 from support import NOISY, TRIALS, events, noisy, results, run, scripting, wait_for
 from support.buckets import command, index, kill_tree, leftovers, started
+from trialog._store.bucket import objects
 
 NOTING = """
 import time
@@ -155,11 +157,12 @@ def test_a_refused_opening_leaves_the_writer_alone(place, runtime):
 
 def test_a_bad_network_changes_nothing(place, proxy, runtime, undisturbed):
     faults = proxy.misbehave(0.3)
+    url = place / "redirect - builder error"  # obstore's messages have such words, and the name.
     for until in (12, None):
-        run(runtime, place / "a", noisy({"max_restarts": 0}), until)
+        run(runtime, url, noisy({"max_restarts": 0}), until)
         place.lose_machine()
     assert len(faults) == 5
-    assert results(place / "a") == undisturbed
+    assert results(url) == undisturbed
 
 
 def test_each_lost_answer_to_a_put_is_recognised_as_ones_own(place, proxy, runtime, undisturbed):
@@ -202,11 +205,27 @@ def test_a_cache_that_is_emptied_in_use_takes_nothing_from_the_bucket(place, run
     with runtime.open_trial(place / "a", scripting.written(tmp_path, NOTING, "3")) as trial:
         trial.run(until=12)
         assert "output/epoch-0" in index(place / "a")
+        shutil.rmtree(trial._trial.log.folder.output)
+        trial.checkpoint()
         place.lose_machine()
         with pytest.raises(trialog.StorageError):
             trial.run()
     assert "output/epoch-0" in index(place / "a")
     assert run(runtime, place / "a").status == "completed"
+
+
+def test_a_writer_whose_trial_is_deleted_leaves_a_new_one_alone(place, runtime, monkeypatch):
+    monkeypatch.setattr(objects, "_CLAIM_SECONDS", 0)
+    bucket = place.bucket("a")
+    with runtime.open_trial(place / "a", noisy()) as old:
+        for until in (4, 8, 12):
+            old.run(until)
+        bucket.delete([f"{top}/{it}" for top in bucket.children() for it in bucket.names(top)])
+        run(runtime, place / "a", noisy(), 4)
+        with pytest.raises(trialog.StorageError, match="were deleted while it was open"):
+            old.run()
+    assert "intact" in command("verify", place / "a")
+    assert batches(place / "a") == 4
 
 
 @pytest.mark.parametrize("harm", ["is missing", "does not match its hash"])

@@ -42,7 +42,7 @@ def test_a_report_takes_a_prefix_and_a_folder(place, runtime, tmp_path):
 
 def test_a_sweep_keeps_its_journal_and_trials_under_a_prefix(place):
     async def sweep(value):
-        async with trialog.open_runtime(["cpu"], journal=place / "journal") as runtime:
+        async with trialog.open_runtime(["cpu"], journal=place.url) as runtime:
             for name in ("x", "deeper/y"):
                 async with runtime.open_trial(Path(place.url) / name, noisy()) as trial:
                     assert str(trial.path) == place / name
@@ -217,9 +217,10 @@ def test_a_store_that_ignores_put_if_absent_is_refused(place, proxy, runtime):
     assert not place.bucket("a").children()
 
 
-def test_a_prefix_with_other_objects_is_refused(place, runtime):
-    place.bucket("a").put("images/1.png", b"")
-    with pytest.raises(trialog.ConfigError, match="holds other objects, such as images"):
+@pytest.mark.parametrize("name", ["images/1.png", "data/0-999/shard.tar", "events"])
+def test_a_prefix_with_other_objects_is_refused(place, runtime, name):
+    place.bucket("a").put(name, b"")
+    with pytest.raises(trialog.ConfigError, match=f"other objects, such as {name[:4]}"):
         run(runtime, place / "a", noisy())
 
 

@@ -142,8 +142,11 @@ class AsyncLog:
 
     async def _sync(self) -> None:
         end = self._writer.end
-        for collect in list(self.collectors):
-            await collect()
+        try:
+            for collect in list(self.collectors):
+                await collect()
+        except StorageError as error:  # A later sync would succeed without those files.
+            self._writer.error = self._writer.error or error
         await self.platform.offload(lambda: self._writer.sync(end))
 
     def _start(self, work: Callable[[], Awaitable[None]]) -> None:

@@ -19,6 +19,7 @@ from trialog._engine.ranks.group import ProcessGroupRanks, Ranks, rendezvous_sto
 from trialog._engine.script.driver import ScriptDriver
 from trialog._engine.seeding import Seeds
 from trialog._engine.setup import EngineSetup, Observer
+from trialog._engine.state.found import output_paths
 from trialog._engine.state.found.autograd import GRAPH_CUT
 from trialog._engine.trial.driver import TrialDriver
 from trialog._failures import describe
@@ -191,6 +192,7 @@ class Worker:
         sys.breakpointhook = ignore_breakpoint
         if start.probe:
             self._probe = Probe(start.probe, start.rank, self._stop_for_debugger)
+        output_paths.begin(Path(start.output_dir), may_move=bool(start.bucket or start.side_files))
         setup = EngineSetup(
             start.trial_id,
             settings,

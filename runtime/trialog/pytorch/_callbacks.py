@@ -64,10 +64,11 @@ class PyTorchCallback:
         """Runs on rank 0 once a checkpoint is committed, with its folder.
 
         Later batches may have run since the checkpoint was taken, and a kill may skip this hook.
+        In a bucket, the folder is in the cache, and the commit may reach the log a second later.
         """
 
     def on_checkpoint_upload_end(self, uuid: str) -> None:
-        """Runs after `on_checkpoint_write_end`, but on every rank. trialog uploads nothing."""
+        """Runs after `on_checkpoint_write_end`, but on every rank."""
 
     def on_trial_shutdown(self) -> None:
         """Runs before a worker ends, unless it is killed. Callbacks run in reverse order."""

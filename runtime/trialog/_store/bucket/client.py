@@ -165,12 +165,13 @@ class _Obstore:
 
     def _error(self, text: str, status: int, code: str) -> Exception:
         answer, check = f"{status} {code}".strip(), f"Check {_CREDENTIALS[self._scheme]}"
-        if "builder error" in text:
+        ending = text.rpartition(" - ")[2]  # What comes before has the object's name in it.
+        if not status and "builder error" in ending:
             allow = f"{_VARIABLES[self._scheme][0]}ALLOW_HTTP"
             return Refused(f"its endpoint is not https. If that is meant, set {allow}=true")
-        if "redirect" in text or status in (301, 307):
+        if status in (301, 307) or (not status and "redirect" in ending):
             return Refused(f"the bucket is in another region. {check}")
-        if re.search(r"/latest/api/token|/computeMetadata/|/metadata/identity/", text):
+        if re.search(r"//[^/]+/(latest/api/token|computeMetadata/|metadata/identity/)", text):
             return Unavailable("no credentials were found", was_reached=False)
         if not status:
             return Unavailable("it does not answer", was_reached=False)

@@ -16,9 +16,9 @@ from trialog._store.bucket.cache import CacheFolder
 from trialog._store.bucket.chunks import DATA, ChunkLost, Chunks
 from trialog._store.bucket.client import provider_variables
 from trialog._store.bucket.index import FileIndex
-from trialog._store.bucket.objects import BEGINNING, ObjectLog
+from trialog._store.bucket.objects import BEGINNING, PACKS, ObjectLog
 from trialog._store.bucket.requests import PROBE, Bucket, Cloud
-from trialog._store.bucket.writer import LAG, BucketLogWriter, is_alive
+from trialog._store.bucket.writer import HEARTBEATS, LAG, BucketLogWriter, is_alive
 from trialog._store.code import Code
 from trialog._store.disk import Disk, File, Lock, reading, writing
 from trialog._store.folder import Folder
@@ -31,7 +31,7 @@ from trialog_wire.segments import Changes
 
 TRIAL, JOURNAL = "events", "records"
 
-_BEFORE_THE_LOG = {PROBE, DATA}
+_OWN_NAMES = {PROBE, DATA, PACKS, HEARTBEATS, TRIAL, JOURNAL}
 _MOST_PREFIXES = 10_000
 
 
@@ -64,7 +64,7 @@ class BucketFolder(Folder):
 
     def require_trial(self) -> None:
         if not self.holds_trial():
-            if self._series in self._bucket.children():
+            if {PROBE, self._series} <= set(self.children()):
                 self._objects.pull()  # This says that the log has lost its first object.
                 return
             raise ConfigError(
@@ -75,8 +75,8 @@ class BucketFolder(Folder):
         self.require_trial()
 
     def require_vacant(self) -> None:
-        names = set(self._bucket.children()) - _BEFORE_THE_LOG
-        if self._series in names and self._bucket.names(self._series)[0].isdecimal():
+        names = self._names_in_use()
+        if self._series in names and PROBE in self.children():
             self.require_trial()
         elif names:
             what = "trial" if self._series == TRIAL else "journal"
@@ -86,7 +86,7 @@ class BucketFolder(Folder):
             )
 
     def is_empty(self) -> bool:
-        return _BEFORE_THE_LOG.issuperset(self._bucket.children())
+        return not self._names_in_use()
 
     def trials(self) -> Iterator[Self]:
         """Yield this folder if it is a trial, or else the trials at any depth under it."""
@@ -102,8 +102,9 @@ class BucketFolder(Folder):
             for folder, names in zip(level, listed, strict=True):
                 if TRIAL in names and folder.holds_trial():
                     yield folder
-                elif PROBE not in names:
-                    below += [self._at(folder.path / name) for name in names]
+                else:
+                    others = set(names) - _OWN_NAMES if PROBE in names else names
+                    below += [self._at(folder.path / name) for name in sorted(others)]
             level = below
 
     def children(self) -> list[str]:
@@ -235,7 +236,7 @@ class BucketFolder(Folder):
 
     def copy_user_files(self, target: Path) -> None:
         """A running trial deletes the chunks that it has replaced, so this may need more rounds."""
-        wanted, lost = None, list[str]()
+        wanted, lost = None, dict[str, str]()
         while wanted != (wanted := user_files.entries(self._objects.files)):
             if not (lost := user_files.restore(self._bucket, self.disk, target, wanted)):
                 return
@@ -255,6 +256,11 @@ class BucketFolder(Folder):
                 root,
             )
         return root
+
+    def _names_in_use(self) -> set[str]:
+        """All but what a creation that was killed has left. Its first object is the probe."""
+        names = set(self.children())
+        return names - {PROBE, DATA} if PROBE in names else names
 
     def _at(self, path: Path) -> Self:
         return type(self)(self.disk, self._bucket.cloud, Url(path))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from trialog._store.bucket.chunks import upload_of
 from trialog_wire.segments import Changes, Entry
 
-_UPLOAD = re.compile(r"(\d+)-(\d+)")
+_CHUNK = re.compile(r"(\d+)-(\d+)/[0-9a-f]{32}-\d+")
 
 
 class FileIndex:
@@ -87,10 +87,10 @@ class FileIndex:
         used = {chunk for entry in entries for chunk in chunks_of(entry)}
 
         def is_garbage(chunk: str) -> bool:
-            upload = _UPLOAD.fullmatch(upload_of(chunk))
-            if upload is None or chunk in used or upload[0] in under_way:
+            ours = _CHUNK.fullmatch(chunk)
+            if ours is None or chunk in used or upload_of(chunk) in under_way:
                 return False
-            return (int(upload[1]), int(upload[2])) <= latest
+            return (int(ours[1]), int(ours[2])) <= latest
 
         return is_garbage
 

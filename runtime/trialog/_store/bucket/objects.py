@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
+import xxhash
+
 from trialog._errors import ConfigError, LogCorrupted, StorageError, TrialLocked
 from trialog._store.bucket import chunks
 from trialog._store.bucket.index import FileIndex
@@ -23,9 +25,15 @@ _PACKED_AT_ONCE = 10
 _LARGEST_PACK = 64 << 20
 _MOST_CLAIMS = 300
 _READ_BACK_EVERY = 16
+_CLAIM_SECONDS = 2.0
 _MOST_LISTINGS = 5
 _NUMBER = re.compile(r"\d{12}")
 _RANGE = re.compile(r"(\d{12})-(\d{12})")
+
+
+class TrialDeleted(StorageError):
+    """The trial that this writer opened is no longer at its URL."""
+
 
 OpenCopy = Callable[[], contextlib.AbstractContextManager[File]]
 
@@ -38,6 +46,8 @@ class _Span(NamedTuple):
     start: int
     size: int
     changes: Changes
+    checksum: int
+    """Of those frames, which a pack takes from the local copy."""
 
 
 class ObjectLog:
@@ -55,6 +65,7 @@ class ObjectLog:
         self._guard = threading.RLock()
         self._packed: list[_Span] = []
         self._loose: list[_Span] = []
+        self._claim, self._claim_seen_at = b"", 0.0
 
     def exists(self) -> bool:
         return self.count > 0 or self._bucket.get(self._name(0)) is not None
@@ -84,6 +95,7 @@ class ObjectLog:
             # over one of our own, whose answer was lost, only costs another number.
             put = self._bucket.create if (number - first) % _READ_BACK_EVERY else self._bucket.win
             if put(self._name(number), claim):
+                self._claim, self._claim_seen_at = claim, self._bucket.cloud.now()
                 self.pull()
                 if self.count != number + 1:
                     raise self._taken_over()
@@ -96,6 +108,8 @@ class ObjectLog:
 
     def push(self, data: bytes, changes: Changes) -> None:
         """Append frames and changes of files as one object. Raises `TrialLocked`."""
+        if abs(self._bucket.cloud.now() - self._claim_seen_at) >= _CLAIM_SECONDS:
+            self.require_claim(self._bucket)
         segment = self._segment(self.count + 1, data, self.size + len(data), changes)
         if not self._bucket.win(self._name(self.count), segments.encode(segment)):
             raise self._taken_over()
@@ -109,6 +123,16 @@ class ObjectLog:
                 if segments.decode(data).writer == self.files.writer:
                     return
             raise self._taken_over()
+
+    def require_claim(self, bucket: Bucket) -> None:
+        """Raise `StorageError` if someone has deleted the trial, which frees all its numbers."""
+        now = bucket.cloud.now()
+        if bucket.get(self._name(self.files.writer)) != self._claim:
+            raise TrialDeleted(
+                f"The objects in {bucket.url} were deleted while it was open, so this process has "
+                "stopped writing there. To start anew, see that the prefix is empty."
+            )
+        self._claim_seen_at = now
 
     def pack(self, bucket: Bucket) -> None:
         """Store the latest objects as one as well, so that a reader needs few requests.
@@ -132,11 +156,14 @@ class ObjectLog:
         ):
             spans.insert(0, kept.pop())
         changes = {path: entry for each in spans for path, entry in each.changes.items()}
-        whole = _Span(spans[0].first, last.end, spans[0].start, last.size, changes)
+        start = spans[0].start
         with self._open_copy() as file:
-            data = file.read_at(whole.start, whole.size - whole.start)
-        if len(data) != whole.size - whole.start:
-            raise StorageError(f"The cached log of {self._bucket.url} was cut.")
+            data = file.read_at(start, last.size - start)
+        view = memoryview(data)
+        if any(_checksum(view[it.start - start : it.size - start]) != it.checksum for it in spans):
+            raise StorageError(f"The cached log of {self._bucket.url} is damaged.")
+        whole = _Span(spans[0].first, last.end, start, last.size, changes, _checksum(data))
+        self.require_claim(bucket)
         segment = self._segment(whole.end, data, whole.size, changes)
         bucket.put(_pack_name(whole.first, whole.end), segments.encode(segment))
         with self._guard:
@@ -180,7 +207,8 @@ class ObjectLog:
 
     def _note(self, segment: Segment) -> _Span:
         size = segment.size if segment.frames else self.size
-        span = _Span(self.count, segment.end, self.size, size, segment.changes)
+        new = memoryview(segment.frames)[len(segment.frames) - (size - self.size) :]
+        span = _Span(self.count, segment.end, self.size, size, segment.changes, _checksum(new))
         self.files.accept(segment.changes)
         self.count, self.size = segment.end, size
         self.latest_writer, self.written_at = segment.writer, segment.time
@@ -227,6 +255,10 @@ class ObjectLog:
             f"The log in {self._bucket.url} is damaged: {cause}. It was not touched. Put the "
             "object back, or go on from the part before it with `trialog copy --intact-part`."
         )
+
+
+def _checksum(data: bytes | memoryview) -> int:
+    return xxhash.xxh3_64_intdigest(data)
 
 
 def _pack_name(first: int, end: int) -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from trialog._store.bucket import chunks
@@ -11,6 +11,9 @@ from trialog._store.bucket.requests import Bucket
 from trialog._store.disk import Disk, Stamp
 from trialog._store.folder import USER_FOLDERS
 from trialog_wire.segments import Changes, Entry
+
+_REMOVAL_SECONDS = 30.0
+"""A removal waits this long, since it may be the start of someone's deleting the whole cache."""
 
 
 def stamps(disk: Disk, folder: Path) -> dict[str, Stamp]:
@@ -23,14 +26,26 @@ def stamps(disk: Disk, folder: Path) -> dict[str, Stamp]:
 class UserFiles:
     """Finds what has changed in a trial's folder since the bucket last got it."""
 
-    def __init__(self, disk: Disk, folder: Path, index: FileIndex) -> None:
+    def __init__(
+        self, disk: Disk, folder: Path, index: FileIndex, lost: Iterable[str] = ()
+    ) -> None:
+        """`lost` are the files that could not be fetched. The bucket keeps what it has of them."""
         self._disk, self._folder, self._index = disk, folder, index
-        self._seen: dict[str, Stamp | None] = dict.fromkeys(entries(index))
+        self._seen: dict[str, Stamp | None] = dict.fromkeys(entries(index).keys() - set(lost))
+        self._gone_since: dict[str, float] = {}
 
-    def send(self, bucket: Bucket, upload: str | None = None) -> Changes:
+    @property
+    def has_removals(self) -> bool:
+        return bool(self._gone_since)
+
+    def send(self, bucket: Bucket, upload: str | None = None, *, is_last: bool = False) -> Changes:
         """Upload the chunks that are new, and return the changes for the index."""
-        now, index = stamps(self._disk, self._folder), self._index
-        changes: Changes = dict.fromkeys(sorted(self._seen.keys() - now.keys()))
+        now, index, time = stamps(self._disk, self._folder), self._index, bucket.cloud.now()
+        gone = dict.fromkeys(self._seen, time) | self._gone_since
+        gone = {path: since for path, since in gone.items() if path not in now}
+        due = [path for path, since in gone.items() if is_last or time - since >= _REMOVAL_SECONDS]
+        changes: Changes = dict.fromkeys(sorted(due))
+        self._gone_since = {path: since for path, since in gone.items() if path not in changes}
         files, failed = {}, set[str]()
         for path, stamp in now.items():
             if stamp.is_recent or stamp != self._seen.get(path):
@@ -56,7 +71,9 @@ def entries(index: FileIndex) -> dict[str, Entry]:
     return {path: entry for top in USER_FOLDERS for path, entry in index.under(top).items()}
 
 
-def restore(bucket: Bucket, disk: Disk, folder: Path, wanted: Mapping[str, Entry]) -> list[str]:
+def restore(
+    bucket: Bucket, disk: Disk, folder: Path, wanted: Mapping[str, Entry]
+) -> dict[str, str]:
     """Make the files in `folder` those of the bucket, and return what is wrong with any."""
     # A path that passes through a link or a `..` could lead out of the folder.
     wanted = {
@@ -77,9 +94,9 @@ def restore(bucket: Bucket, disk: Disk, folder: Path, wanted: Mapping[str, Entry
     for path, entry in wanted.items():
         if isinstance(entry, str):
             disk.symlink(Path(entry), folder / path)
-    return list(lost.values())
+    return lost
 
 
-def warn_of_loss(bucket: Bucket, lost: list[str]) -> None:
-    for problem in lost:
+def warn_of_loss(bucket: Bucket, lost: Mapping[str, str]) -> None:
+    for problem in lost.values():
         logging.getLogger("trialog").warning("In %s, %s, so it is left out.", bucket.url, problem)

@@ -9,7 +9,7 @@ from pathlib import Path
 from trialog._errors import StorageError, TrialLocked, TrialogError
 from trialog._store.bucket import user_files
 from trialog._store.bucket.chunks import DATA
-from trialog._store.bucket.objects import ObjectLog
+from trialog._store.bucket.objects import ObjectLog, TrialDeleted
 from trialog._store.bucket.requests import Bucket
 from trialog._store.disk import Disk, Lock, writing
 from trialog._store.log import LogWriter
@@ -60,7 +60,7 @@ class BucketLogWriter(LogWriter):
         if lost:
             objects.confirm(self._bucket)  # A later writer may have replaced them.
             user_files.warn_of_loss(self._bucket, lost)
-        self._user_files = user_files.UserFiles(self._disk, folder, objects.files)
+        self._user_files = user_files.UserFiles(self._disk, folder, objects.files, lost)
         self.durable = self.end
 
     def sync(self, end: Cursor | None = None) -> None:
@@ -76,11 +76,19 @@ class BucketLogWriter(LogWriter):
         """Send a heartbeat, pack objects and delete chunks, as far as each is due."""
         bucket = self._bucket.hurried(_PATIENCE_TO_TIDY)
         for chore in (self._beat, self._objects.pack, self._sweep):
-            with contextlib.suppress(StorageError, OSError):  # It is due again the next time.
+            try:
                 chore(bucket)
+            except (TrialDeleted, TrialLocked) as error:
+                self.error = self.error or error
+                raise
+            except (StorageError, OSError):
+                continue  # It is due again the next time.
 
     def finish(self) -> None:
         """Delete what nobody needs. After an outage, it is not known what the bucket accepted."""
+        if self.error is None and self._user_files and self._user_files.has_removals:
+            with self._sending, contextlib.suppress(TrialogError):
+                self._change(lambda: self._send(self.durable, is_last=True))
         if self.error is None or isinstance(self.error, TrialLocked):
             self._objects.files.abandon()
             self._has_garbage, bucket = True, self._bucket.hurried(_BEAT_SECONDS)
@@ -104,17 +112,18 @@ class BucketLogWriter(LogWriter):
     def restore_if_deleted(self) -> None:
         """Do nothing, since the bucket has the log."""
 
-    def _send(self, end: Cursor) -> None:
+    def _send(self, end: Cursor, *, is_last: bool = False) -> None:
         objects = self._objects
         assert self._user_files, "recover comes first"
         # The files are read after `end` was taken, so they hold all that its batches wrote.
-        files = self._user_files.send(self._beating())
+        files = self._user_files.send(self._beating(), is_last=is_last)
         self._require_own(file := self._open())  # An emptied cache must not empty the bucket.
         if files:
             objects.files.change(files)
         changes, forget = objects.files.due(end.offset)
         if end.seq > self.durable.seq or changes:
-            objects.push(file.read_at(objects.size, max(end.offset - objects.size, 0)), changes)
+            data = file.read_at(objects.size, max(end.offset - objects.size, 0))
+            objects.push(data, changes)
             forget()
             self._has_garbage |= any(path.startswith("checkpoints/") for path in changes)
             self.durable = max(self.durable, end)
@@ -136,11 +145,7 @@ class BucketLogWriter(LogWriter):
         now = bucket.cloud.now()
         if now - max(self._beat_at, self._objects.written_at) >= _BEAT_SECONDS:
             self._beat_at = now
-            try:
-                self._objects.confirm(bucket)
-            except TrialLocked as error:
-                self.error = self.error or error
-                raise
+            self._objects.confirm(bucket)
             bucket.put(f"{HEARTBEATS}/{self._objects.files.writer}", str(now).encode())
 
     def _sweep(self, bucket: Bucket, *, must_work: bool = False) -> None:
@@ -149,10 +154,12 @@ class BucketLogWriter(LogWriter):
             return
         self._has_garbage, is_garbage = False, files.garbage()
         try:
-            bucket.delete([f"{DATA}/{each}" for each in bucket.names(DATA) if is_garbage(each)])
+            if garbage := [f"{DATA}/{each}" for each in bucket.names(DATA) if is_garbage(each)]:
+                self._objects.require_claim(bucket)  # Or they may be those of a new trial.
+                bucket.delete(garbage)
         except TrialogError as error:
             self._has_garbage = True
-            if must_work:
+            if must_work and not isinstance(error, TrialDeleted):
                 text = "Files that are no longer needed stay in the bucket for now. %s"
                 logging.getLogger("trialog").warning(text, error)
             raise

@@ -172,8 +172,7 @@ class RayLauncher:
     ) -> None:
         async def release() -> None:
             for folder in reservation.folders.values():
-                with contextlib.suppress(TrialogError):  # The next sync meets the same disk.
-                    await folder.close()
+                await folder.close()
             then()
             await trio.to_thread.run_sync(_remove_group, reservation.group)
             self._reservations.discard(reservation)

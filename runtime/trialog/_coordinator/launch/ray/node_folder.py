@@ -2,17 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 import attrs
 import trio
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 
 from trialog._coordinator.launch.ray import cluster
 from trialog._coordinator.launch.ray.mirror import Editor, Watcher
 from trialog._coordinator.platform import LaunchFolders, Process
+from trialog._errors import StorageError
 from trialog._store.disk import storage_errors
 from trialog_wire import messages
 
@@ -45,18 +46,19 @@ class NodeFolder:
     async def open(self) -> None:
         agent, launch = self._agent, self._launch
         self._is_open = True
-        self._there = Path(await cluster.result(agent.attach.remote(launch, self._folders.url)))
-        watcher, has_more = Watcher(self._here, ("code", "output")), True
-        while has_more:
-            edits, has_more = await _on_disk(watcher.take)
-            await cluster.result(agent.receive.remote(launch, edits, has_more))
+        with _node_errors():
+            self._there = Path(await cluster.result(agent.attach.remote(launch, self._folders.url)))
+            watcher, has_more = Watcher(self._here, ("code", "output")), True
+            while has_more:
+                edits, has_more = await _on_disk(watcher.take)
+                await cluster.result(agent.receive.remote(launch, edits, has_more))
         self._folders.collectors.append(self.collect)
 
     async def collect(self) -> None:
         """Bring over what the workers have written and printed. A lost node has nothing."""
         async with self._collecting:
             has_more = self._is_open
-            with contextlib.suppress(RayError), trio.CancelScope(shield=True):
+            with contextlib.suppress(RayError), trio.CancelScope(shield=True), _node_errors():
                 while has_more:
                     asked = self._agent.collect.remote(self._launch)
                     edits, has_more, printed = await cluster.result(asked)
@@ -64,16 +66,17 @@ class NodeFolder:
 
     async def close(self) -> None:
         """Collect for the last time, and free the node's folder."""
-        try:
-            await self.collect()
-        finally:
-            async with self._collecting:
-                if self.collect in self._folders.collectors:
-                    self._folders.collectors.remove(self.collect)
-                if self._is_open:
-                    self._is_open = False
-                    with contextlib.suppress(RayError):
-                        await cluster.result(self._agent.detach.remote(self._launch))
+        collectors = self._folders.collectors
+        if self.collect in collectors:
+            try:
+                await self.collect()
+            except StorageError as error:
+                collectors.append(functools.partial(_fail, error))
+            collectors.remove(self.collect)
+        async with self._collecting:
+            self._is_open = False
+            with contextlib.suppress(RayError):
+                await cluster.result(self._agent.detach.remote(self._launch))
 
     def moved(self, value: Any) -> Any:
         """A message or a path, with the node's folder in place of the coordinator's."""
@@ -110,6 +113,19 @@ class Placed:
 
     def kill(self, *, want_stack: bool = False) -> None:
         self._process.kill(want_stack=want_stack)
+
+
+@contextlib.contextmanager
+def _node_errors() -> Iterator[None]:
+    """Tell an error on a live node from the loss of the node."""
+    try:
+        yield
+    except RayTaskError as error:
+        raise StorageError(f"A Ray node cannot use its cache: {error.cause}") from None
+
+
+async def _fail(error: StorageError) -> None:
+    raise error
 
 
 async def _on_disk(work: Callable[[], T]) -> T:

@@ -7,7 +7,7 @@ from types import NoneType
 import xxhash
 
 from trialog._engine.state import finding
-from trialog._engine.state.found import kinds
+from trialog._engine.state.found import kinds, output_paths
 from trialog._engine.state.found.graph import Graph, Node
 from trialog._engine.state.found.names import name_of
 
@@ -31,7 +31,7 @@ def fingerprint(graph: Graph, scopes: list[Node], began: tuple[float, ...]) -> d
 
     def text(value: object) -> str:
         is_steady = issubclass(type(value), _PLAIN) and not finding.is_time(value, spans)
-        return repr(value) if is_steady else ""
+        return output_paths.without_folder(repr(value)) if is_steady else ""
 
     hashes = {}
     for scope in scopes:

@@ -18,6 +18,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
+from pathlib import PosixPath
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -27,7 +28,14 @@ import torch
 import xxhash
 from attrs import frozen
 
-from trialog._engine.state.found import autograd, classifying, kinds, libraries, memory
+from trialog._engine.state.found import (
+    autograd,
+    classifying,
+    kinds,
+    libraries,
+    memory,
+    output_paths,
+)
 from trialog._engine.state.found.graph import Graph
 from trialog._engine.state.found.references import Copy, OwnPid, References, nested_code
 from trialog.pytorch._schedulers import LRScheduler
@@ -97,8 +105,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def persistent_id(self, obj: Any) -> tuple[Any, ...] | None:
         kind, references = type(obj), self._references
-        if kind is str or kind is float:
+        if kind is float:
             return None
+        if kind is str:
+            return output_paths.reference_to(obj)
+        if kind is PosixPath and (in_output := output_paths.reference_to(obj)):
+            return in_output
         if kind is int:  # A dict may be keyed by the addresses of parameters.
             return ("id", self._graph.path(self._by_id[obj])) if obj in self._by_id else None
         if (node := self._by_id.get(id(obj))) and references.refers_to(node):
@@ -238,6 +250,8 @@ class _Unpickler(pickle.Unpickler):
                 return functools.reduce(dict.__getitem__, keys, optimizer.state[parameter])
             case "outside", name:
                 return self._graph.outside.find(name)
+            case "output", is_text, rest:
+                return output_paths.resolved(is_text, rest)
             case ("graph",):
                 return self._graph
             case "blank", kind:
