@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from support import minio
+from trialog._coordinator.runtime import Coordinator
 from trialog._store.bucket.requests import Bucket, Cloud
 from trialog._store.urls import locate
 
@@ -41,6 +42,12 @@ def place(port, tmp_path):
     with mock.patch.dict(os.environ):
         minio.use(port, tmp_path / "cache")
         yield Place(tmp_path / "cache")
+
+
+@pytest.fixture
+def as_other_processes(monkeypatch):
+    """Let the shared runtime open one trial twice. Each further runtime would import torch."""
+    monkeypatch.setattr(Coordinator, "_refuse_if_open", lambda *_: None)
 
 
 @pytest.fixture

@@ -6,11 +6,13 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import trialog
-from support import CHECKOUT, noisy, results, run, scripting
+from support import CHECKOUT, noisy, replays, results, run, scripting
 from support.buckets import command, index, leftovers
+from trialog._store import disk
 from trialog._store.bucket import chunks
 from trialog._store.bucket.requests import Cloud
 from trialog._store.locating import folder_at
@@ -75,6 +77,36 @@ def test_a_saved_path_follows_the_output_folder(place, runtime, tmp_path, caplog
         run(runtime, place / name)
         assert {"output/one", "output/two"} <= index(place / name).keys()
     assert not caplog.messages
+
+
+def test_writes_through_a_memory_map_reach_the_bucket(place, runtime, tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "_CLOCK_TICK_NS", 0)
+    with runtime.open_trial(place / "a", noisy()) as trial:
+        (output := trial._trial.log.folder.output).mkdir()
+        mapped = np.memmap(output / "mapped", mode="w+", shape=3)
+        for number in range(3):
+            mapped[number] = 7
+            trial.train(1)
+        command("copy", place / "a", tmp_path / "copy")
+    assert (tmp_path / "copy" / "output" / "mapped").read_bytes() == bytes([7, 7, 7])
+
+
+def test_a_fork_and_a_replay_find_what_the_script_wrote_earlier(place, runtime, tmp_path):
+    source = """
+    best = trialog.get_context().get_output_dir() / "best.pt"
+    for index, batch in trialog.batches(enumerate(loader)):
+        step(model, optimizer, batch)
+        if index == 0:
+            torch.save(model.state_dict(), best)
+    model.load_state_dict(torch.load(best))
+    """
+    for home in (place, tmp_path):
+        for until in (2, None):
+            state = run(runtime, home / "a", scripting.written(tmp_path / "code", source), until)
+        place.lose_machine()
+        assert replays.replay(runtime, home / "a", start=4).result == "identical"
+        runtime.fork(home / "a", home / "b", 4)
+        assert run(runtime, home / "b").digest == state.digest
 
 
 def test_damage_in_the_cached_log_reaches_no_pack(place, runtime):

@@ -53,6 +53,10 @@ def test_what_a_caller_was_told_is_in_the_bucket(place, runtime):
         assert trialog.read(trial.path).state.checkpoints == (saved,)
         assert str(saved.path) == f"{place / 'a'}/checkpoints/{saved.uuid}"
         assert "intact" in command("verify", place / "a")
+        with pytest.raises(trialog.TrialLocked, match="already open here"):
+            run(runtime, place / "a")
+        with pytest.raises(trialog.TrialogError, match="not on a disk"):
+            (trial.path / "output").mkdir(parents=True)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -118,6 +122,7 @@ def test_a_stopped_writer_that_wakes_harms_nothing(place, runtime, undisturbed, 
     assert not leftovers(url)
 
 
+@pytest.mark.usefixtures("as_other_processes")
 def test_eight_writers_at_once_leave_one_history(place, runtime, undisturbed):
     def write(_):
         with contextlib.suppress(trialog.TrialLocked):
@@ -144,6 +149,7 @@ def test_so_do_eight_commands(place, undisturbed, tmp_path):
     assert "intact" in command("verify", place / "a")
 
 
+@pytest.mark.usefixtures("as_other_processes")
 def test_a_refused_opening_leaves_the_writer_alone(place, runtime):
     with runtime.open_trial(place / "a", noisy()) as first:
         first.train(1)
@@ -193,7 +199,9 @@ def test_a_long_outage_is_an_error_that_loses_nothing(place, proxy, runtime, und
     with runtime.open_trial(place / "a", noisy()) as trial:
         trial.run(12)
         proxy.fault = lambda *_: 503
-        with pytest.raises(trialog.StorageError, match=r"unavailable for 0\.5 s: it answers 503"):
+        with pytest.raises(
+            trialog.StorageError, match=r"unavailable for over 0\.5 s: it answers 503"
+        ):
             trial.train(4)
     proxy.fault = lambda *_: None
     assert batches(place / "a") == 12
@@ -214,6 +222,7 @@ def test_a_cache_that_is_emptied_in_use_takes_nothing_from_the_bucket(place, run
     assert run(runtime, place / "a").status == "completed"
 
 
+@pytest.mark.usefixtures("as_other_processes")
 def test_a_writer_whose_trial_is_deleted_leaves_a_new_one_alone(place, runtime, monkeypatch):
     monkeypatch.setattr(objects, "_CLAIM_SECONDS", 0)
     bucket = place.bucket("a")

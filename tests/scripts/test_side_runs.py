@@ -156,10 +156,8 @@ def test_a_fork_with_other_args_extends_it_as_if_it_had_been_longer(runtime, tmp
         long.digest,
     )
     assert results(tmp_path / "fork")["batch"] == results(tmp_path / "long")["batch"]
-    assert (
-        work_of(tmp_path / "fork")["batch"]
-        == work_of(tmp_path / "long")["batch"] - work_of(tmp_path / "short")["batch"]
-    )
+    # The fork's trace begins with a copy of its parent's, so no batch was trained twice.
+    assert work_of(tmp_path / "fork")["batch"] == work_of(tmp_path / "long")["batch"]
     assert short.status == "completed"
 
 

@@ -10,6 +10,7 @@ import click
 from trialog._cli.options import PATH
 from trialog._cli.text import one_line, show
 from trialog._errors import ConfigError
+from trialog._store.urls import require_local
 
 _CLASS = "transformer", ("trial.py", "config.yaml")
 _SCRIPT = "script", ("train.py",)
@@ -20,6 +21,7 @@ _SCRIPT = "script", ("train.py",)
 @click.option("--script", is_flag=True, help="Write a plain script, not a class and its config.")
 def init(folder: Path, script: bool) -> None:
     """Write a starter trial."""
+    require_local(folder)
     config = one_line(shlex.quote(str(write_starter(folder, script))))
     if script:
         show(f"Wrote {one_line(folder / 'train.py')}, a plain loop with four calls added. Next:")

@@ -24,7 +24,7 @@ from trialog._coordinator.trial.mode import RunMode
 from trialog._core.faults import Faults, as_plan
 from trialog._core.slots import SlotSpec
 from trialog._core.state import State
-from trialog._errors import RUNTIME_IS_CLOSED, ConfigError, TrialogError
+from trialog._errors import RUNTIME_IS_CLOSED, ConfigError, TrialLocked, TrialogError
 from trialog._store.config import ConfigLike, StrPath, as_config
 from trialog._store.disk import writing
 from trialog._store.folder import Folder
@@ -139,6 +139,7 @@ class Coordinator:
         """Open a trial's log, start its task, and close it when the block is left."""
         async with self._opening:
             self.require_open()
+            self._refuse_if_open(folder)
             with trio.CancelScope(shield=True):
                 writer, state = await self.platform.offload(open_log)
             writer.close_descriptors(keep_lock=self._may_keep_lock())
@@ -155,6 +156,11 @@ class Coordinator:
                 await self._close_trial(trial)
             raise
         await self._close_trial(trial)
+
+    def _refuse_if_open(self, folder: Folder) -> None:
+        """A folder's lock refuses by itself, but a bucket would let a new handle take over."""
+        if folder.lag and any(each.log.folder.path == folder.path for each in self._trials):
+            raise TrialLocked(f"The trial in {folder.path} is already open here. Use that handle.")
 
     def _assemble(
         self, folder: Folder, writer: LogWriter, state: State, mode: RunMode

@@ -11,11 +11,12 @@ from attrs import Factory, evolve, frozen
 
 from trialog._core.config.amendments import check_length
 from trialog._core.config.parsing import to_plain, unparse
+from trialog._core.config.settings import is_script
 from trialog._core.restore import first_row, position_after, rows_between
 from trialog._core.state import Checkpoint, State
 from trialog._errors import ConfigError
 from trialog._store.checkpoints import commit_of, warn_of_damage
-from trialog._store.disk import writing
+from trialog._store.disk import storage_errors, writing
 from trialog._store.folder import Folder
 from trialog._store.log import create_log
 from trialog._store.opening import TrialOpener, overridden
@@ -67,6 +68,8 @@ def write_branch(
     batches = _point(whole, how, source)
     root = how.root or source.find_root(whole)
     trial_id = opener.new_id()
+    if linked and not (how.temporary and linked.position.batches == batches):
+        _copy_output(source, target, whole)
 
     def history() -> Iterator[events.Event]:
         state = None
@@ -103,6 +106,8 @@ def write_copy(opener: TrialOpener, source: Folder, target: Folder, how: CopyOpt
     """
     whole, linked = _link_nearest(source, target, lambda _: how.start, temporary=True)
     root, code = how.root or source.find_root(whole), None
+    if linked:
+        _copy_output(source, target, whole)
     if how.current_code:
         target.record(source.read_code(whole.revision.code))
         code = target.record(opener.current_code(target, whole, root, whole.settings))
@@ -191,6 +196,15 @@ def _went_back(source: Folder, how: BranchOptions, fork: events.TrialForked) -> 
     if how.at != fork.steps_completed + 1:
         return False
     return _point(source.read_state(), how, source) == fork.steps_completed
+
+
+def _copy_output(source: Folder, target: Folder, state: State) -> None:
+    """A script that is restored may read what it wrote earlier, such as its best weights."""
+    if is_script(state.settings.entrypoint):
+        with storage_errors("use", target.output):
+            source.copy_user_files(target.path, ["output"])
+            # This says which rows the source has written, and would hold back the branch's own.
+            target.disk.remove(target.output / ".trialog")
 
 
 def _prefix(source: Folder, batches: int) -> Iterator[events.Event]:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -295,9 +295,9 @@ class Folder:
                 return f"{name} is missing"
         return None
 
-    def copy_user_files(self, target: Path) -> None:
+    def copy_user_files(self, target: Path, tops: Sequence[str] = USER_FOLDERS) -> None:
         """Copy what the workers have written and printed into the local trial folder `target`."""
-        for top in USER_FOLDERS:
+        for top in tops:
             for name, stamp in self.disk.tree(self.path / top).items():
                 copy = target / top / name
                 self.disk.ensure_folder(copy if stamp.kind == "folder" else copy.parent)

@@ -281,8 +281,7 @@ class LogWriter:
         if not file.is_at(self.path):
             raise StorageError(
                 f"{self.path} was replaced or removed while it was open, so this process has "
-                "stopped writing it. Run the same command again to go on from what the folder "
-                "holds."
+                "stopped writing it. Run the same command again to go on from what is stored."
             )
         with self._appending:
             size, end, last = file.size(), self.end.offset, self._last_bytes

@@ -3,9 +3,9 @@
 import os
 import re
 from pathlib import Path, PosixPath
-from typing import Self
+from typing import NoReturn, Self
 
-from trialog._errors import ConfigError
+from trialog._errors import ConfigError, TrialogError
 
 SCHEMES = ("s3", "gs", "az")
 _LONGEST_PREFIX = 800
@@ -22,6 +22,11 @@ class Url(PosixPath):
 
     def resolve(self, strict: bool = False) -> Self:
         return self
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise TrialogError(f"{self} is in a bucket, not on a disk. `trialog copy` gets its files.")
+
+    exists = is_dir = is_file = stat = open = mkdir = touch = iterdir = glob = rglob = _refuse
 
     @property
     def scheme(self) -> str:

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from trialog._engine.state.found import output_paths
+
 T = TypeVar("T")
 
 
@@ -34,6 +36,7 @@ class Outputs:
 
     def chosen(self, question: str, choose: Callable[[], T]) -> T:
         """What the first worker chose, such as the number of a new folder for logs."""
+        question = output_paths.without_folder(question)
         if question not in self._choices:
             self._choices[question] = choose()
             self._folder.mkdir(parents=True, exist_ok=True)

@@ -103,7 +103,7 @@ class Keeper:
                 f"Before its loop, the script has set {some(differing)} differently than in its "
                 "first run. If that bears on results, make it follow from the args and the seed. "
                 "If it names a new folder, the files of earlier runs are not there: use "
-                "trialog.get_context().get_output_dir(), which stays the same."
+                "trialog.get_context().get_output_dir(), which keeps them."
             )
         return ScriptBuild(key, self._beginning, variables)
 

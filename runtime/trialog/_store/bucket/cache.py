@@ -4,14 +4,15 @@ import contextlib
 import itertools
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import xxhash
 
-from trialog._errors import TrialLocked
+from trialog._errors import ConfigError, StorageError, TrialLocked
 from trialog._store.bucket.requests import Cloud
-from trialog._store.disk import Disk, Lock, writing
-from trialog._store.urls import Url
+from trialog._store.disk import Disk, Lock
+from trialog._store.urls import Url, locate
 
 _DEFAULT_GB = 10
 _NAME = re.compile(r"[\w.-]*-[0-9a-f]{16}-\d+", re.ASCII)
@@ -31,10 +32,12 @@ class CacheFolder:
         self._limit = cloud.number("TRIALOG_CACHE_GB", _DEFAULT_GB, "gigabytes") * 1e9
         variables = cloud.variables
         usual = Path(variables.get("XDG_CACHE_HOME") or "~/.cache", "trialog")
-        self._cache = Path(variables.get("TRIALOG_CACHE") or usual).expanduser().resolve()
+        self._cache = locate(variables.get("TRIALOG_CACHE") or usual).expanduser().resolve()
+        if isinstance(self._cache, Url):
+            raise ConfigError("TRIALOG_CACHE is a URL. Set it to a folder on this machine.")
         label = re.sub(r"[^\w.-]", "_", url.name, flags=re.ASCII)[:40]
         stem = f"{label}-{xxhash.xxh3_64_hexdigest(os.fsencode(url))}"
-        with writing(self._cache):
+        with _naming_variable(self._cache):
             disk.ensure_folder(self._cache / "locks")
             for number in itertools.count():
                 with contextlib.suppress(TrialLocked):
@@ -97,3 +100,14 @@ class CacheFolder:
         size = sum(each.size for each in self._disk.tree(folder).values())
         self._disk.write(folder / _NOTE, f"{time} {size}".encode())
         return time, size
+
+
+@contextlib.contextmanager
+def _naming_variable(cache: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"Cannot use the cache {cache}: {error.strerror}. Set TRIALOG_CACHE to a folder that "
+            "can be written and has room."
+        ) from None

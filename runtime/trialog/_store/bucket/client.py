@@ -33,7 +33,7 @@ _OPTIONS = (
 )
 _MAY_PASS = (408, 409, 429)
 _CODES_THAT_MAY_PASS = ("RequestTimeout", "IncompleteBody")
-_NO_BUCKET = ("NoSuchBucket", "ContainerNotFound")
+_NO_BUCKET = ("NoSuchBucket", "ContainerNotFound", "InvalidBucketName")
 
 
 class Unavailable(Exception):
@@ -110,6 +110,10 @@ def _check_variable(name: str, value: str) -> None:
     if "ENDPOINT" in name and "FABRIC" not in name and "USE_" not in name:
         if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[!-~]*)?", value, re.ASCII):
             raise ConfigError(f"{name} must be a URL such as https://HOST:PORT. Correct it.")
+    elif name.endswith("ALLOW_HTTP") and not re.fullmatch(
+        "(?i)true|false|1|0|on|off|y(es)?|no?", value
+    ):
+        raise ConfigError(f"{name} must be true or false. Correct it.")
     elif name.endswith(("KEY_ID", "ACCESS_KEY", "TOKEN", "REGION")) and re.search("[^!-~]", value):
         raise ConfigError(f"{name} has a space, a line break or an odd character. Remove that.")
 
@@ -177,7 +181,7 @@ class _Obstore:
             return Unavailable("it does not answer", was_reached=False)
         if status in _MAY_PASS or code in _CODES_THAT_MAY_PASS or (status >= 500 and status != 501):
             return Unavailable(f"it answers {answer}")
-        if status == 404:
+        if status == 404 or code in _NO_BUCKET:
             return Refused("there is no such bucket. Check its name, or create it")
         if status in (401, 403):
             return Refused(f"access is refused ({answer}). {check}, and that key's permissions")

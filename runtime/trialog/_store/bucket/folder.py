@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -21,7 +21,7 @@ from trialog._store.bucket.requests import PROBE, Bucket, Cloud
 from trialog._store.bucket.writer import HEARTBEATS, LAG, BucketLogWriter, is_alive
 from trialog._store.code import Code
 from trialog._store.disk import Disk, File, Lock, reading, writing
-from trialog._store.folder import Folder
+from trialog._store.folder import USER_FOLDERS, Folder
 from trialog._store.log import LogReader, LogWriter, create_log
 from trialog._store.urls import Url
 from trialog_wire import messages
@@ -67,8 +67,9 @@ class BucketFolder(Folder):
             if {PROBE, self._series} <= set(self.children()):
                 self._objects.pull()  # This says that the log has lost its first object.
                 return
+            hint = "Leave out the *" if "*" in self.path.name else "Check the URL"
             raise ConfigError(
-                f"There is no trial in {self.path}. Check the URL, or start one from a config."
+                f"There is no trial in {self.path}. {hint}, or start one from a config."
             )
 
     def require_log(self) -> None:
@@ -234,10 +235,10 @@ class BucketFolder(Folder):
         stored = self.chunks(checkpoint.uuid)
         return transfer.fetch(self._bucket, self.disk, target, stored, checkpoint.files)
 
-    def copy_user_files(self, target: Path) -> None:
+    def copy_user_files(self, target: Path, tops: Sequence[str] = USER_FOLDERS) -> None:
         """A running trial deletes the chunks that it has replaced, so this may need more rounds."""
         wanted, lost = None, dict[str, str]()
-        while wanted != (wanted := user_files.entries(self._objects.files)):
+        while wanted != (wanted := user_files.entries(self._objects.files, tops)):
             if not (lost := user_files.restore(self._bucket, self.disk, target, wanted)):
                 return
             with contextlib.suppress(LogCorrupted):

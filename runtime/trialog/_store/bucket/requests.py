@@ -76,6 +76,7 @@ class Bucket:
         """Whether the bucket has ever answered, so that its name and credentials are right."""
         self._client = cloud.connect(url)
         self._prefix = url.prefix
+        self._is_down = threading.Event()  # Its hurried twins share this, so one outage warns once.
 
     def hurried(self, patience: float) -> Self:
         """The same bucket, for work that had better fail than wait."""
@@ -135,7 +136,7 @@ class Bucket:
             yield running.popleft().result()
 
     def _ask(self, request: Callable[[], T]) -> T:
-        cloud, spent, pause, has_warned = self.cloud, 0.0, _FIRST_PAUSE, False
+        cloud, spent, pause = self.cloud, 0.0, _FIRST_PAUSE
         while True:
             self.before_try()
             began = cloud.now()
@@ -147,12 +148,15 @@ class Bucket:
             except Unavailable as failure:
                 spent += min(max(cloud.now() - began, 0), _LONGEST_TRY)
                 self._give_up_if_due(failure, spent)
-                if _WARN_AFTER <= spent < self.patience / 2 and not has_warned:
-                    has_warned = True
+                if _WARN_AFTER <= spent < self.patience / 2 and not self._is_down.is_set():
+                    self._is_down.set()
                     text = "%s is unavailable: %s. Trying again for up to %g s."
                     _log.warning(text, self.url, failure, self.patience)
             else:
                 self.is_known = True
+                if self._is_down.is_set():
+                    self._is_down.clear()
+                    _log.warning("%s answers again.", self.url)
                 return result
             cloud.sleep(pause * cloud.rng.uniform(0.5, 1.5))
             spent, pause = spent + pause, min(2 * pause, _LONGEST_PAUSE)
@@ -166,7 +170,7 @@ class Bucket:
             ) from None
         if spent >= self.patience:
             outage = Outage(
-                f"{self.url} has been unavailable for {self.patience:g} s: {failure}. What it "
+                f"{self.url} has been unavailable for over {self.patience:g} s: {failure}. What it "
                 "accepted before is safe. Run the same command again once it is back."
             )
             outage.cause = str(failure)

@@ -14,6 +14,7 @@ from trialog_wire.segments import Changes, Entry
 
 _REMOVAL_SECONDS = 30.0
 """A removal waits this long, since it may be the start of someone's deleting the whole cache."""
+_FREE_BYTES, _BYTES_A_SECOND, _LEAST_COST = 4 << 20, 20 << 20, 32 << 10
 
 
 def stamps(disk: Disk, folder: Path) -> dict[str, Stamp]:
@@ -33,22 +34,29 @@ class UserFiles:
         self._disk, self._folder, self._index = disk, folder, index
         self._seen: dict[str, Stamp | None] = dict.fromkeys(entries(index).keys() - set(lost))
         self._gone_since: dict[str, float] = {}
-
-    @property
-    def has_removals(self) -> bool:
-        return bool(self._gone_since)
+        # A write through a memory map changes a file's stamp only the first time. So the files
+        # that have changed since the opening are read again, as often as their size allows.
+        self._as_opened = stamps(disk, folder)
+        self._read_again_at = 0.0
 
     def send(self, bucket: Bucket, upload: str | None = None, *, is_last: bool = False) -> Changes:
         """Upload the chunks that are new, and return the changes for the index."""
         now, index, time = stamps(self._disk, self._folder), self._index, bucket.cloud.now()
         gone = dict.fromkeys(self._seen, time) | self._gone_since
         gone = {path: since for path, since in gone.items() if path not in now}
-        due = [path for path, since in gone.items() if is_last or time - since >= _REMOVAL_SECONDS]
+        # If a whole folder has gone, it is far more likely the cache that was cleaned.
+        tops = {top for top in USER_FOLDERS if gone and self._disk.exists(self._folder / top)}
+        due = [
+            path
+            for path, since in gone.items()
+            if path.partition("/")[0] in tops and (is_last or time - since >= _REMOVAL_SECONDS)
+        ]
         changes: Changes = dict.fromkeys(sorted(due))
         self._gone_since = {path: since for path, since in gone.items() if path not in changes}
         files, failed = {}, set[str]()
+        doubtful = self._doubtful(now, time, is_last)
         for path, stamp in now.items():
-            if stamp.is_recent or stamp != self._seen.get(path):
+            if stamp.is_recent or stamp != self._seen.get(path) or path in doubtful:
                 if stamp.kind == "file":
                     files[path] = self._pieces(path, failed)
                 else:
@@ -60,6 +68,15 @@ class UserFiles:
         self._seen = {path: None if path in failed else stamp for path, stamp in now.items()}
         return {path: entry for path, entry in changes.items() if entry != index.get(path)}
 
+    def _doubtful(self, now: Mapping[str, Stamp], time: float, is_last: bool) -> set[str]:
+        if time < self._read_again_at and not is_last:
+            return set()
+        before = {path: stamp.version for path, stamp in self._as_opened.items()}
+        changed = {path for path, stamp in now.items() if stamp.version != before.get(path)}
+        size = sum(max(now[path].size, _LEAST_COST) for path in changed)
+        self._read_again_at = time + (size - _FREE_BYTES) / _BYTES_A_SECOND
+        return changed
+
     def _pieces(self, path: str, failed: set[str]) -> Iterator[bytes]:
         try:
             yield from chunks.pieces(self._disk, self._folder / path, may_grow=True)
@@ -67,8 +84,8 @@ class UserFiles:
             failed.add(path)  # The trial has just removed it, which the next look will show.
 
 
-def entries(index: FileIndex) -> dict[str, Entry]:
-    return {path: entry for top in USER_FOLDERS for path, entry in index.under(top).items()}
+def entries(index: FileIndex, tops: Iterable[str] = USER_FOLDERS) -> dict[str, Entry]:
+    return {path: entry for top in tops for path, entry in index.under(top).items()}
 
 
 def restore(

@@ -25,6 +25,8 @@ _SWEEP_AFTER = 100
 """How many files may be replaced before their old chunks are deleted."""
 _PATIENCE_TO_TIDY = 1.0
 
+_log = logging.getLogger("trialog")
+
 
 class BucketLogWriter(LogWriter):
     """Appends to the cached copy of a log. A sync sends what is new as the next object."""
@@ -86,9 +88,12 @@ class BucketLogWriter(LogWriter):
 
     def finish(self) -> None:
         """Delete what nobody needs. After an outage, it is not known what the bucket accepted."""
-        if self.error is None and self._user_files and self._user_files.has_removals:
-            with self._sending, contextlib.suppress(TrialogError):
-                self._change(lambda: self._send(self.durable, is_last=True))
+        if self.error is None:
+            try:
+                with self._sending:
+                    self._change(lambda: self._send(self.durable, is_last=True))
+            except TrialogError as error:
+                _log.warning("The last changes to output/ were not sent. %s", error)
         if self.error is None or isinstance(self.error, TrialLocked):
             self._objects.files.abandon()
             self._has_garbage, bucket = True, self._bucket.hurried(_BEAT_SECONDS)
@@ -161,7 +166,7 @@ class BucketLogWriter(LogWriter):
             self._has_garbage = True
             if must_work and not isinstance(error, TrialDeleted):
                 text = "Files that are no longer needed stay in the bucket for now. %s"
-                logging.getLogger("trialog").warning(text, error)
+                _log.warning(text, error)
             raise
 
 

@@ -56,13 +56,13 @@ class Agent:
         if not has_more:
             self._attached[launch].watcher.skip()
 
-    def collect(self, launch: str) -> tuple[list[Edit], bool, bytes]:
+    def collect(self, launch: str, is_last: bool) -> tuple[list[Edit], bool, bytes]:
         """Edits of `output/`, whether there is more, and what the workers have printed."""
         attached = self._attached[launch]
         with attached.log.open("rb") as file:
             printed = os.pread(file.fileno(), _PRINTED_AT_ONCE, attached.printed)
         attached.printed += len(printed)
-        edits, has_more = attached.watcher.take()
+        edits, has_more = attached.watcher.take(is_last=is_last)
         return edits, has_more or len(printed) == _PRINTED_AT_ONCE, printed
 
     def detach(self, launch: str) -> None:

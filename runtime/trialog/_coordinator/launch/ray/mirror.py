@@ -36,9 +36,12 @@ class Watcher:
         self._blocks: dict[str, list[int]] = {}
         self._edits: Iterator[Edit] | None = None
 
-    def take(self) -> tuple[list[Edit], bool]:
-        """Some of the edits, and whether this look has more."""
-        self._edits, taken, size = self._edits or self._look(), [], 0
+    def take(self, *, is_last: bool = False) -> tuple[list[Edit], bool]:
+        """Some of the edits, and whether this look has more.
+
+        The last look reads every file, since a write through a memory map may change no stamp.
+        """
+        self._edits, taken, size = self._edits or self._look(is_last), [], 0
         for edit in self._edits:
             taken.append(edit)
             if (size := size + len(edit.data) + len(edit.path)) >= _AT_ONCE:
@@ -48,10 +51,10 @@ class Watcher:
 
     def skip(self) -> None:
         """Take what is there now as known to the other side."""
-        for _ in self._look():
+        for _ in self._look(True):
             pass
 
-    def _look(self) -> Iterator[Edit]:
+    def _look(self, reads_all: bool) -> Iterator[Edit]:
         trees = {top: Disk().tree(self._root / top) for top in self._tops}
         now = {f"{top}/{name}": it for top, tree in trees.items() for name, it in tree.items()}
         before, self._seen = self._seen, now
@@ -62,7 +65,9 @@ class Watcher:
         for path, stamp in sorted(now.items()):
             if stamp.kind != "file" and stamp != before.get(path):
                 yield Edit(path, stamp)
-            elif stamp.is_recent or stamp != before.get(path):
+            elif stamp.kind == "file" and (
+                reads_all or stamp.is_recent or stamp != before.get(path)
+            ):
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
                     yield from self._from_first_change(path, stamp)
 

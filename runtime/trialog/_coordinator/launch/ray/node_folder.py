@@ -54,13 +54,13 @@ class NodeFolder:
                 await cluster.result(agent.receive.remote(launch, edits, has_more))
         self._folders.collectors.append(self.collect)
 
-    async def collect(self) -> None:
+    async def collect(self, *, is_last: bool = False) -> None:
         """Bring over what the workers have written and printed. A lost node has nothing."""
         async with self._collecting:
             has_more = self._is_open
             with contextlib.suppress(RayError), trio.CancelScope(shield=True), _node_errors():
                 while has_more:
-                    asked = self._agent.collect.remote(self._launch)
+                    asked = self._agent.collect.remote(self._launch, is_last)
                     edits, has_more, printed = await cluster.result(asked)
                     await _on_disk(functools.partial(self._apply, edits, printed))
 
@@ -69,7 +69,7 @@ class NodeFolder:
         collectors = self._folders.collectors
         if self.collect in collectors:
             try:
-                await self.collect()
+                await self.collect(is_last=True)
             except StorageError as error:
                 collectors.append(functools.partial(_fail, error))
             collectors.remove(self.collect)
