@@ -150,8 +150,14 @@ class Loop:
 
     def saved(self) -> dict[str, Any]:
         """The loop's place, to be pickled with the script's variables."""
-        finished = [values for _, values in self.finished]
-        place = {"built": self.built, "values": self.values, "finished": finished}
+        outermost = self
+        while outermost.parent:
+            outermost = outermost.parent
+        built, values, *finished = (
+            _without_built_text(each, outermost.built)
+            for each in (self.built, self.values, *(it for _, it in self.finished))
+        )
+        place = {"built": built, "values": values, "finished": finished}
         if self.is_read_again:
             return place | {"item": self.item}
         return place | {"item": self.item, "iterator": self.iterator, "ahead": self.ahead}
@@ -183,7 +189,18 @@ def as_rebuilt(values: Values, then: Values, now: Values) -> Values:
         is_as_built = kinds.same(then.get(scope, {}).get(name, kinds.ABSENT), value)
         return now.get(scope, {}).get(name, value) if is_as_built else value
 
-    return {at: {k: rebuilt(at, k, it) for k, it in each.items()} for at, each in values.items()}
+    filled = {at: {k: rebuilt(at, k, it) for k, it in each.items()} for at, each in values.items()}
+    return {at: {k: it for k, it in each.items() if it is not ...} for at, each in filled.items()}
+
+
+def _without_built_text(values: Values, built: Values) -> Values:
+    """Put `...` for text that is as it was built. It may be a secret, and each build has it."""
+
+    def saved(scope: str, name: str, value: Any) -> Any:
+        is_text = type(value) in (str, bytes)
+        return ... if is_text and kinds.same(built.get(scope, {}).get(name), value) else value
+
+    return {at: {k: saved(at, k, it) for k, it in each.items()} for at, each in values.items()}
 
 
 def is_plain(item: Any) -> bool:
