@@ -23,9 +23,12 @@ from trialog._errors import (
 if TYPE_CHECKING:
     from trialog import aio, events, metrics, pytorch, sync, testing, tune, workload  # noqa: F401
     from trialog._blocking import load_weights, replay, run
+    from trialog._coordinator.slots import SlotsState
+    from trialog._core.progress import Progress
     from trialog._inspect.history import History, read
     from trialog._marks import batches, epochs, get_context, log, log_validation
     from trialog._store.config import Config
+    from trialog._store.printed import OutputLine
     from trialog._store.views import (
         Outcome,
         SavedCheckpoint,
@@ -45,9 +48,12 @@ __all__ = [
     "InvalidHP",
     "LogCorrupted",
     "Outcome",
+    "OutputLine",
     "Preempted",
+    "Progress",
     "Runtime",
     "SavedCheckpoint",
+    "SlotsState",
     "StepResult",
     "StorageError",
     "StreamDiverged",
@@ -72,6 +78,9 @@ __all__ = [
 # These are imported on first use, since a worker needs no trio, and a host needs no torch.
 _NAMES_BY_MODULE = {
     "_blocking": ("load_weights", "replay", "run"),
+    "_coordinator.slots": ("SlotsState",),
+    "_core.progress": ("Progress",),
+    "_store.printed": ("OutputLine",),
     "_inspect.history": ("History", "read"),
     "_marks": ("batches", "epochs", "get_context", "log", "log_validation"),
     "_store.config": ("Config",),

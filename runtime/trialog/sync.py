@@ -1,19 +1,25 @@
 """The runtime for plain threads. Each call blocks, and is the twin of one in `trialog`."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from trialog._coordinator.output import OutputFollower
 from trialog._coordinator.portal import Portal
 from trialog._coordinator.runtime import Coordinator, open_coordinator
-from trialog._coordinator.trial.controller import TrialController, Until
+from trialog._coordinator.slots import SlotsState
+from trialog._coordinator.trial.controller import TrialController, Until, checked_grace
 from trialog._core.faults import Faults
 from trialog._core.lifecycle import Goal
+from trialog._core.progress import Progress
 from trialog._core.slots import LauncherName, SlotSpec
+from trialog._inspect.history import History
 from trialog._replay import branches
 from trialog._store.branch import At, BranchOptions
 from trialog._store.config import ConfigLike, StrPath
+from trialog._store.printed import OutputLine
 from trialog._store.views import Outcome, SavedCheckpoint, StepResult, TrialState, ValidationResult
 from trialog_wire.events import Event
 
@@ -46,6 +52,11 @@ class Trial:
         """What the trial's log says, as far as it is on disk."""
         return self._trial.state
 
+    @property
+    def progress(self) -> Progress:
+        """What the trial is doing now, and how far it has got, even inside a step."""
+        return self._trial.progress
+
     def run(self, until: Until = None) -> Outcome:
         """Follow the built-in schedule to `until`, which is by default `searcher.max_length`.
 
@@ -66,9 +77,12 @@ class Trial:
         """Run one validation, and return its metrics. Raises `ConfigError` if there is none."""
         return self._portal.call(self._trial.validate)
 
-    def checkpoint(self) -> SavedCheckpoint:
-        """Save the trial. The checkpoint is on disk when this returns."""
-        return self._portal.call(self._trial.checkpoint)
+    def checkpoint(self, *, now: bool = False) -> SavedCheckpoint:
+        """Save the trial. The checkpoint is on disk when this returns.
+
+        With `now`, a call that is under way is saved at its next batch boundary, and goes on.
+        """
+        return self._portal.call(lambda: self._trial.checkpoint(now=now))
 
     def drive(self, stream: Iterable[object], name: str = "main") -> Any:
         """Run a generator of workloads from `trialog.workload`, and return what it returns.
@@ -82,17 +96,21 @@ class Trial:
         """Save the trial and free its slots. The next call goes on from there."""
         self._portal.call(self._trial.pursue, Goal.PAUSE)
 
-    def stop(self) -> None:
-        """Save the trial and end it for good. Only a fork can go on from it."""
-        self._portal.call(self._trial.pursue, Goal.STOP)
+    def stop(self, *, now: bool = False) -> None:
+        """Save the trial and end it for good. Only a fork can go on from it.
 
-    def preempt(self) -> None:
+        With `now`, a call that is under way ends at its next batch boundary.
+        """
+        self._portal.call(lambda: self._trial.stop(now=now))
+
+    def preempt(self, grace: float | None = None) -> None:
         """Have the current or next call that needs a worker save the trial and free its slots.
 
         This returns at once. A step stops at its next batch boundary, and a validation at its end.
+        After `grace` seconds, by default `recovery.grace`, the workers are killed, saved or not.
         It is safe from any thread, and from a signal handler.
         """
-        self._portal.soon(self._trial.preempt)
+        self._portal.soon(functools.partial(self._trial.preempt, checked_grace(grace)))
 
     def events(self, since: int = 0) -> Iterator[Event]:
         """Yield the logged events from number `since`, then new ones, until the trial is closed.
@@ -102,6 +120,12 @@ class Trial:
         while events := self._portal.call(self._trial.log.next_events, since):
             yield from events
             since = events[-1].seq + 1
+
+    def output(self, *, follow: bool = False) -> Iterator[OutputLine]:
+        """Yield the lines that workers have printed, and with `follow` new ones until the close."""
+        follower = OutputFollower(self._trial.log, follow)
+        while lines := self._portal.call(follower.next_lines):
+            yield from lines
 
 
 class Runtime:
@@ -115,6 +139,15 @@ class Runtime:
         """What `record` has kept, in the order in which it was first recorded."""
         return self._coordinator.records
 
+    @property
+    def slots(self) -> SlotsState:
+        """Which trials hold slots now, and which wait for them."""
+        return self._coordinator.slots.state
+
+    def read(self, path: StrPath) -> History:
+        """As `trialog.read`, but in a simulation this finds the simulated trial."""
+        return History(self._coordinator.folder(path))
+
     @contextlib.contextmanager
     def open_trial(
         self,
@@ -125,15 +158,19 @@ class Runtime:
         retry: bool = False,
         current_code: bool = False,
         faults: Faults = None,
+        env: Mapping[str, str | None] | None = None,
+        priority: int = 0,
     ) -> Iterator[Trial]:
         """Create the trial in the folder `path`, or resume it. Leaving the block pauses it.
 
         `config` is a file, a dict or a `Config`, and is optional for a resume. `overrides` changes
         its dotted keys, or those of the recorded config. `retry` lets a failed trial run again.
         `current_code` records the code anew. `faults` is a `testing.FaultPlan`, or its specs.
+        `env` changes the workers' environment, and None in it removes a name. A trial of higher
+        `priority` gets slots first, and takes them from lower ones.
         Raises `ConfigError` for what cannot be used, and `TrialLocked` if the trial is open.
         """
-        arguments = path, config, overrides, retry, current_code, faults
+        arguments = path, config, overrides, retry, current_code, faults, env, priority
         with self._portal.enter(lambda: self._coordinator.open_trial(*arguments)) as trial:
             yield Trial(self._portal, trial)
 
@@ -145,14 +182,15 @@ class Runtime:
         *,
         overrides: Mapping[str, Any] | None = None,
         current_code: bool = False,
+        env: Mapping[str, str | None] | None = None,
     ) -> None:
         """Make a trial in `target` from the state of `source`, which may be running.
 
-        `at` is a number of batches, "best", or by default the latest. `overrides` and
-        `current_code` are as for `open_trial`. If `target` is already that fork, nothing happens.
+        `at` is a number of batches, "best", or by default the latest. The keywords are as for
+        `open_trial`. If `target` is already that fork, nothing happens.
         """
         options = BranchOptions(at, overrides or {}, current_code)
-        self._portal.call(branches.fork, self._coordinator, source, target, options)
+        self._portal.call(branches.fork, self._coordinator, source, target, options, env)
 
     def record(self, key: str, value: _T) -> _T:
         """Keep a scheduler's decision in the journal, and return the first value for `key`.
@@ -165,16 +203,21 @@ class Runtime:
 
 @contextlib.contextmanager
 def open_runtime(
-    slots: SlotSpec = None, *, journal: StrPath | None = None, launcher: LauncherName = "local"
+    slots: SlotSpec = None,
+    *,
+    journal: StrPath | None = None,
+    launcher: LauncherName = "local",
+    env: Mapping[str, str] | None = None,
 ) -> Iterator[Runtime]:
     """Open a runtime for plain threads. Leaving the block preempts the trials that are still open.
 
     `slots` is how many workers run at once: a count, or devices such as `["cuda:0", "cuda:1"]`.
     By default there is one for every GPU, or else one for every core. `journal` is a file in
     which `record` keeps a scheduler's decisions. With `launcher="ray"` the slots are a cluster's.
+    `env` is the environment that all workers start from: by default, this process's as it is now.
     """
     with (
         contextlib.closing(Portal()) as portal,
-        portal.enter(lambda: open_coordinator(slots, journal, launcher)) as coordinator,
+        portal.enter(lambda: open_coordinator(slots, journal, launcher, env)) as coordinator,
     ):
         yield Runtime(portal, coordinator)

@@ -16,6 +16,7 @@ import trio
 import trialog
 from support import cli, events, minio, noisy, results, run, scripting, wait_for
 from support.buckets import command, leftovers, started
+from trialog._coordinator import desk
 from trialog._inspect import following
 from trialog._inspect.history import trial_folder
 from trialog._store.bucket import client
@@ -67,6 +68,28 @@ def test_a_follower_sees_a_running_trial_to_its_end(place, runtime, tmp_path):
         seen = [each.event for each in following.follow(trial_folder(trial.path), release)]
     assert seen == events(place / "a")[: len(seen)]
     assert seen[-1] == trialog.events.TrialHalted("completed")
+
+
+def test_a_shell_controls_a_trial_in_a_bucket(place, runtime, scene, monkeypatch):
+    monkeypatch.setattr(desk, "_LAGS_A_ROUND", 0)
+    url = place / "a"
+    scene.cue(1, "print('said')")
+    config = scene.config({"searcher.max_length": 10**9})
+    with ThreadPoolExecutor() as pool, runtime.open_trial(url, config) as trial:
+        outcome = pool.submit(trial.run)
+        try:
+            wait_for(lambda: trial.state.steps_completed > 24)
+            assert json.loads(command("status", "--json", url))["pid"] == os.getpid()
+            assert "is in use" in command("prune", url, code=2)
+            assert "paused after" in command("pause", url)
+        finally:
+            trial.preempt()
+        assert outcome.result().status == "paused"
+    assert command("log", "--output", url).endswith("0 stdout  said\n")
+    keys = (f"--set=checkpoint_storage.save_trial_{it}" for it in ("latest=1", "best=0"))
+    command("prune", url, *keys)
+    assert len(trialog.read(url).state.checkpoints) == 1
+    assert not leftovers(url) and not place.bucket("a").names("notes")
 
 
 def test_forks_go_between_buckets_and_folders(place, runtime, tmp_path):

@@ -13,10 +13,10 @@ from trialog._cli.app import main
 from trialog_wire.frames import FORMAT
 
 NAMES = {
-    "trialog": """Config ConfigError Event Failure History InvalidHP LogCorrupted Outcome Preempted
-        Runtime SavedCheckpoint StepResult StorageError StreamDiverged Trial TrialFailed TrialLocked
-        TrialState TrialogError ValidationResult batches epochs get_context load_weights log
-        log_validation open_runtime read replay run""",
+    "trialog": """Config ConfigError Event Failure History InvalidHP LogCorrupted Outcome OutputLine
+        Preempted Progress Runtime SavedCheckpoint SlotsState StepResult StorageError StreamDiverged
+        Trial TrialFailed TrialLocked TrialState TrialogError ValidationResult batches epochs
+        get_context load_weights log log_validation open_runtime read replay run""",
     "trialog.aio": "Runtime Trial open_runtime",
     "trialog.events": """CheckpointCommitted CheckpointDropped CheckpointFailed Diverged Ended
         Event Failure FaultInjected Position Recorded Saved Shape Suspended TargetReached Trained
@@ -38,9 +38,11 @@ NAMES = {
         validation_workload""",
 }
 MEMBERS = {
-    "Runtime": "fork open_trial record records",
-    "Trial": "checkpoint drive events path pause preempt run state stop train validate",
-    "History": "events metrics path state",
+    "Runtime": "fork open_trial read record records slots",
+    "Trial": (
+        "checkpoint drive events output path pause preempt progress run state stop train validate"
+    ),
+    "History": "events metrics output path state",
     "Outcome": "metric status steps_completed validation_metrics",
     "TrialState": """best checkpoints digest diverged_at epochs failure hyperparameters last_ckpt
         last_val name reason restarts seconds skipped_updates status step_id steps_completed
@@ -49,8 +51,12 @@ MEMBERS = {
 COMMANDS = {
     "run": "--current-code --device --dir --fault --launcher --set --test",
     "resume": "--current-code --device --fault --launcher --root --set",
-    "status": "--json",
-    "log": "--follow --json -f",
+    "pause": "",
+    "stop": "",
+    "checkpoint": "",
+    "prune": "--set",
+    "status": "--json --watch",
+    "log": "--follow --json --output -f",
     "metrics": "--csv --follow --json --kind --tensorboard -f",
     "diff": "--json",
     "verify": "--repair",

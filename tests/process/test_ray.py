@@ -57,6 +57,10 @@ def test_a_script_has_the_local_results(folder, runtime, tmp_path):
     assert len(events(folder / "script", "WorkerStarted")) == 3
 
 
+def test_a_trials_environment_holds_on_a_node_and_across_a_restart(folder):
+    assert nodes(folder / "own-env") == ["renamed", "renamed"]
+
+
 def test_a_trial_has_a_rank_on_each_node_and_the_local_results(folder, runtime, tmp_path):
     assert sorted(nodes(folder / "ranks")) == ["head", "other"]
     (started,) = events(folder / "ranks", "WorkerStarted")

@@ -13,7 +13,7 @@ import trialog
 from support import events, results, run, wait_for
 from support.embedding import with_journal, workers
 from trialog import testing
-from trialog.examples.sweeps import asha, pbt
+from trialog.examples.sweeps import asha, job_queue, pbt
 
 
 def command(example, folder, *options):
@@ -154,6 +154,19 @@ def test_pbt_killed_while_it_forks_ends_as_it_would_have(runtime, tmp_path, caps
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_the_job_queue_killed_three_times_gives_the_bits_of_each_job_alone(runtime, tmp_path):
+    queue = command("job_queue", tmp_path / "queue")
+    for size in (15_000, 45_000, 90_000):
+        kill_when(lambda: logged(tmp_path / "queue") > size, queue)  # noqa: B023
+    assert finish(queue) == "".join(f"{job.name}: completed\n" for job in job_queue.JOBS)
+    for job in job_queue.JOBS:
+        run(runtime, tmp_path / job.name, job_queue.config_of(job))
+        assert results(tmp_path / "queue" / job.name) == results(tmp_path / job.name)
+    files = (path for path in tmp_path.rglob("*") if path.is_file())
+    assert not any(b"bo-secret" in path.read_bytes() for path in files)
+
+
 def test_optuna_killed_keeps_its_suggestions_and_its_pruning(tmp_path):
     sweep = command("optuna_search", tmp_path, "--trials=6")
     kill_when((tmp_path / "trial-03" / "events.log").exists, sweep)

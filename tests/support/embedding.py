@@ -28,7 +28,11 @@ def for_asyncio(runtime):
 
 
 def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+    return {
+        path: path.is_file() and path.read_bytes()
+        for path in folder.rglob("*")
+        if not path.name.startswith("live.json")
+    }
 
 
 def asked(folder):

@@ -263,6 +263,8 @@ def main():
             run(runtime, "ranks")
             faults = ["preempt@batch=5", "kill-worker@batch=9"]
             scripting.run_through(runtime, "script", scripting.config("flat.py"), faults)
+            env = {"NODE_NAME": "renamed", "OMP_NUM_THREADS": "1"}
+            run(runtime, "own-env", placed(), 8, env=env, faults=["kill-worker@batch=5"])
             hide_the_folder(runtime, pool)
             remove_a_node(runtime, pool, cluster)
             crowd_the_node_that_is_left(runtime, pool)

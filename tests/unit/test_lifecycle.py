@@ -1,6 +1,7 @@
 """The lifecycle's three functions, each as a table."""
 
 import functools
+import math
 import signal
 
 import pytest
@@ -45,13 +46,32 @@ INPUTS = [
     ("CALL_BEGAN CALL_CANCELLED CALL_ENDED", ""),
     ("SLOTS_WANTED", "evicted is_urgent"),
     ("SLOTS_WANTED SLOTS_FREED", ""),
+    ("SLOTS_TAKEN CALL_ENDED", "yielding is_interrupted is_urgent"),
+    ("SLOTS_TAKEN SLOTS_FREED", ""),
+    ("URGENT_CALL_MADE", "urgent_calls"),
+    ("URGENT_CALL_MADE URGENT_CALLS_BEGAN URGENT_CALLS_ENDED", ""),
+    ("PAUSED_FROM_OUTSIDE", "paused is_interrupted"),
+    ("PAUSED_FROM_OUTSIDE CALL_ENDED", ""),
 ]
 
 
 @pytest.mark.parametrize(("inputs", "true"), INPUTS)
 def test_inputs(inputs, true):
     names = (*Lifecycle._fields, "is_interrupted", "is_urgent")
-    assert [name for name in names if getattr(after(inputs), name)] == true.split()
+    lifecycle = after(inputs)
+    assert [
+        it for it in names if getattr(lifecycle, it) not in (False, None, math.inf)
+    ] == true.split()
+
+
+def test_the_earliest_deadline_holds_until_what_set_it_is_over():
+    lifecycle = advance(after("CALL_BEGAN"), Input.SLOTS_TAKEN, 5)
+    for deadline in (9, math.inf):
+        lifecycle = advance(lifecycle, Input.PREEMPTION_REQUESTED, deadline)
+    deadlines = [lifecycle.deadline]
+    for each in (Input.SLOTS_FREED, Input.PREEMPTED, Input.CALL_ENDED):
+        deadlines.append((lifecycle := advance(lifecycle, each)).deadline)
+    assert deadlines == [5, 9, 9, math.inf]
 
 
 def state_of(log):
@@ -100,6 +120,16 @@ STEPS = [
     ("WORK", "CALL_CANCELLED", "trained", "ready", "INTERRUPT", ""),
     ("WORK", "WORKLOAD_ISSUED CALL_CANCELLED", "trained", "ready", "ISSUE", ""),
     ("WORK", "PREEMPTION_REQUESTED", "trained", "in a burst", "FOLLOW_BURST", ""),
+    ("WORK", "SLOTS_TAKEN", "trained", "ready", "", "YIELD WORK"),
+    ("WORK", "SLOTS_TAKEN", "trained", "restored", "", "YIELD WORK"),
+    ("WORK", "SLOTS_TAKEN", "trained", "in a burst", "FOLLOW_BURST", ""),
+    ("WORK", "SLOTS_TAKEN PREEMPTION_REQUESTED", "trained", "ready", "INTERRUPT", ""),
+    ("WORK", "URGENT_CALL_MADE", "trained", "ready", "RUN_URGENT_CALLS", "WORK"),
+    ("WORK", "URGENT_CALL_MADE", "trained", "none", "RUN_URGENT_CALLS", "WORK"),
+    ("WORK", "URGENT_CALL_MADE", "trained", "restored", "CATCH_UP", "WORK"),
+    ("WORK", "PAUSED_FROM_OUTSIDE", "trained", "ready", "INTERRUPT", ""),
+    ("YIELD", "SLOTS_TAKEN", "trained", "restored", "TRY_TO_SAVE", "GIVE_WAY"),
+    ("GIVE_WAY", "SLOTS_TAKEN", "trained", "ready", "GIVE_WAY", ""),
     ("PREPARE", "", "trained amended", "outdated", "HAND_OVER", "PREPARE"),
     ("PREPARE", "", "trained", "ready", "", ""),
     ("REACH_END", "", "trained amended", "outdated", "", ""),
@@ -168,6 +198,7 @@ FAILURES = {
 # The log, which ends with the failure; the inputs and the workers; and what follows.
 RECOVERIES = [
     ("trained", "", "restored", RecoveryPlan("kill", "retry")),
+    ("trained", "SLOTS_WANTED", "ready", RecoveryPlan("kill", "retry", interrupts=True)),
     ("raised", "", "ready", RecoveryPlan("shut down", "retry")),
     ("raised raised", "", "ready", RecoveryPlan("shut down", "end", "failed")),
     ("killed", "SLOTS_WANTED", "ready", RecoveryPlan("kill", "retry")),

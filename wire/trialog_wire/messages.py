@@ -366,6 +366,9 @@ class Fork:
     output: str
     """The file that takes what the worker prints."""
     keys: Keys | None = None
+    rank: int = 0
+    env: dict[str, str | None] = field(factory=dict, repr=False)
+    """The worker's changes to the server's environment. None removes a name."""
 
 
 @frozen
@@ -390,6 +393,8 @@ class Serving:
     gpus: int
     version: str = "0.1.0"
     """The server's `version.VERSION`. The first release sent none, and reads as the default."""
+    variables_read: list[str] = Factory(list)
+    """The environment variables that its Python code has looked up so far."""
 
 
 @frozen

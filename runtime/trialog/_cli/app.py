@@ -23,6 +23,9 @@ from trialog._errors import (
 _COMMANDS = {
     "run": "running",
     "resume": "running",
+    "pause": "control",
+    "stop": "control",
+    "checkpoint": "control",
     "status": "status",
     "log": "listing",
     "metrics": "listing",
@@ -33,6 +36,7 @@ _COMMANDS = {
     "replay": "replay",
     "fork": "fork",
     "copy": "copy",
+    "prune": "control",
     "chaos": "chaos",
     "init": "starter",
     "demo": "demo",

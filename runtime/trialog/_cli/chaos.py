@@ -112,7 +112,7 @@ class _Bar:
         with bar:
             while True:
                 if self._watched:
-                    done, total, _ = self._watched[1].progress()
-                    bar.update(task, description=self._watched[0], completed=done, total=total)
+                    label, now = self._watched[0], self._watched[1].progress
+                    bar.update(task, description=label, completed=now.batches, total=now.total)
                 bar.refresh()
                 await trio.sleep(_REFRESH_SECONDS)

@@ -1,7 +1,5 @@
 """`trialog log` and `trialog metrics`: list a trial's events or metrics, and can follow them."""
 
-import contextlib
-import select
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -24,11 +22,13 @@ from trialog._cli.text import (
     show,
     show_json,
 )
+from trialog._cli.watching import quiet_on_ctrl_c, wait
 from trialog._inspect import following
 from trialog._inspect.history import History, MetricKind, MetricRow, MetricRows, trial_folder
 from trialog._inspect.tensorboard import open_event_file
 from trialog._store.columns import batch_columns
 from trialog._store.folder import Folder
+from trialog._store.printed import OutputLine, OutputReader
 from trialog_wire.events import Answer, Event
 
 T = TypeVar("T")
@@ -44,11 +44,15 @@ _follow_option = click.option(
 @click.command()
 @_folder_argument
 @_follow_option
+@click.option("--output", is_flag=True, help="Give what the workers printed instead.")
 @json_option
-def log(path: Path, follow: bool, as_json: bool) -> None:
+def log(path: Path, follow: bool, output: bool, as_json: bool) -> None:
     """Tell what happened to a trial."""
     folder = trial_folder(path)
-    with _quiet_on_ctrl_c():
+    with quiet_on_ctrl_c():
+        if output:
+            _list_output(folder, follow, show_json if as_json else _show_line)
+            return
         history = following.follow(folder, _wait) if follow else following.transitions(folder)
         for transition in _until_stdout_lost(history):
             if as_json:
@@ -79,7 +83,7 @@ def metrics(
     if as_json + as_csv + (out is not None) > 1:
         raise click.UsageError("Give only one of --json, --csv and --tensorboard.")
     folder, kind = trial_folder(path), kind or "validation"
-    with _quiet_on_ctrl_c():
+    with quiet_on_ctrl_c():
         if out is not None:
             _to_tensorboard(folder, out, kind, follow)
         elif as_csv:
@@ -89,6 +93,35 @@ def metrics(
             sheet.ensure_header()
         else:
             _list(folder, kind, follow, show_json if as_json else _show_row)
+
+
+def _list_output(folder: Folder, follow: bool, write: Callable[[OutputLine], None]) -> None:
+    reader, next_look = OutputReader(folder), 0.0
+
+    def write_new(*, last: bool) -> None:
+        for line in _until_stdout_lost(reader.read(last=last)):
+            write(line)
+        sys.stdout.flush()
+
+    def idle() -> None:
+        nonlocal next_look
+        if time.monotonic() >= next_look:
+            next_look = time.monotonic() + folder.lag
+            write_new(last=False)
+        _wait()
+
+    for _ in following.follow(folder, idle) if follow else ():
+        pass
+    write_new(last=True)
+
+
+def _show_line(line: OutputLine) -> None:
+    if line.time is None:
+        show(line.text)
+    elif line.stream == "mark":
+        show(f"{local_time(line.time)}  --- {line.text} ---")
+    else:
+        show(f"{local_time(line.time)}  {line.rank} {line.stream}  {line.text}")
 
 
 def _list(
@@ -126,9 +159,9 @@ def _to_tensorboard(folder: Folder, out: Path, kind: MetricKind, follow: bool) -
     show(f"{one_line(out)} holds {counted(board.scalars, 'value')}")
 
 
-def _events(folder: Folder, follow: bool, wait: Callable[[], None]) -> Iterator[Event]:
+def _events(folder: Folder, follow: bool, idle: Callable[[], None]) -> Iterator[Event]:
     if follow:
-        return (transition.event for transition in following.follow(folder, wait))
+        return (transition.event for transition in following.follow(folder, idle))
     return folder.events()
 
 
@@ -150,19 +183,4 @@ def _until_stdout_lost(items: Iterator[T]) -> Iterator[T]:
 
 
 def _wait() -> None:
-    """Sleep for one poll, but exit with 0 if stdout's reader goes away in the meantime."""
-    watcher = select.poll()
-    with contextlib.suppress(OSError):  # A replaced stdout may have no file descriptor.
-        watcher.register(sys.stdout.fileno(), 0)
-    ready = watcher.poll(_POLL_SECONDS * 1000)
-    if any(flags & (select.POLLERR | select.POLLHUP) for _, flags in ready):
-        sys.exit(0)
-
-
-@contextlib.contextmanager
-def _quiet_on_ctrl_c() -> Iterator[None]:
-    """Exit with 130 on Ctrl-C, with no message."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        sys.exit(130)
+    wait(_POLL_SECONDS)

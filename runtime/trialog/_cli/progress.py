@@ -11,7 +11,7 @@ from rich.table import Column
 from rich.text import Text
 
 from trialog._cli.event_text import describe_event
-from trialog._cli.text import console, metrics_line, say
+from trialog._cli.text import console, metrics_line, pace, say
 from trialog._coordinator.tasks import background_tasks
 from trialog._coordinator.trial.controller import TrialController
 from trialog._store.output import OutputTail
@@ -22,11 +22,6 @@ _REFRESH_SECONDS = 0.2
 _SECONDS_BETWEEN_LINES = 2.0
 _LONGEST_ROW = 2000
 _ROWS_AT_ONCE = 100
-
-
-class _RateColumn(progress.ProgressColumn):
-    def render(self, task: progress.Task) -> Text:
-        return Text(f"{task.speed:.1f}/s" if task.speed else "", style="progress.data.speed")
 
 
 class _Display:
@@ -41,8 +36,7 @@ class _Display:
         self.bar = progress.Progress(
             progress.BarColumn(bar_width=20),
             progress.MofNCompleteColumn(),
-            _RateColumn(),
-            progress.TimeRemainingColumn(compact=True),
+            progress.TextColumn("{task.fields[pace]}", style="progress.remaining"),
             progress.TextColumn(
                 "{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)
             ),
@@ -52,7 +46,9 @@ class _Display:
             expand=True,
             disable=not console().is_terminal,
         )
-        self._task = self.bar.add_task("starting", total=None, completed=trial.progress()[0])
+        self._task = self.bar.add_task(
+            "starting", total=None, completed=trial.progress.batches, pace=""
+        )
 
     def refresh(self, *, last: bool = False) -> None:
         for lines in self._output.new_lines(last=last):
@@ -66,11 +62,20 @@ class _Display:
         if (session := self._trial.supervisor.session) and session.workers.is_debugging:
             self.bar.live.stop()
             return
-        done, total, activity = self._trial.progress()
+        now = self._trial.progress
+        activity = "" if now.phase in ("training", "idle") else now.phase.replace("_", " ")
+        if session and now.phase == "catching_up":
+            activity += f": {session.batches_seen}"
         restarts = self._trial.state.restarts
         parts = activity, restarts and f"restarts={restarts}", self._training, self._validation
         description = "  ".join(part for part in parts if part)
-        self.bar.update(self._task, completed=done, total=total, description=description)
+        self.bar.update(
+            self._task,
+            completed=now.batches,
+            total=now.total,
+            description=description,
+            pace=pace(now),
+        )
         self.bar.refresh()
 
     def _note(self, event: events.Event) -> None:

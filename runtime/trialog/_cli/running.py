@@ -112,6 +112,8 @@ def _train(folder: Path, slots: SingleTrialSlots, preemption: Preemption, **open
         show(line)
     if state.status == "preempted":
         say(f"{what_is_saved(logged)} Run the same command to go on.")
+    elif state.status == "paused":
+        say("Another process has paused the trial. Run the same command to go on.")
     elif state.status == "out_of_memory":
         say(advice())
     sys.exit(_EXIT_CODES.get(state.status, 0))

@@ -1,77 +1,111 @@
 """`trialog status`: prints a summary of one trial, or a table of several."""
 
 import contextlib
-import math
 import stat
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
 from trialog._cli.options import DIR, json_option
 from trialog._cli.text import (
     counted,
+    duration,
+    json_text,
     jsonable,
     metrics_line,
     number,
     one_line,
+    pace,
     say,
     show,
-    show_json,
 )
+from trialog._cli.watching import keep_showing
 from trialog._core.state import State
 from trialog._errors import TrialogError
 from trialog._inspect.history import trial_folder
 from trialog._store.disk import Disk
 from trialog._store.folder import Folder
 from trialog._store.locating import folder_at
+from trialog._store.mailbox import Presence
 from trialog._store.urls import Url
 from trialog._store.views import TrialState, state_view
 
 _MOST_HYPERPARAMETERS = 4
 
 
+class _Found(NamedTuple):
+    view: TrialState
+    state: State
+    presence: Presence | None
+
+
 @click.command()
 @click.argument("folders", metavar="DIR...", nargs=-1, required=True, type=DIR)
+@click.option("--watch", is_flag=True, help="Keep it up to date, until Ctrl-C.")
 @json_option
-def status(folders: tuple[Path, ...], as_json: bool) -> None:
+def status(folders: tuple[Path, ...], watch: bool, as_json: bool) -> None:
     """Say where trials stand. Several are shown as one table, best first.
 
-    A URL stands for all the trials under it.
+    A folder or a URL that is no trial stands for all the trials under it.
     """
-    wanted = trial_paths(folders)
-    found: dict[Path, tuple[TrialState, State]] = {}
-    for path in wanted:
-        try:
-            folder = trial_folder(path)
-            state = folder.read_state()
-            found[path] = state_view(state, folder), state
-        except TrialogError as error:
-            say(f"Error: {error}", style="red")
-    if (len(folders) > 1 or wanted != list(folders)) and found and not as_json:
-        show("\n".join(_table(found)))
-    else:
-        for path, (view, _) in found.items():
-            if as_json:
-                show_json({"path": path} | jsonable(view))
-            else:
-                show("\n".join(summary(view, path)))
-    sys.exit(0 if len(found) == len(wanted) else 2)
+    reader = _Reader(folders)
+    if watch:
+        keep_showing(lambda: reader.lines(as_json, lambda _: None), reader.seconds_between_looks)
+    for line in reader.lines(as_json, lambda error: say(f"Error: {error}", style="red")):
+        show(line)
+    sys.exit(2 if reader.has_failed else 0)
+
+
+class _Reader:
+    """Each look reads only what is new in the logs."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._paths = paths
+        self._trials: dict[Path, tuple[Folder, Iterator[State]]] = {}
+        self.has_failed = False
+        self.seconds_between_looks = 5.0 if any(isinstance(it, Url) for it in paths) else 0.5
+
+    def lines(self, as_json: bool, report: Callable[[TrialogError], None]) -> list[str]:
+        wanted, found = trial_paths(self._paths), {}
+        for path in wanted:
+            try:
+                found[path] = self._read(path)
+            except TrialogError as error:
+                self._trials.pop(path, None)
+                self.has_failed = True
+                report(error)
+        if as_json:
+            return [json_text(_fields(path, each)) for path, each in found.items()]
+        if found and (len(self._paths) > 1 or wanted != list(self._paths)):
+            return list(_table(found))
+        return [line for path, it in found.items() for line in summary(it.view, path, it.presence)]
+
+    def _read(self, path: Path) -> _Found:
+        if path not in self._trials:
+            self._trials[path] = (folder := trial_folder(path)), folder.states()
+        folder, states = self._trials[path]
+        state = next(states)
+        return _Found(state_view(state, folder), state, folder.presence())
+
+
+def _fields(path: Path, found: _Found) -> dict[str, Any]:
+    live = {name: getattr(found.presence, name, None) for name in ("pid", "host", "progress")}
+    return {"path": path, **jsonable(found.view), **live}
 
 
 def trial_paths(paths: Sequence[Path]) -> list[Path]:
-    """The paths to show, with each prefix in a bucket replaced by the trials under it.
+    """The paths to show, with each that is no trial replaced by the trials under it.
 
     A sweep's journal and trials that have no log yet are left out, since a glob matches them.
     """
     found = []
     for path in paths:
-        if isinstance(path, Url):
-            found += [each.path for each in folder_at(path).trials()] or [path]
-        elif not _can_skip(path):
-            found.append(path)
+        if isinstance(path, Url) or not _can_skip(path):
+            top = folder_at(path) if isinstance(path, Url) else Folder(Disk(), path)
+            found += [each.path for each in top.trials()] or [path]
     return list(dict.fromkeys(found or paths))
 
 
@@ -89,13 +123,15 @@ def _can_skip(path: Path) -> bool:
     return False
 
 
-def _table(trials: Mapping[Path, tuple[TrialState, State]]) -> Iterator[str]:
-    configs = [state.settings for _, state in trials.values()]
+def _table(trials: Mapping[Path, _Found]) -> Iterator[str]:
+    configs = [state.settings for _, state, _ in trials.values()]
     metrics = {each.searcher.metric for each in configs} - {None}
     varied = varying_keys([each.hyperparameters for each in configs])[:_MOST_HYPERPARAMETERS]
     best = f"best {one_line(*metrics)}" if len(metrics) == 1 else "best"
     rows = [["trial", "status", "batches", best, "restarts", *map(one_line, varied), ""]]
-    for path, (view, state) in sorted(trials.items(), key=lambda item: best_first(item[1][1])):
+    for path, (view, state, presence) in sorted(
+        trials.items(), key=lambda item: best_first(item[1][1])
+    ):
         label = f"{one_line(state.settings.searcher.metric)}=" if len(metrics) > 1 else ""
         values = state.settings.hyperparameters
         rows.append(
@@ -106,7 +142,7 @@ def _table(trials: Mapping[Path, tuple[TrialState, State]]) -> Iterator[str]:
                 label + number(view.best.metric) if view.best else "-",
                 str(view.restarts),
                 *(number(values.get(name, "-")) for name in varied),
-                _trouble(view),
+                "  ".join(filter(None, [_activity(presence), _trouble(view)])),
             ]
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -138,22 +174,26 @@ def _trouble(state: TrialState) -> str:
     return "" if state.diverged_at is None else f"DIVERGED at batch {state.diverged_at}"
 
 
-def _duration(seconds: float) -> str:
-    if not 60 <= seconds < math.inf:
-        return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+def _activity(presence: Presence | None) -> str:
+    if presence is None or (now := presence.progress) is None:
+        return ""
+    count = f"{now.batches}/{now.total}" if now.total else str(now.batches)
+    return ", ".join(filter(None, [f"{now.phase.replace('_', ' ')} at {count}", pace(now)]))
 
 
-def summary(state: TrialState, folder: Path) -> Iterator[str]:
+def summary(state: TrialState, folder: Path, presence: Presence | None = None) -> Iterator[str]:
     """Yield the lines that describe one trial."""
     yield f"{one_line(folder)}: {state.status} after {counted(state.steps_completed)}"
     rows = {"reason": state.reason} if state.reason else {}
+    if presence:
+        rows["process"] = f"{presence.pid} on {one_line(presence.host)}"
+    if activity := _activity(presence):
+        rows["now"] = activity
     if state.status in ("out_of_memory", "invalid_hp") and state.hyperparameters:
         rows["hparams"] = metrics_line(state.hyperparameters, most=None)
     if state.epochs is not None:
         rows["epochs"] = f"{state.epochs:.2f}".removesuffix(".00")
-    rows["time"] = _duration(state.seconds)
+    rows["time"] = duration(state.seconds)
     rows |= {"steps": str(state.step_id), "restarts": str(state.restarts)}
     if state.skipped_updates:
         rows["skipped"] = f"{counted(state.skipped_updates, 'update')}, whose gradients overflowed"

@@ -14,6 +14,8 @@ import attrs
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from trialog._core.progress import Progress
+
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MOST_METRICS = 6
 
@@ -46,7 +48,11 @@ def show(line: str) -> None:
 
 
 def show_json(value: object) -> None:
-    sys.stdout.write(json.dumps(jsonable(value), allow_nan=False, default=str) + "\n")
+    sys.stdout.write(json_text(value) + "\n")
+
+
+def json_text(value: object) -> str:
+    return json.dumps(jsonable(value), allow_nan=False, default=str)
 
 
 def jsonable(value: Any) -> Any:
@@ -70,6 +76,21 @@ def number(value: object) -> str:
 def counted(count: int, noun: str = "batch") -> str:
     """A count with its noun, such as `1 batch` or `2 batches`."""
     return f"{count} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
+
+
+def duration(seconds: float) -> str:
+    if not 60 <= seconds < math.inf:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def pace(progress: "Progress") -> str:
+    """A trial's rate and the time that it has left, as far as those are known."""
+    if progress.rate is None:
+        return ""
+    left = "" if progress.seconds_left is None else f", {duration(progress.seconds_left)} left"
+    return f"{progress.rate:.{1 if progress.rate >= 1 else 3}f}/s{left}"
 
 
 def local_time(seconds: float) -> str:

@@ -40,6 +40,10 @@ class AsyncLog:
         return self._writer.count
 
     @property
+    def is_closed(self) -> bool:
+        return self._closed
+
+    @property
     def is_writable(self) -> bool:
         return self._writer.error is None
 

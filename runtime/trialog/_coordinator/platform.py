@@ -69,8 +69,10 @@ class Launcher(Protocol):
 
     async def count_gpus(self) -> int: ...
 
-    async def launch(self, specs: Sequence[RankSpec], folders: LaunchFolders) -> list[Process]:
-        """Start all ranks or none."""
+    async def launch(
+        self, specs: Sequence[RankSpec], folders: LaunchFolders, env: dict[str, str | None]
+    ) -> list[Process]:
+        """Start all ranks or none, with these changes to the launcher's environment."""
 
 
 @frozen
@@ -86,6 +88,8 @@ class Platform:
     crash: Callable[[bool], None] = lambda power_lost: None
     """Ends the coordinator's process for an injected fault. In a host program it does nothing."""
     in_thread: Callable[[Callable[[], Any]], Awaitable[Any]] = trio.to_thread.run_sync
+    serves_other_processes: bool = True
+    """Whether open trials publish their progress, and take requests from a shell."""
     rng: random.Random = Factory(random.SystemRandom)
     epoch: float = Factory(lambda: time.time() - trio.current_time())
     clock: trio.abc.Clock = Factory(trio.lowlevel.current_clock)

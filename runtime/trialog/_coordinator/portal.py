@@ -73,16 +73,20 @@ class OpenBlock(Generic[T]):
 
 
 class Portal:
-    """Runs a trio loop on a new thread, and takes work for it from any other."""
+    """Takes work for a trio loop from any thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, nursery: trio.Nursery | None = None) -> None:
+        """Work runs in the caller's `nursery`, or else in a new loop on a thread of its own."""
         self._started: Future[tuple[trio.lowlevel.TrioToken, trio.Nursery]] = Future()
         self._guard = threading.Lock()
         self._closed = False
         self._unstarted: deque[Callable[[], Awaitable[None]]] = deque()
         # Off the main thread, trio leaves the host's signal handling alone.
         self._thread = threading.Thread(target=trio.run, args=(self._serve,), daemon=True)
-        self._thread.start()
+        if nursery:
+            self._started.set_result((trio.lowlevel.current_trio_token(), nursery))
+        else:
+            self._thread.start()
         self._token, self._nursery = self._started.result()
 
     def start(self, work: Callable[[], Awaitable[T]]) -> Job[T]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import os
 import resource
 import tempfile
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -11,9 +12,11 @@ from typing import Any, Self, TypeVar
 
 import trio
 
+from trialog._coordinator.desk import Desk
 from trialog._coordinator.journal import Journal
 from trialog._coordinator.launch.local import LocalLauncher
 from trialog._coordinator.launch.server_process import ForkServerProcess
+from trialog._coordinator.launch.variables import checked_base, checked_changes
 from trialog._coordinator.log import TrialLog
 from trialog._coordinator.platform import Platform
 from trialog._coordinator.slots import Slots
@@ -30,6 +33,7 @@ from trialog._store.disk import writing
 from trialog._store.folder import Folder
 from trialog._store.locating import folder_at
 from trialog._store.log import LogWriter
+from trialog._store.mailbox import Presence
 from trialog._store.opening import OpenOptions, TrialOpener
 from trialog._store.output import fill_closed_descriptors
 from trialog._store.urls import locate
@@ -52,6 +56,7 @@ class Coordinator:
         self._opening = trio.Semaphore(_OPENED_AT_ONCE)
         self._trials: dict[TrialController, None] = {}  # A set would close them in random order.
         self._journal: Journal | None = None
+        self._desk = Desk(platform)
         self._closed = False
 
     @contextlib.asynccontextmanager
@@ -86,6 +91,8 @@ class Coordinator:
         retry: bool = False,
         current_code: bool = False,
         faults: Faults = None,
+        env: Mapping[str, str | None] | None = None,
+        priority: int = 0,
         root: Path | None = None,
     ) -> OpenTrial:
         """Check the arguments of `Runtime.open_trial`, and return its block."""
@@ -93,7 +100,10 @@ class Coordinator:
             options = OpenOptions(None, overrides or {}, retry, current_code, root)
         else:
             options = OpenOptions(as_config(config, overrides), {}, retry, current_code)
-        return self.open(path, options, RunMode(faults=as_plan(faults)))
+        if type(priority) is not int:
+            raise ConfigError(f"priority is {priority!r:.60}. Give a whole number.")
+        mode = RunMode(faults=as_plan(faults), priority=priority, env=checked_changes(env))
+        return self.open(path, options, mode)
 
     def open(self, path: StrPath, options: OpenOptions, mode: RunMode) -> OpenTrial:
         """Create or resume the trial in a folder."""
@@ -137,14 +147,22 @@ class Coordinator:
         self, folder: Folder, open_log: Callable[[], tuple[LogWriter, State]], mode: RunMode
     ) -> AsyncIterator[TrialController]:
         """Open a trial's log, start its task, and close it when the block is left."""
+        is_served = self.platform.serves_other_processes and not mode.replaying
+
+        def open_and_announce() -> tuple[LogWriter, State, Presence | None]:
+            return *open_log(), self._desk.announce(folder.mailbox()) if is_served else None
+
         async with self._opening:
             self.require_open()
             self._refuse_if_open(folder)
             with trio.CancelScope(shield=True):
-                writer, state = await self.platform.offload(open_log)
+                writer, state, presence = await self.platform.offload(open_and_announce)
             writer.close_descriptors(keep_lock=self._may_keep_lock())
             trial = self._assemble(folder, writer, state, mode)
             self._trials[trial] = None
+            if presence:
+                self._desk.add(trial, presence)
+                trial.calls.before_close = functools.partial(self._desk.remove, trial)
             self.platform.nursery.start_soon(trial.calls.serve)
         try:
             yield trial
@@ -208,6 +226,7 @@ async def open_coordinator(
     slots: SlotSpec,
     journal: StrPath | None = None,
     launcher: str = "local",
+    env: Mapping[str, str | None] | None = None,
     *,
     inherited: Sequence[int] = (),
     early: ForkServerProcess | None = None,
@@ -221,6 +240,7 @@ async def open_coordinator(
         raise ConfigError(f"launcher is {launcher!r:.60}. Use local or ray.")
     if launcher == "ray" and importlib.util.find_spec("ray") is None:
         raise ConfigError("The Ray launcher needs Ray. Install it: pip install 'trialog[ray]'.")
+    base = None if env is None else checked_base(env)
     fill_closed_descriptors()
     with contextlib.ExitStack() as afterwards:
         async with background_tasks() as nursery, contextlib.AsyncExitStack() as stack:
@@ -228,8 +248,10 @@ async def open_coordinator(
             if launcher == "ray":
                 from trialog._coordinator.launch.ray.launcher import open_launcher
 
-                on_ray = await stack.enter_async_context(open_launcher(nursery))
-            chosen = on_ray or LocalLauncher(nursery, inherited, early)
+                on_ray = await stack.enter_async_context(open_launcher(nursery, base))
+            chosen = on_ray or LocalLauncher(
+                nursery, dict(os.environ) if base is None else base, inherited, early
+            )
             afterwards.callback(chosen.close)
             coordinator = Coordinator(Platform(chosen, nursery, **platform), slots)
             if on_ray:

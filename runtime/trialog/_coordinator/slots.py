@@ -1,12 +1,13 @@
-"""Shares the devices among trials, first come first served."""
+"""Shares the devices among trials, by priority and then in order of arrival."""
 
+import bisect
 import contextlib
 import itertools
 import re
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
-from attrs import Factory, define
+from attrs import Factory, define, frozen
 
 from trialog._coordinator.notifier import Notifier
 from trialog._coordinator.platform import Launcher
@@ -15,15 +16,46 @@ from trialog._core.slots import SingleTrialSlots, SlotSpec
 from trialog._errors import ConfigError
 
 
+@frozen
+class SlotUse:
+    """One trial that holds slots or waits for them."""
+
+    path: Path
+    priority: int
+    count: int
+    """How many slots: one for each rank."""
+
+
+@frozen
+class SlotsState:
+    """A runtime's slots at one moment, as `Runtime.slots` gives them."""
+
+    total: int | None
+    """How many there are. If that depends on the machine, it is None until a trial needs one."""
+    holding: tuple[SlotUse, ...]
+    waiting: tuple[SlotUse, ...]
+    """In the order in which they will be served."""
+
+
 @define(eq=False)
 class Claim:
     """One trial's request for slots. It holds them once `indices` is filled."""
 
     notifier: Notifier
     """Notified when the slots are granted, and when another trial begins to wait."""
-    count: int
+    use: SlotUse
+    ticket: int
+    """Its place among those of its priority. A call that has to wait again keeps its place."""
+    take_back: Callable[[], None]
+    """Has the trial give up these slots at its next batch boundary."""
     indices: list[int] = Factory(list)
     is_leaving: bool = False
+    is_idle: bool = False
+    """The trial has had no call for a while, so it leaves by itself if anyone waits."""
+
+    @property
+    def count(self) -> int:
+        return self.use.count
 
 
 class Slots:
@@ -35,8 +67,16 @@ class Slots:
         self._count = len(self._devices) if self._devices else spec if type(spec) is int else None
         self._launcher = launcher
         self._holders: list[Claim] = []
-        self._waiting: deque[Claim] = deque()
+        self._waiting: list[Claim] = []
         self._lacking = 0
+        self.tickets = itertools.count(1)
+
+    @property
+    def state(self) -> SlotsState:
+        """Any thread may ask."""
+        holding, waiting = list(self._holders), list(self._waiting)
+        uses = (tuple(claim.use for claim in each) for each in (holding, waiting))
+        return SlotsState(self._count, *uses)
 
     def check_fits(self, settings: Settings) -> None:
         """Raise `ConfigError` for a trial that needs more slots than there are."""
@@ -44,10 +84,10 @@ class Slots:
             wanted = settings.resources.slots_per_trial
             self._require_room(wanted, self._count or self._launcher.cores)
 
-    async def acquire(self, notifier: Notifier, count: int) -> Claim:
+    async def acquire(self, claim: Claim) -> Claim:
         """Wait for all of a trial's slots at once, so that two trials never each hold half."""
-        claim = Claim(notifier, count)
-        self._waiting.append(claim)
+        count, notifier = claim.count, claim.notifier
+        bisect.insort(self._waiting, claim, key=lambda each: (-each.use.priority, each.ticket))
         try:
             if self._single:
                 self._count = count
@@ -79,6 +119,11 @@ class Slots:
             yield
         finally:
             self._lacking -= count
+
+    def set_idle(self, claim: Claim, is_idle: bool) -> None:
+        if is_idle != claim.is_idle:
+            claim.is_idle = is_idle
+            self._make_room()
 
     def expect_release(self, claim: Claim) -> None:
         """Count on these slots being freed soon, so that no other trial is evicted for them."""
@@ -125,12 +170,28 @@ class Slots:
     def _grant(self) -> None:
         held = {index for claim in self._holders for index in claim.indices}
         while self._waiting and len(held) + self._waiting[0].count <= (self._count or 0):
-            claim = self._waiting.popleft()
+            claim = self._waiting.pop(0)
             free = (index for index in itertools.count() if index not in held)
             claim.indices = list(itertools.islice(free, claim.count))
             held.update(claim.indices)
             self._holders.append(claim)
             claim.notifier.notify()
+        self._make_room()
+
+    def _make_room(self) -> None:
+        """Take slots from lower priorities: the lowest and newest first, and none in vain."""
+        staying = [each for each in self._holders if not (each.is_leaving or each.is_idle)]
+        room = (self._count or 0) - sum(each.count for each in staying)
+        staying.sort(key=lambda each: (each.use.priority, -each.ticket))
+        for claim in self._waiting:
+            lower = [each for each in staying if each.use.priority < claim.use.priority]
+            if room + sum(each.count for each in lower) < claim.count:
+                return
+            while room < claim.count:
+                victim = staying.pop(0)
+                victim.is_leaving, room = True, room + victim.count
+                victim.take_back()
+            room -= claim.count
 
 
 def _checked_devices(spec: SlotSpec) -> list[str] | None:

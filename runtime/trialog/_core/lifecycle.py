@@ -10,6 +10,7 @@ The machine looks at three things:
 follows a failure. Each call chooses its goals, and the `Supervisor` carries out the actions.
 """
 
+import math
 from enum import Enum, auto
 from typing import Literal, NamedTuple, assert_never
 
@@ -31,7 +32,12 @@ class Input(Enum):
     PREEMPTION_REQUESTED = auto()
     PREEMPTED = auto()
     SLOTS_WANTED = auto()
+    SLOTS_TAKEN = auto()
     SLOTS_FREED = auto()
+    URGENT_CALL_MADE = auto()
+    URGENT_CALLS_BEGAN = auto()
+    URGENT_CALLS_ENDED = auto()
+    PAUSED_FROM_OUTSIDE = auto()
 
 
 class Lifecycle(NamedTuple):
@@ -47,20 +53,45 @@ class Lifecycle(NamedTuple):
     """The call has begun a workload, which must finish even if the call is cancelled."""
     evicted: bool = False
     """The trial is idle, and is giving its slots to another."""
+    yielding: bool = False
+    """A trial of higher priority takes the slots. The current call goes on once it has new ones."""
+    urgent_calls: Literal["waiting", "running"] | None = None
+    """Calls that do not queue behind the current one, but run between two of its batches."""
+    paused: bool = False
+    """Another process has paused the trial, which ends the current call."""
+    preempt_by: float = math.inf
+    """When the grace of a preemption ends."""
+    leave_by: float = math.inf
+    """When the grace of an eviction or a yield ends."""
+
+    @property
+    def ends_call(self) -> bool:
+        """Whether the current call is to end with its goal not reached."""
+        return self.preempting or self.paused or (self.cancelled and not self.issued)
 
     @property
     def is_interrupted(self) -> bool:
         """Whether to start no more work."""
-        return self.preempting or (self.cancelled and not self.issued)
+        return self.ends_call or self.yielding
+
+    @property
+    def wants_boundary(self) -> bool:
+        """Whether a step is to be suspended after its current batch."""
+        return self.preempting or self.yielding or self.urgent_calls == "waiting"
+
+    @property
+    def deadline(self) -> float:
+        """When the workers are killed, saved or not."""
+        return min(self.preempt_by, self.leave_by)
 
     @property
     def is_urgent(self) -> bool:
         """Whether somebody waits for the slots, so that there is no time to wait for the disk."""
-        return self.preempting or self.evicted
+        return self.preempting or self.evicted or self.yielding
 
 
-def advance(lifecycle: Lifecycle, received: Input) -> Lifecycle:
-    """The lifecycle after one more input."""
+def advance(lifecycle: Lifecycle, received: Input, deadline: float = math.inf) -> Lifecycle:
+    """The lifecycle after one more input. One that asks for the slots may set a `deadline`."""
     match received:
         case Input.WORKLOAD_ISSUED | Input.WORKLOAD_ENDED:
             return lifecycle._replace(issued=received is Input.WORKLOAD_ISSUED)
@@ -71,13 +102,33 @@ def advance(lifecycle: Lifecycle, received: Input) -> Lifecycle:
         case Input.CALL_ENDED:
             # A cancelled caller does not see the preemption, so the next call must report it.
             was_told = lifecycle.preempted and not lifecycle.cancelled
-            return Lifecycle(lifecycle.preempting and not was_told, evicted=lifecycle.evicted)
+            return Lifecycle(
+                preempting=lifecycle.preempting and not was_told,
+                evicted=lifecycle.evicted,
+                yielding=lifecycle.yielding,
+                preempt_by=math.inf if was_told else lifecycle.preempt_by,
+                leave_by=lifecycle.leave_by,
+            )
         case Input.PREEMPTION_REQUESTED:
-            return lifecycle._replace(preempting=True)
+            return lifecycle._replace(
+                preempting=True, preempt_by=min(deadline, lifecycle.preempt_by)
+            )
         case Input.PREEMPTED:
             return lifecycle._replace(preempted=True)
-        case Input.SLOTS_WANTED | Input.SLOTS_FREED:
-            return lifecycle._replace(evicted=received is Input.SLOTS_WANTED)
+        case Input.SLOTS_WANTED:
+            return lifecycle._replace(evicted=True, leave_by=deadline)
+        case Input.SLOTS_TAKEN:
+            return lifecycle._replace(yielding=True, leave_by=deadline)
+        case Input.SLOTS_FREED:
+            return lifecycle._replace(evicted=False, yielding=False, leave_by=math.inf)
+        case Input.URGENT_CALL_MADE:
+            return lifecycle._replace(urgent_calls=lifecycle.urgent_calls or "waiting")
+        case Input.URGENT_CALLS_BEGAN:
+            return lifecycle._replace(urgent_calls="running")
+        case Input.URGENT_CALLS_ENDED:
+            return lifecycle._replace(urgent_calls=None)
+        case Input.PAUSED_FROM_OUTSIDE:
+            return lifecycle._replace(paused=True)
         case _:
             assert_never(received)
 
@@ -128,6 +179,10 @@ class Goal(Enum):
     """As `PREEMPT`, for a trial that was being closed, and so does not count as preempted."""
     HALT = auto()
     """Free the slots, with no save."""
+    YIELD = auto()
+    """Save whatever the workers hold, and hand the slots to a trial of higher priority."""
+    GIVE_WAY = auto()
+    """The rest of `YIELD`."""
 
 
 class Action(Enum):
@@ -152,6 +207,9 @@ class Action(Enum):
     """Take a checkpoint, but start no new workers if that fails."""
     HALT = auto()
     """End the workers, free the slots, and log `halt_status`."""
+    GIVE_WAY = auto()
+    """As `HALT`, in the middle of a call. The trial counts as paused until it has slots again."""
+    RUN_URGENT_CALLS = auto()
 
 
 class Decision(NamedTuple):
@@ -165,7 +223,19 @@ def transition(
     goal: Goal, lifecycle: Lifecycle, state: State, workers: WorkerStatus | None
 ) -> Decision:
     """The one next thing to do toward a goal."""
-    if action := _to_reach_end_of_log(goal, state, workers):
+    action = _to_reach_end_of_log(goal, state, workers)
+    is_at_boundary = action or (goal is Goal.WORK and not (workers and workers.in_burst))
+    if is_at_boundary and not lifecycle.ends_call:
+        if lifecycle.yielding and not (workers and workers.in_burst):
+            return Decision(then=(Goal.YIELD, goal))
+        # An urgent call needs the end of the log too, so workers that are catching up go on.
+        if (
+            lifecycle.urgent_calls == "waiting"
+            and action in (None, Action.START_WORKERS)
+            and goal in (Goal.WORK, Goal.PREPARE)
+        ):
+            return Decision(Action.RUN_URGENT_CALLS, (goal,))
+    if action:
         return Decision(action, (goal,))
     match goal:
         case Goal.WORK if workers and workers.in_burst:
@@ -195,6 +265,10 @@ def transition(
             return Decision(then=(Goal.HALT,) if state.status == "running" else ())
         case Goal.HALT:
             return Decision(Action.HALT)
+        case Goal.YIELD:
+            return Decision(Action.TRY_TO_SAVE if workers else None, (Goal.GIVE_WAY,))
+        case Goal.GIVE_WAY:
+            return Decision(Action.GIVE_WAY)
         case _:
             assert_never(goal)
 
@@ -248,10 +322,11 @@ def recovery(
 ) -> RecoveryPlan:
     """What follows a failure of the workers, once it is in the log.
 
-    `failure` is None if the workers did nothing wrong, and found their checkpoint damaged.
+    `failure` is None if the workers did nothing wrong, and found their checkpoint damaged or ran
+    out of grace.
     """
     if failure is None:
-        return RecoveryPlan("kill", "retry")
+        return RecoveryPlan("kill", "retry", interrupts=lifecycle.evicted)
     if failure.kind == "invalid_hp":
         can_save = state.invalid_hp != "at once" and workers.is_current(state) and workers.in_sync
         return RecoveryPlan("keep" if can_save else "shut down", "end")

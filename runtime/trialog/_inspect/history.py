@@ -10,6 +10,7 @@ from trialog._store.columns import batch_columns, first_batch
 from trialog._store.config import StrPath
 from trialog._store.folder import Folder
 from trialog._store.locating import folder_at
+from trialog._store.printed import OutputLine, OutputReader
 from trialog._store.views import TrialState, state_view
 from trialog_wire.events import Answer, Event
 from trialog_wire.workloads import Suspended, Trained, Validated
@@ -49,6 +50,10 @@ class History:
         Raises `LogCorrupted` on reaching a damaged part of the log.
         """
         return self._folder.events()
+
+    def output(self) -> Iterator[OutputLine]:
+        """Iterate over the lines that the trial's workers have printed so far, oldest first."""
+        return OutputReader(self._folder).read(last=True)
 
     def metrics(self, kind: MetricKind = "validation") -> Iterator[MetricRow]:
         """Iterate over the logged metrics, as dicts with `steps_completed` and `metrics`.

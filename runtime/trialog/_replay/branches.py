@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import trio
 
+from trialog._coordinator.launch.variables import checked_changes
 from trialog._coordinator.runtime import Coordinator, OpenTrial, open_coordinator
 from trialog._coordinator.trial.mode import RunMode
 from trialog._core.lifecycle import Goal
@@ -23,17 +24,22 @@ from trialog_wire.values import Metrics
 
 
 async def fork(
-    coordinator: Coordinator, source: StrPath, target: StrPath, options: BranchOptions
+    coordinator: Coordinator,
+    source: StrPath,
+    target: StrPath,
+    options: BranchOptions,
+    env: Mapping[str, str | None] | None = None,
 ) -> None:
     """Make the fork in a draft, and put that in place once it has a checkpoint."""
     coordinator.require_open()
+    changes = checked_changes(env)
     parent, child = coordinator.folder(source), coordinator.folder(target)
     offload = coordinator.platform.offload
     if await offload(lambda: is_forked(parent, child, options)):
         return
     with draft_for(child, coordinator.platform.cloud, "fork") as draft:
         try:
-            async with _open(coordinator, parent, draft, options, child) as trial:
+            async with _open(coordinator, parent, draft, options, child, changes) as trial:
                 await trial.pursue(Goal.PAUSE)
             with trio.CancelScope(shield=True):
                 await offload(lambda: child.adopt(draft))
@@ -51,7 +57,7 @@ async def rebuild(
     async with coordinator.scratch("trialog-") as scratch:
         source, branch = coordinator.folder(path), coordinator.folder(scratch)
         how = BranchOptions(at, temporary=True, root=root)
-        async with _open(coordinator, source, branch, how, branch) as trial:
+        async with _open(coordinator, source, branch, how, branch, {}) as trial:
             saved = await trial.calls.call(trial.save)
         yield saved.path, trial.log.state
 
@@ -77,8 +83,15 @@ async def weights_at(
 
 
 def _open(
-    coordinator: Coordinator, source: Folder, draft: Folder, how: BranchOptions, target: Folder
+    coordinator: Coordinator,
+    source: Folder,
+    draft: Folder,
+    how: BranchOptions,
+    target: Folder,
+    env: dict[str, str | None],
 ) -> OpenTrial:
     parent = target.name_of(source)
     write = functools.partial(write_branch, coordinator.opener, source, draft, how, parent)
-    return coordinator.open_branch(draft, write, RunMode(replaying=True, refuse_divergence=True))
+    return coordinator.open_branch(
+        draft, write, RunMode(replaying=True, refuse_divergence=True, env=env)
+    )

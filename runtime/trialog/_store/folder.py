@@ -10,11 +10,12 @@ from typing import Self
 
 from trialog._core.fold import IDLE, apply, begin
 from trialog._core.state import Checkpoint, State
-from trialog._errors import ConfigError, LogCorrupted, TrialogError
+from trialog._errors import ConfigError, LogCorrupted, TrialLocked, TrialogError
 from trialog._store import checkpoints
 from trialog._store.code import Code, could_be_config_folder, read_recorded
 from trialog._store.disk import Disk, Lock, reading, storage_errors, writing
 from trialog._store.log import LogReader, LogWriter, create_log
+from trialog._store.mailbox import FolderNotes, Mailbox, Presence, is_note
 from trialog._store.urls import Url
 from trialog_wire import messages
 from trialog_wire.events import ENGINE_SCHEME, SCHEME, Event, TrialCreated, TrialOpened
@@ -27,6 +28,8 @@ _ID = re.compile(r"[0-9a-f][0-9a-f-]{15,35}")
 _BEFORE_THE_LOG = frozenset({"trial.lock", "code", "scratch", "events.log.new"})
 _AFTER_EMPTYING = frozenset({"scratch", "logs", "output"})
 """What a running trial may create again after someone has emptied its folder."""
+_READ_AT_ONCE = 1 << 20
+_MOST_FOLDERS = 100_000
 _VERSIONED = (TrialCreated, TrialOpened)
 
 
@@ -97,9 +100,23 @@ class Folder:
             return not self.disk.names(self.path)
 
     def trials(self) -> Iterator[Self]:
-        """The trials that the path stands for. A prefix in a bucket stands for all under it."""
-        if self.holds_trial():
-            yield self
+        """Yield this folder if it is a trial, or else the trials at any depth under it.
+
+        Hidden folders are passed over, and a link is followed only if it leads straight to a trial.
+        """
+        for count, (parent, folders, files) in enumerate(os.walk(self.path)):
+            if count > _MOST_FOLDERS:
+                raise ConfigError(
+                    f"{self.path} has over {_MOST_FOLDERS:,} folders to search for trials. "
+                    "Name one further down."
+                )
+            if self.log.name in files:
+                folders.clear()
+                yield type(self)(self.disk, Path(parent))
+            folders[:] = sorted(each for each in folders if not each.startswith("."))
+            for each in (Path(parent, name) for name in folders):
+                if each.is_symlink() and os.access(each / self.log.name, os.F_OK):
+                    yield type(self)(self.disk, each)
 
     def name_of(self, other: "Folder") -> str:
         """How this trial's log names another: on one disk, by a path that survives a joint move."""
@@ -134,7 +151,37 @@ class Folder:
     def lock(self) -> Lock:
         with writing(self.path):
             self.disk.ensure_folder(self.path)
-            return self.disk.lock(self.path / "trial.lock", f"The trial in {self.path}")
+            try:
+                return self.disk.lock(self.path / "trial.lock", f"The trial in {self.path}")
+            except TrialLocked as error:
+                named = str(error).replace("another process", f"another process{self.holder()}", 1)
+                raise TrialLocked(named) from None
+
+    def mailbox(self, *, patient: bool = False) -> Mailbox:
+        """Unless it is `patient`, it does not wait for storage that is down."""
+        return Mailbox(FolderNotes(self.disk, self.path))
+
+    def presence(self) -> Presence | None:
+        """The coordinator that has the trial open, if one has."""
+        with reading(self.path):
+            return self.mailbox(patient=True).presence() if self.is_locked() else None
+
+    def holder(self) -> str:
+        """Words that name that coordinator, to follow "process", or none."""
+        with contextlib.suppress(OSError):
+            if it := self.mailbox().presence():
+                return f" (pid {it.pid} on {it.host})"
+        return ""
+
+    def read_user_file(self, name: str, start: int, end: int | None = None) -> Iterator[bytes]:
+        """Yield a part of a file that workers write, or nothing if there is no such file."""
+        with (
+            contextlib.suppress(FileNotFoundError),
+            contextlib.closing(self.disk.open(self.path / name)) as file,
+        ):
+            end = file.size() if end is None else end
+            for offset in range(start, end, _READ_AT_ONCE):
+                yield file.read_at(offset, min(_READ_AT_ONCE, end - offset))
 
     def clear(self) -> None:
         """Remove all but the lock from a draft that the caller has locked."""
@@ -332,7 +379,7 @@ class Folder:
         return root
 
     def _names_in_use(self) -> set[str]:
-        names = set(self.disk.names(self.path))
+        names = {name for name in self.disk.names(self.path) if not is_note(name)}
         if "checkpoints" in names and not self.disk.names(self.path / "checkpoints"):
             names.remove("checkpoints")
         return names

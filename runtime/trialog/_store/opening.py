@@ -74,7 +74,7 @@ class TrialOpener:
             lock = folder.lock()
             on_error.callback(lock.release)
             is_new = write_log()
-            writer = folder.writer(lock, (folded := _Folded(folder)).add)
+            writer = folder.writer(lock, (folded := Folded(folder)).add)
             on_error.callback(writer.close)
             state = folded.state
             folder.cache_code(state)
@@ -170,7 +170,7 @@ def _with_old_default(settings: Settings, state: State) -> Settings:
     return settings
 
 
-class _Folded:
+class Folded:
     """The state after the events that a writer has read so far."""
 
     def __init__(self, folder: Folder) -> None:

@@ -1,14 +1,31 @@
-"""Relays what workers print to the host's stderr, and copes with a stderr that is closed."""
+"""The files of what workers print, and their relay to the host's stderr, which may be closed."""
 
 import codecs
 import contextlib
+import json
 import os
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 LONGEST_LINE = 1 << 20
 """The most characters of an unfinished line that are held back to wait for its end."""
+RECORDS = "output.jsonl"
+"""Lies beside the workers' log, and has the same text with its time, rank and stream."""
+
+
+def start_record(rank: int, log_size: int) -> bytes:
+    # It begins a new line, in case a kill has cut the last record short.
+    return b"\n" + _record(rank=rank, started_at=log_size)
+
+
+def text_record(rank: int, stream: str, text: str, repeated: bool) -> bytes:
+    return _record(rank=rank, stream=stream, repeated=repeated, text=text)
+
+
+def _record(**fields: object) -> bytes:
+    return json.dumps({"time": round(time.time(), 6), **fields}).encode() + b"\n"
 
 
 class OutputTail:

@@ -13,6 +13,7 @@ from trialog._store.columns import batch_columns
 from trialog._store.disk import Lock, writing
 from trialog._store.folder import Folder
 from trialog._store.log import LogReader, create_log
+from trialog._store.pruning import drop_checkpoints
 from trialog._store.urls import Url
 from trialog_wire import events, frames
 
@@ -196,15 +197,6 @@ def _drop(folder: Folder, lock: Lock, damaged: dict[str, str], now: float) -> No
     writer = folder.writer(lock, lambda _: None)
     try:
         writer.recover()
-        for drop in drops:
-            writer.append(drop, now)
-        writer.sync()
-        writer.seal(now)
-        for drop in drops:
-            with writing(folder.path), contextlib.suppress(LogCorrupted, NotADirectoryError):
-                if not drop.may_turn_up:
-                    folder.remove_checkpoint(drop.uuid)
-        writer.sync()  # A bucket learns of the removals in this way.
-        writer.finish()
+        drop_checkpoints(folder, writer, drops, now)
     finally:
         writer.close_descriptors(keep_lock=True)

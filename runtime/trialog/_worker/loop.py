@@ -29,6 +29,7 @@ from trialog._worker import lifetime, storage
 from trialog._worker.activity import SharedActivity
 from trialog._worker.code.imports import deliver_warnings, is_recorded, load_entrypoint
 from trialog._worker.connection import Connection, NoticeHandler
+from trialog._worker.printing import Pipes
 from trialog._worker.probe import Probe, ignore_breakpoint
 from trialog._worker.protocol import WorkerProtocol
 from trialog._worker.script import ScriptHost
@@ -57,11 +58,11 @@ class Worker:
     """
 
     def __init__(
-        self, connection: Connection, device: torch.device, activity: SharedActivity
+        self, connection: Connection, device: torch.device, activity: SharedActivity, pipes: Pipes
     ) -> None:
         self._connection = connection
         self._device = device
-        self._activity = activity
+        self._activity, self._pipes = activity, pipes
         self._protocol = WorkerProtocol()
         self._built: TrialDriver | ScriptDriver | None = None
         self._ranks = Ranks()
@@ -90,12 +91,15 @@ class Worker:
     def next_command(self) -> messages.Command:
         while (command := self._protocol.command) is None:
             self._receive()
+        if isinstance(command, messages.Start | messages.Execute):
+            self._pipes.set_repeating(command.replaying)
         return command
 
     def answer(self, result: messages.Result) -> None:
         self.leave_batch()
         deliver_warnings()
         lifetime.flush_output()
+        self._pipes.drain()
         try:
             self._connection.send(self._protocol.answer(result, time.monotonic()))
         except WireError:
@@ -288,14 +292,6 @@ class Worker:
         return messages.Done([witness])
 
 
-def _redirect_output(path: str) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-    for number in (1, 2):
-        os.dup2(descriptor, number)
-    os.close(descriptor)
-    sys.stdout = sys.stderr = os.fdopen(1, "w", 1, "utf-8", "backslashreplace", closefd=False)
-
-
 def _claim_device(device: str) -> torch.device:
     """Hide every GPU but this worker's own. CUDA reads the variable at its first call."""
     kind, _, index = device.partition(":")
@@ -306,12 +302,17 @@ def _claim_device(device: str) -> torch.device:
     return torch.device("cuda:0" if kind == "cuda" else "cpu")
 
 
-def serve(request: messages.Fork, activity: SharedActivity) -> NoReturn:
+def serve(request: messages.Fork, activity: SharedActivity, pipes: Pipes) -> NoReturn:
     """Turn this forked process into the worker that `request` describes."""
-    _redirect_output(request.output)
+    pipes.attach()
+    for name, value in request.env.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
     connection = Connection(request)
     logging.getLogger("trialog").addHandler(NoticeHandler(connection))
     logging.getLogger("trialog").propagate = False
-    worker = Worker(connection, _claim_device(request.device), activity)
+    worker = Worker(connection, _claim_device(request.device), activity, pipes)
     connection.send(messages.Hello())
     worker.serve_commands()

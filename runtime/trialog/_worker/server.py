@@ -14,14 +14,16 @@ import tempfile
 import time
 import traceback
 import weakref
+from pathlib import Path
 from typing import IO, NoReturn
 
 import msgpack
 import torch
 from attrs import define
 
-from trialog._worker import lifetime, loop
+from trialog._worker import lifetime, loop, variables_read
 from trialog._worker.activity import SharedActivity
+from trialog._worker.printing import Pipes
 from trialog._worker.warming import warm_up
 from trialog_wire import messages
 from trialog_wire.codec import FROM_SERVER, TO_SERVER, pack
@@ -47,6 +49,7 @@ class _Child:
     pid: int
     activity: SharedActivity
     stack: IO[bytes]
+    pipes: Pipes
     inbox: socket.socket
     """Carries the `Fork` request that turns a spare into a worker."""
     kill_at: float | None = None
@@ -63,6 +66,7 @@ class _Server:
         self._children: dict[str, _Child] = {}
         self._spare: _Child | None = None
         self._gpus = _count_gpus()
+        self._selector = selectors.PollSelector()  # `select` refuses a descriptor over 1,023.
         self._wake, self._waker = socket.socketpair()
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
@@ -71,14 +75,17 @@ class _Server:
     def serve(self) -> None:
         # Even if the coordinator has gone, the requests that it sent must still be read.
         with contextlib.suppress(ConnectionError):
-            self._send(messages.Serving(self._gpus, VERSION))
+            self._send(messages.Serving(self._gpus, VERSION, variables_read.end()))
         requests = msgpack.Unpacker()
-        sockets = selectors.PollSelector()  # `select` refuses a descriptor over 1,023.
         for each in (self._control, self._wake):
-            sockets.register(each, selectors.EVENT_READ)
+            self._selector.register(each, selectors.EVENT_READ)
         while True:
             dying = any(child.kill_at for child in self._children.values())
-            ready = [key.fileobj for key, _ in sockets.select(0.05 if dying else 0.5)]
+            keys = [key for key, _ in self._selector.select(0.05 if dying else 0.5)]
+            ready = [key.fileobj for key in keys]
+            for key in keys:
+                if key.data:
+                    self._relay(key.fd, *key.data)
             if self._wake in ready:
                 self._wake.recv(4096)
             if self._control in ready:
@@ -100,6 +107,17 @@ class _Server:
             _kill_group(child.pid)
         for child in everyone:
             os.waitpid(child.pid, 0)
+            child.pipes.relay_rest()
+
+    def _relay(self, descriptor: int, pipes: Pipes, number: int) -> None:
+        """A pipe outlasts its worker for as long as a daemon that the trial started has it."""
+        if pipes.relay(number) == b"":
+            self._selector.unregister(descriptor)
+            if not any(key.data and key.data[0] is pipes for key in self._keys()):
+                pipes.close()
+
+    def _keys(self) -> list[selectors.SelectorKey]:
+        return list(self._selector.get_map().values())
 
     def _handle(self, request: messages.ToServer) -> None:
         match request:
@@ -116,8 +134,11 @@ class _Server:
         if child and os.waitpid(child.pid, os.WNOHANG)[0]:
             child.inbox.close()
             child.stack.close()
+            child.pipes.close()
             child = None
         child = self._children[request.launch] = child or self._fork(warm=False)
+        for descriptor, number in child.pipes.open(Path(request.output), request.rank).items():
+            self._selector.register(descriptor, selectors.EVENT_READ, (child.pipes, number))
         with child.inbox, contextlib.suppress(ConnectionError):
             child.inbox.sendall(TO_SERVER.encode(request))
         self._send(messages.Forked(request.launch, child.pid))
@@ -126,16 +147,23 @@ class _Server:
         activity = SharedActivity()
         stack = tempfile.TemporaryFile()  # noqa: SIM115
         ours, theirs = socket.socketpair()
+        pipes = Pipes()
         if (pid := os.fork()) == 0:
             ours.close()
-            self._become_worker(theirs, activity, stack, warm)
+            self._become_worker(theirs, activity, stack, pipes, warm)
         theirs.close()
+        pipes.after_fork()
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)  # The child does this too, but a kill could come before it has.
-        return _Child(pid, activity, stack, ours)
+        return _Child(pid, activity, stack, pipes, ours)
 
     def _become_worker(
-        self, inbox: socket.socket, activity: SharedActivity, stack: IO[bytes], warm: bool
+        self,
+        inbox: socket.socket,
+        activity: SharedActivity,
+        stack: IO[bytes],
+        pipes: Pipes,
+        warm: bool,
     ) -> NoReturn:
         try:
             os.setpgid(0, 0)
@@ -146,6 +174,8 @@ class _Server:
                 inherited.close()
             for sibling in self._children.values():
                 sibling.stack.close()
+            for other in {key.data[0] for key in self._keys() if key.data}:
+                other.close()
             faulthandler.enable(stack)
             faulthandler.register(_STACK_SIGNAL, stack)
             lifetime.shield_from_signals()
@@ -154,7 +184,7 @@ class _Server:
             with inbox, inbox.makefile("rb") as file:
                 request = TO_SERVER.decode(file.read())
             assert isinstance(request, messages.Fork), request
-            loop.serve(request, activity)
+            loop.serve(request, activity, pipes)
         except BaseException:
             stack.write(traceback.format_exc().encode(errors="replace"))
             stack.flush()
@@ -181,6 +211,7 @@ class _Server:
             if pid:
                 _kill_group(pid)
                 del self._children[launch]
+                child.pipes.relay_rest()
                 with child.stack as file:
                     stack = os.pread(file.fileno(), _LONGEST_STACK, 0).decode(errors="replace")
                 code, shared = os.waitstatus_to_exitcode(status), child.activity

@@ -110,7 +110,9 @@ class SimulatedLauncher:
     async def count_gpus(self) -> int:
         return 0
 
-    async def launch(self, specs: Sequence[RankSpec], folders: LaunchFolders) -> list[Process]:
+    async def launch(
+        self, specs: Sequence[RankSpec], folders: LaunchFolders, env: dict[str, str | None]
+    ) -> list[Process]:
         for launch, _, deliver in specs:
             self._processes[launch] = _Process(self, launch, next(self._pids))
             self.router.connect(launch, deliver)

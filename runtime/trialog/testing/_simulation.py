@@ -13,6 +13,7 @@ from typing import Any, Generic, Literal, TypeVar, get_args
 import trio
 from attrs import Factory, define, evolve, frozen
 
+from trialog import aio
 from trialog._coordinator.platform import Platform
 from trialog._coordinator.runtime import Coordinator
 from trialog._coordinator.tasks import background_tasks
@@ -31,6 +32,7 @@ from trialog._store.log import LogWriter
 from trialog._store.opening import OpenOptions, TrialOpener
 from trialog._store.urls import Url, locate
 from trialog._trio import Runtime
+from trialog.testing._asyncio import run_on_asyncio, uses_asyncio
 from trialog.testing._bucket import CACHE, MemoryStore
 from trialog.testing._clock import VirtualClock
 from trialog.testing._determinism import seeded_task_order
@@ -41,7 +43,7 @@ from trialog.testing._worker import Curve, SimulatedModel
 
 T = TypeVar("T")
 
-Scheduler = Callable[[Runtime], Awaitable[T]]
+Scheduler = Callable[[Runtime], Awaitable[T]] | Callable[[aio.Runtime], Awaitable[T]]
 Outage = Literal[
     "kill", "power loss", "preemption", "full disk", "failed stat", "lost lock", "replaced log"
 ]
@@ -89,6 +91,8 @@ def simulate(
     curve: Curve | None = None,
     faults: Faults | Mapping[StrPath, Faults] = None,
     batch_seconds: float = 1.0,
+    *,
+    host: Literal["trio", "asyncio"] | None = None,
 ) -> Simulation[T]:
     """Run `await scheduler(runtime)` in virtual time, with no torch, process or disk.
 
@@ -96,7 +100,8 @@ def simulate(
     the latencies and the order of tasks, and `slots` is how many trials run at once.
     `curve(hparams, steps_completed)` gives the searcher metric, and what it raises is the trial's
     error. `faults` is a plan for every trial, plans by folder, or "random". A batch or a validation
-    takes `batch_seconds`. A trial at a URL is kept in a simulated bucket.
+    takes `batch_seconds`. A trial at a URL is kept in a simulated bucket. `host` is the
+    scheduler's event loop. By default that is asyncio if its code names asyncio and not trio.
 
     Raises `ConfigError` for a bad argument, and `TrialogError` if the scheduler waits for something
     that can never happen. The scheduler's own errors pass through, except that a `StorageError` or
@@ -106,8 +111,11 @@ def simulate(
         raise ConfigError(f"slots is {slots!r:.60}. In a simulation, give a count.")
     if type(batch_seconds) not in (int, float) or not 0 <= batch_seconds < math.inf:
         raise ConfigError(f"batch_seconds is {batch_seconds!r:.60}. Give 0 or more seconds.")
+    if host not in ("trio", "asyncio", None):
+        raise ConfigError(f"host is {host!r:.60}. Use trio or asyncio.")
     model = SimulatedModel(curve or (lambda _, batches: 1 / (1 + batches)), batch_seconds)
     machine = SimulatedMachine(random.Random(seed), slots, model)
+    machine.is_asyncio = host == "asyncio" if host else uses_asyncio(scheduler)
     if faults == "random":
         machine.draw_faults()
     elif isinstance(faults, Mapping):
@@ -131,6 +139,7 @@ class SimulatedMachine:
     plans: dict[Path, FaultPlan] = Factory(dict)
     outages: dict[int, Outage] = Factory(dict)
     """Faults of the whole job. The one with key N strikes just before the disk's Nth change."""
+    is_asyncio: bool = False
     changes: int = 0
     errors: int = 0
     folders: dict[Path, None] = Factory(dict)
@@ -210,12 +219,13 @@ class _CoordinatorRun(CodeScanner):
                     crash=self._crash,
                     in_thread=self._in_thread,
                     rng=machine.rng,
+                    serves_other_processes=False,
                     epoch=_FIRST_SECOND,
                 )
                 with self._scheduling:
                     serving = _SimulatedCoordinator(platform, machine).serve(_JOURNAL)
                     async with serving as coordinator:
-                        results.append(await scheduler(Runtime(coordinator)))
+                        results.append(await self._schedule(scheduler, coordinator))
         except Exception as error:
             machine.errors += not self.is_over
             if not self.is_over and (not _is_from_storage(error) or machine.errors > _MOST_ERRORS):
@@ -227,6 +237,16 @@ class _CoordinatorRun(CodeScanner):
             raise TrialogError("The scheduler waits for something that can never happen.")
         machine.elapsed = trio.current_time()
         return results
+
+    async def _schedule(self, scheduler: Callable[[Any], Awaitable[T]], on: Coordinator) -> T:
+        if self._machine.is_asyncio:
+            return await run_on_asyncio(scheduler, on)
+        try:
+            return await scheduler(Runtime(on))
+        except RuntimeError as error:
+            if "event loop" in str(error):
+                error.add_note('If the scheduler uses asyncio, give simulate host="asyncio".')
+            raise
 
     def is_noise(self, record: logging.LogRecord) -> bool:
         """Whether a warning comes from a coordinator that has died, or from random faults."""

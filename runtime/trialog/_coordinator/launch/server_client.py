@@ -45,6 +45,7 @@ class ForkServerClient:
         self.transport = transport
         self.gpus: int | None = None
         """The number of GPUs on the server's machine, or None until the server is ready."""
+        self.variables_read = frozenset[str]()
         self.alive: dict[str, ForkedWorker] = {}
         self._router = router
         self._write = write
@@ -70,7 +71,7 @@ class ForkServerClient:
                         f"{VERSION}. {_ADVICE}"
                     )
                 case messages.Serving(gpus):
-                    self.gpus = gpus
+                    self.gpus, self.variables_read = gpus, frozenset(report.variables_read)
                 case messages.Forked(launch, pid):
                     self.alive[launch].pid = pid
                 case messages.Exited():

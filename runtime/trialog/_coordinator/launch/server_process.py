@@ -15,6 +15,8 @@ import gc, json, sys
 gc.disable()
 path, *arguments = json.loads(sys.argv.pop())
 sys.path[:] = path
+from trialog._worker import variables_read
+variables_read.begin()
 from trialog._worker.server import main
 main(*arguments)
 """
@@ -34,7 +36,10 @@ class ForkServerProcess:
     ) -> None:
         """`inherited` are descriptors that every worker gets."""
         self.control, theirs = socket.socketpair()
-        path = [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100
+        # The host's own PYTHONPATH is in its `sys.path` already.
+        given = environment.get("PYTHONPATH", "")
+        first = given.split(os.pathsep) if given != os.environ.get("PYTHONPATH", "") else []
+        path = [os.path.abspath(entry) for entry in (*filter(None, first), *sys.path)]  # noqa: PTH100
         arguments = json.dumps([path, theirs.fileno(), os.getpid()])
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTION_SIGNALS)
         try:

@@ -2,8 +2,10 @@
 
 import functools
 import logging
+import math
 from collections import deque
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import trio
@@ -51,25 +53,33 @@ class CallQueue:
     ) -> None:
         self._supervisor, self._log, self._may_keep_lock = supervisor, log, may_keep_lock
         self._queue: deque[_Call] = deque()
+        self._urgent: deque[_Call] = deque()
         self._active: _Call | None = None
         self._closing: _Call | None = None
         self._error_while_idle: Exception | None = None
         self._reported_storage_error = False
+        self.before_close: Work[None] = trio.lowlevel.checkpoint
+        """Awaited once the last call has ended, while the trial still has its lock."""
+        supervisor.run_urgent_calls = self._run_urgent
 
-    async def call(self, work: Work[T]) -> T:
-        """Have the trial's task do `work` after the calls before it, and return its result."""
+    async def call(self, work: Work[T], *, now: bool = False) -> T:
+        """Have the trial's task do `work` after the calls before it, and return its result.
+
+        With `now` it goes first, and may run between two batches of the current call.
+        """
         await trio.lowlevel.checkpoint_if_cancelled()
-        if self._closing:
+        if self._closing and not (now and self._active and self._active is not self._closing):
             raise TrialogError(
                 f"This handle of {self._log.folder.path} is closed. Use it inside its "
                 "open_trial block, or open the trial again."
             )
-        call = self._enqueue(work)
+        call = self._enqueue(work, now=now)
         try:
             await call.done.wait()
         except BaseException:
-            if call in self._queue:
-                self._queue.remove(call)
+            for queue in (self._queue, self._urgent):
+                if call in queue:
+                    queue.remove(call)
             if call is self._active:
                 self._supervisor.advance_and_wake(Input.CALL_CANCELLED)
             elif call.was_preempted:
@@ -98,28 +108,49 @@ class CallQueue:
     async def serve(self) -> None:
         """Be the trial's task, until the trial is closed."""
         try:
-            while not self._closing or self._queue:
-                await (self._run(self._queue.popleft()) if self._queue else self._idle())
+            while (queue := self._urgent or self._queue) or not self._closing:
+                await (self._run(queue.popleft()) if queue else self._idle())
         finally:
             try:
+                self._refuse_the_rest()
                 with trio.CancelScope(shield=True):
+                    await self.before_close()
                     await self._log.close()
             finally:
-                self._refuse_the_rest()
+                assert self._closing, "it is set by now"
+                self._closing.done.set()
 
     def _refuse_the_rest(self) -> None:
         """Wake every caller that still waits, even if the runtime has crashed around this task."""
         self._closing = self._closing or _Call(self._pause)
-        for call in (self._active, *self._queue):
+        for call in (self._active, *self._urgent, *self._queue):
             if call and call is not self._closing:
                 call.error = TrialogError("The runtime ended before this call did.")
                 call.done.set()
-        self._closing.done.set()
 
-    def _enqueue(self, work: Work[Any]) -> _Call:
-        self._queue.append(call := _Call(work))
+    def _enqueue(self, work: Work[Any], *, now: bool = False) -> _Call:
+        (self._urgent if now else self._queue).append(call := _Call(work))
+        if now and self._active:
+            self._supervisor.advance_and_wake(Input.URGENT_CALL_MADE)
         self._supervisor.notifier.notify()
         return call
+
+    async def _run_urgent(self) -> None:
+        """Run the urgent calls inside the current one. An error that ends it leaves them queued."""
+        self._supervisor.advance(Input.URGENT_CALLS_BEGAN)
+        try:
+            while self._urgent:
+                call = self._urgent[0]
+                try:
+                    call.result = await call.work()
+                except CheckpointUnwritable as error:
+                    call.error = error
+                await self._sync()
+                if call in self._urgent:
+                    self._urgent.remove(call)
+                call.done.set()
+        finally:
+            self._supervisor.advance(Input.URGENT_CALLS_ENDED)
 
     async def _run(self, call: _Call) -> None:
         self._active, is_close = call, call is self._closing
@@ -136,6 +167,7 @@ class CallQueue:
             call.error = error
         self._active, call.was_preempted = None, self._supervisor.lifecycle.preempted
         self._supervisor.advance(Input.CALL_ENDED)
+        self._supervisor.phase = "idle"
         if not is_close:
             call.done.set()
 
@@ -188,11 +220,12 @@ class CallQueue:
                 if self._supervisor.lifecycle.preempting:
                     await self._supervisor.pursue(Goal.PREEMPT)
                 saved = what_is_saved(self._log.state)
-                raise Preempted(f"The trial was preempted. {saved} Call again to go on.") from None
+                how = "paused" if self._supervisor.lifecycle.paused else "preempted"
+                raise Preempted(f"The trial was {how}. {saved} Call again to go on.") from None
         except TrialEnded:
             if (state := self._log.state).invalid_hp:
                 await self._supervisor.halt("invalid_hp")
-            raise ending_error(state) from None
+            raise ending_error(state, self._log.folder.path) from None
 
     async def _pause(self) -> None:
         """Save the trial and free its slots, since it is being closed or evicted."""
@@ -207,19 +240,28 @@ class CallQueue:
             await self._supervisor.release(run_hooks=False)
 
     async def _idle(self) -> None:
-        """Wait for a call. Meanwhile seal the log, and give up slots that another trial needs."""
-        supervisor, seal_at = self._supervisor, trio.current_time() + _IDLE_SECONDS
-        while not self._queue and supervisor.session and trio.current_time() < seal_at:
-            await supervisor.notifier.wait(seal_at)
-        if supervisor.session and not self._queue:
-            await self._in_background(self._log.seal)
-        while not self._queue:
-            if supervisor.evict_if_wanted():
+        """Wait for a call. Meanwhile seal the log, and give up slots that are asked for."""
+        supervisor, rest_at = self._supervisor, trio.current_time() + _IDLE_SECONDS
+        while not (self._queue or self._urgent):
+            asked = supervisor.lifecycle
+            if supervisor.session and asked.preempt_by < math.inf:
+                # The next call still reports the preemption, but the slots cannot wait for that.
+                await self._in_background(functools.partial(supervisor.pursue, Goal.PREEMPT))
+            elif asked.yielding:
+                await self._in_background(functools.partial(supervisor.pursue, Goal.YIELD))
+            elif supervisor.session and trio.current_time() < rest_at:
+                await supervisor.notifier.wait(rest_at)
+            elif rest_at > -math.inf:
+                rest_at = -math.inf
+                supervisor.rest()
+                if supervisor.session:
+                    await self._in_background(self._log.seal)
+            elif supervisor.evict_if_wanted():
                 await self._in_background(self._pause)
             else:
                 await supervisor.notifier.wait()
 
-    async def _in_background(self, work: Work[None]) -> None:
+    async def _in_background(self, work: Work[Any]) -> None:
         """No caller waits for this work, so its error is kept for the next call."""
         try:
             await self._durably(work)
@@ -227,10 +269,13 @@ class CallQueue:
             path = self._log.folder.path
             logging.getLogger("trialog").warning("%s failed while it was idle. %s", path, error)
             self._error_while_idle = self._error_while_idle or error
+        self._supervisor.phase = "idle"
 
 
-def ending_error(state: State) -> TrialogError:
-    """The error that a caller gets from a trial that has ended badly."""
+def ending_error(state: State, path: Path) -> TrialogError:
+    """The error that a caller gets from a trial that has ended."""
+    if state.status == "stopped":
+        return TrialogError(f"The trial in {path} was stopped for good. Fork it to go on.")
     failure = state.failure
     assert failure, "a trial that ends badly logs why"
     if state.invalid_hp:

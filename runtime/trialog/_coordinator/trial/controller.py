@@ -15,6 +15,7 @@ from trialog._coordinator.trial.supervisor import Supervisor
 from trialog._core import schedule, workload_streams
 from trialog._core.config.parsing import parse_length
 from trialog._core.lifecycle import Goal, Input
+from trialog._core.progress import Progress
 from trialog._errors import ConfigError
 from trialog._store import views
 from trialog_wire.codec import batch_rows
@@ -63,12 +64,16 @@ class TrialController:
         assert isinstance(done, Validated)
         return views.ValidationResult(done.validation_metrics, done.num_inputs, done.stop_requested)
 
-    async def checkpoint(self) -> views.SavedCheckpoint:
+    async def checkpoint(self, *, now: bool = False) -> views.SavedCheckpoint:
         async def checkpoint() -> views.SavedCheckpoint:
-            await self._direct.run_one(Workload.Kind.CHECKPOINT_MODEL)
+            # The schedule sees a workload, so one at a chance moment would shift its checkpoints.
+            if not now:
+                await self._direct.run_one(Workload.Kind.CHECKPOINT_MODEL)
+            elif not self.log.state.saved:
+                self._direct.require_alive()
             return await self.save()
 
-        return await self.calls.call(checkpoint)
+        return await self.calls.call(checkpoint, now=now)
 
     async def save(self) -> views.SavedCheckpoint:
         """Return a committed checkpoint of the end of the log. Only the trial's task may ask."""
@@ -94,20 +99,36 @@ class TrialController:
         """Make a call that needs only a goal, such as `PAUSE` or `STOP`."""
         await self.calls.call(functools.partial(self.supervisor.pursue, goal))
 
-    def preempt(self) -> None:
-        self.supervisor.advance_and_wake(Input.PREEMPTION_REQUESTED)
+    async def stop(self, *, now: bool = False) -> None:
+        await self.calls.call(functools.partial(self.supervisor.pursue, Goal.STOP), now=now)
 
-    def progress(self) -> tuple[int, int | None, str]:
-        """For a progress bar: the batches done, their total if known, and any other activity."""
+    async def pause_now(self) -> None:
+        """Pause the trial for another process. This ends the current call, if there is one."""
+
+        async def pause() -> None:
+            await self.supervisor.pursue(Goal.PAUSE)
+            self.supervisor.advance(Input.PAUSED_FROM_OUTSIDE)
+
+        await self.calls.call(pause, now=True)
+
+    def preempt(self, grace: float | None = None) -> None:
+        self.supervisor.advance_and_wake(Input.PREEMPTION_REQUESTED, grace)
+
+    @property
+    def progress(self) -> Progress:
+        """Any thread may ask."""
         state, session = self.log.state, self.supervisor.session
         total = schedule.resolve(state, state.settings.searcher.max_length)
         if state.shape and state.shape.expected_batches >= state.steps_completed:
             total = min(filter(None, [total, state.shape.expected_batches]), default=None)
-        seen, activity = session.batches_seen if session else 0, "starting"
-        if self.supervisor.lifecycle.preempting:
-            activity = "saving"
-        elif session and session.caught_up:
-            activity = ""
-        elif session and seen > session.plan.start.batches:
-            activity = f"catching up: {seen}"
-        return max(state.steps_completed, seen), total or None, activity
+        total = state.steps_completed if state.script_ended else total or None
+        phase, seen = self.supervisor.phase, session.batches_seen if session else 0
+        rate = session.pace.rate(self.log.platform.clock.current_time()) if session else None
+        left = max(total - seen, 0) / rate if total and rate else None
+        return Progress(phase, max(state.steps_completed, seen), total, rate, left)
+
+
+def checked_grace(grace: object) -> float | None:
+    if grace is None or (isinstance(grace, int | float) and grace >= 0):
+        return grace
+    raise ConfigError(f"grace is {grace!r:.60}. Give 0 or more seconds.")

@@ -43,7 +43,7 @@ class DirectCalls:
         If a step is suspended and this call asks for the same one, the call goes on with that step.
         Any other call finishes the step first, and only the log gets the step's response.
         """
-        self._require_alive()
+        self.require_alive()
         if kind is _VALIDATION:
             await self._require_validation()
         if self._log.state.script_ended and kind is Workload.Kind.RUN_STEP:
@@ -70,7 +70,7 @@ class DirectCalls:
     async def _wind_up(self, step: Trained) -> Trained:
         """After a script's step, log its validations, and run it to its end if that is next."""
         while workload := wind_up(self._log.state):
-            self._require_alive()
+            self.require_alive()
             await self._supervisor.run_to_end(workload)
         if not (state := self._log.state).script_ended:
             return step
@@ -112,13 +112,13 @@ class DirectCalls:
                 response = await self._wind_up(response)
             pending = self._log.state.pending
             if isinstance(response, Saved) and pending and pending.uuid == response.uuid:
-                self._require_alive()
+                self.require_alive()
                 await self._supervisor.pursue(Goal.COMMIT)
         except TrialEnded:
             if not self._log.state.invalid_hp:
                 raise
             await self._supervisor.halt("invalid_hp")
-            response = InvalidHP(*ending_error(self._log.state).args)
+            response = InvalidHP(*ending_error(self._log.state, self._log.folder.path).args)
         await self._log.sync()
         if isinstance(response, InvalidHP):
             return response
@@ -147,13 +147,10 @@ class DirectCalls:
     def _is_latest(self, step: Workload) -> bool:
         return step.total_batches_processed + step.num_batches == self._log.state.steps_completed
 
-    def _require_alive(self) -> None:
+    def require_alive(self) -> None:
         state = self._log.state
-        if state.invalid_hp or state.status in ("failed", "out_of_memory"):
-            raise ending_error(state)
-        if state.status == "stopped":
-            path = self._log.folder.path
-            raise TrialogError(f"The trial in {path} was stopped for good. Fork it to go on.")
+        if state.invalid_hp or state.status in ("failed", "out_of_memory", "stopped"):
+            raise ending_error(state, self._log.folder.path)
 
     async def _require_validation(self) -> None:
         if is_script(self._log.state.settings.entrypoint):

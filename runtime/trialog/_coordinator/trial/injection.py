@@ -91,7 +91,9 @@ class FaultInjector(TrialLog):
     async def count_gpus(self) -> int:
         return await self.platform.launcher.count_gpus()
 
-    async def launch(self, specs: Sequence[RankSpec], folders: LaunchFolders) -> list[Process]:
+    async def launch(
+        self, specs: Sequence[RankSpec], folders: LaunchFolders, env: dict[str, str | None]
+    ) -> list[Process]:
         workers = [
             _InterceptedWorker(self, spec.deliver, rank=rank) for rank, spec in enumerate(specs)
         ]
@@ -99,7 +101,7 @@ class FaultInjector(TrialLog):
             spec._replace(deliver=functools.partial(self._incoming, worker))
             for spec, worker in zip(specs, workers, strict=True)
         ]
-        processes = await self.platform.launcher.launch(watched, folders)
+        processes = await self.platform.launcher.launch(watched, folders, env)
         for worker, process in zip(workers, processes, strict=True):
             worker.process = process
         self._workers += workers

@@ -1,6 +1,6 @@
-"""The ways in which trialog's own commands run a trial, besides the usual one."""
+"""How an open trial is run, besides what its config says."""
 
-from attrs import Factory, frozen
+from attrs import Factory, field, frozen
 
 from trialog._core.faults import FaultPlan
 from trialog_wire.messages import ProbeOptions
@@ -20,3 +20,6 @@ class RunMode:
     """Where the files go that a replaying script writes, if they must outlast the open trial."""
     probe: ProbeOptions | None = None
     faults: FaultPlan = Factory(FaultPlan)
+    priority: int = 0
+    env: dict[str, str | None] = field(factory=dict, repr=False)
+    """The changes to the runtime's environment for this trial's workers."""

@@ -37,6 +37,8 @@ class ScheduleRunner:
                     raise
         except Interrupted:
             if not self._supervisor.lifecycle.preempting:
+                if self._supervisor.lifecycle.paused:
+                    return self._latest_outcome()
                 raise
             try:
                 await self._supervisor.pursue(Goal.PREEMPT)
@@ -54,7 +56,7 @@ class ScheduleRunner:
         if target is not None and (known := await self._known_outcome(target)):
             return known
         if self._state.status == "failed":
-            raise ending_error(self._state)
+            raise ending_error(self._state, self._log.folder.path)
         if target is None or self._state.has_ended:
             return self._latest_outcome()
         if self._state.invalid_hp:

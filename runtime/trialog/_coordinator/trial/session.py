@@ -24,6 +24,7 @@ from trialog._coordinator.trial.worker_group import (
 from trialog._core.bursts import next_step
 from trialog._core.checkpoint_timer import CheckpointTimer
 from trialog._core.lifecycle import Lifecycle, WorkerStatus
+from trialog._core.progress import Pace
 from trialog._core.restore import RestorePlan
 from trialog_wire import events, messages
 from trialog_wire.workloads import Failure, Response, Suspended, Workload
@@ -67,6 +68,7 @@ class WorkerSession:
         # A single attempt never restarts its workers, so timed checkpoints would be wasted.
         self.timer = CheckpointTimer(plan.start, is_enabled=not mode.single_attempt)
         self.committer = Committer(platform, log, workers, self.timer, self.ask, self._listen)
+        self.pace = Pace()
         self._timed_until = 0.0
         self._latest: Workload | None = None
 
@@ -123,6 +125,7 @@ class WorkerSession:
         else:
             self.log.append(events.WorkloadCompleted(workload, response))
         self.position = self.log.state.position
+        self._saw(self.position.batches)
 
     def fail(self, workload: Workload | None, failure: Failure) -> NoReturn:
         """Log that the trial has failed in these workers, and give them up."""
@@ -141,9 +144,11 @@ class WorkerSession:
         self.workers.suspend()
         self.workers.send(messages.Terminate(self.position.batches if takes_witness else None))
         try:
-            while not isinstance(news := await self.workers.listen(math.inf), messages.Reply):
+            while not isinstance(news := await self.workers.listen(self._grace()), messages.Reply):
                 if isinstance(news, messages.Notice):
                     self.log.warn_once(news.text)
+                if self._grace() <= 0:
+                    return
         except WorkerGone as lost:
             if lost.failure.kind == "hang":
                 _log.warning("The worker hung as it shut down:\n%s", lost.failure.traceback)
@@ -156,13 +161,13 @@ class WorkerSession:
     async def _result(self, workload: Workload | None, *, is_work: bool) -> messages.Result:
         """Wait for a result. `is_work` marks a step or a validation, whose time is counted.
 
-        Work is also asked to suspend when a checkpoint is due or the trial is preempted. Only a
+        Work is also asked to suspend when a checkpoint is due or the lifecycle wants that. Only a
         step can do that, so a validation runs to its end.
         """
         result = None
         while result is None:
             left = self.timer.seconds_until_due(self.log.state) if is_work else math.inf
-            if is_work and (left <= 0 or self.lifecycle().preempting):
+            if is_work and (left <= 0 or self.lifecycle().wants_boundary):
                 self.workers.suspend()
                 left = math.inf
             result = await self._listen(left)
@@ -178,8 +183,13 @@ class WorkerSession:
         """Handle one piece of news from the workers, and return it if it is a result."""
         if await self.committer.act_on_report():
             return None
+        if (grace := self._grace()) <= 0:
+            _log.warning(
+                "%s has used up its grace, so its workers are killed.", self.log.folder.path
+            )
+            raise WorkerUnusable
         try:
-            news = await self.workers.listen(seconds)
+            news = await self.workers.listen(min(seconds, grace))
         except WorkerGone as lost:
             self.log.append(events.WorkerLost(lost.failure))
             raise WorkerUnusable(lost.failure) from None
@@ -187,7 +197,7 @@ class WorkerSession:
             case messages.Reply(_, result):
                 return result
             case messages.Progress(batches):
-                self.batches_seen = batches
+                self._saw(batches)
             case messages.Notice(text):
                 self.log.warn_once(text)
             case messages.OtherData(batch_idx, expected, found) if self.log.state.witness:
@@ -199,3 +209,12 @@ class WorkerSession:
                 self.committer.receive(news)
         self.log.sync_soon()
         return None
+
+    def _saw(self, batches: int) -> None:
+        self.batches_seen = max(batches, self.batches_seen)
+        self.pace.note(trio.current_time(), self.batches_seen)
+
+    def _grace(self) -> float:
+        # This is rounded, since a shorter wait might not move a floating-point clock.
+        left = self.lifecycle().deadline - trio.current_time()
+        return left if left == math.inf else round(left, 6)

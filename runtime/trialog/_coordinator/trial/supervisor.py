@@ -1,16 +1,18 @@
 """Carries out what a trial's lifecycle says, on however many workers that takes."""
 
 import contextlib
+import functools
 import logging
-from collections.abc import Iterator
-from typing import assert_never
+import math
+from collections.abc import Awaitable, Callable, Iterator
+from typing import NoReturn, assert_never
 
 import trio
 
 from trialog._coordinator.log import TrialLog
 from trialog._coordinator.notifier import Notifier
 from trialog._coordinator.platform import LaunchFolders, Platform
-from trialog._coordinator.slots import Claim, Slots
+from trialog._coordinator.slots import Claim, Slots, SlotUse
 from trialog._coordinator.trial import saving
 from trialog._coordinator.trial.catch_up import catch_up
 from trialog._coordinator.trial.mode import RunMode
@@ -25,17 +27,31 @@ from trialog._coordinator.trial.worker_group import (
 )
 from trialog._core import lifecycle
 from trialog._core.lifecycle import Action, Goal, Input, Lifecycle
+from trialog._core.progress import Phase
 from trialog._core.restore import restore_plan
 from trialog._core.schedule import steps_after
 from trialog._errors import CheckpointUnwritable, TrialogError
 from trialog_wire import events
 from trialog_wire.workloads import Failure, Response, Workload
 
+_PHASES: dict[Action | Workload.Kind, Phase] = {
+    Action.START_WORKERS: "starting",
+    Action.CATCH_UP: "catching_up",
+    Workload.Kind.RUN_STEP: "training",
+    Workload.Kind.TERMINATE: "training",
+    Workload.Kind.COMPUTE_VALIDATION_METRICS: "validating",
+}
+"""The phase during an action, or during a workload. Any other is saving."""
+
 _log = logging.getLogger("trialog")
 
 
 class TrialEnded(Exception):
-    """The trial has failed, or its hyperparameters are invalid. Its state says which."""
+    """The trial has failed, was stopped, or has invalid hyperparameters. Its state says which."""
+
+
+class _GiveWay(Exception):
+    """An action was given up for a yield or an urgent call, but its goal stays."""
 
 
 class Supervisor:
@@ -47,7 +63,10 @@ class Supervisor:
         """Wakes the trial's task for a new call, a message of its workers, or a change of slots."""
         self.lifecycle = Lifecycle()
         self.session: WorkerSession | None = None
+        self.phase: Phase = "idle"
+        self.run_urgent_calls: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
         self._claim: Claim | None = None
+        self._ticket = 0
         self._waiting: trio.CancelScope | None = None
         self._broken_revisions: set[int] = set()
         self._cut_at: tuple[int, str] | None = None
@@ -55,20 +74,37 @@ class Supervisor:
     def advance(self, received: Input) -> None:
         """Give the lifecycle an input from the trial's own task."""
         self.lifecycle = lifecycle.advance(self.lifecycle, received)
+        if received is Input.CALL_BEGAN:
+            self._ticket = next(self._slots.tickets)
+            if self._claim:
+                self._slots.set_idle(self._claim, False)
 
-    def advance_and_wake(self, received: Input) -> None:
-        """Give the lifecycle an input from any other task, and wake the trial's."""
-        self.advance(received)
+    def advance_and_wake(self, received: Input, grace: float | None = None) -> None:
+        """Give the lifecycle an input from any other task, and wake the trial's.
+
+        An input that asks for the slots allows `grace` seconds, by default the config's.
+        """
+        grace = self._log.state.settings.recovery.grace if grace is None else grace
+        deadline = math.inf if grace is None else trio.current_time() + grace
+        self.lifecycle = lifecycle.advance(self.lifecycle, received, deadline)
         self.notifier.notify()
-        if self._waiting and self.lifecycle.is_interrupted:
+        is_urgent_in_queue = self.phase == "queued" and self.lifecycle.urgent_calls == "waiting"
+        if self._waiting and (self.lifecycle.is_interrupted or is_urgent_in_queue):
             self._waiting.cancel()
+
+    def rest(self) -> None:
+        """Note that the trial has had no call for a while."""
+        if self._claim:
+            self._slots.set_idle(self._claim, True)
+        if self.session:
+            self.session.pace.forget()
 
     def evict_if_wanted(self) -> bool:
         """Whether another trial needs this idle one's slots. If so, they are promised to it."""
         if self._claim is None or not self._slots.is_wanted():
             return False
         self._slots.expect_release(self._claim)
-        self.advance(Input.SLOTS_WANTED)
+        self.advance_and_wake(Input.SLOTS_WANTED)
         return True
 
     async def run_to_end(self, workload: Workload, target: int = 0) -> Response:
@@ -100,10 +136,13 @@ class Supervisor:
                 if action:
                     response = await self._carry_out(action, goal, workload, target)
                 goals[:1] = then
+            except _GiveWay:
+                pass  # The lifecycle has something else to do first, and then the same goal.
             except CheckpointUnusable as unusable:
                 await self._go_back(unusable.reason)
             except WorkerUnusable as unusable:
-                await self._recover(unusable.failure)
+                with contextlib.suppress(_GiveWay):
+                    await self._recover(unusable.failure)
         if goal is Goal.PREEMPT:
             self.advance(Input.PREEMPTED)
         return response
@@ -128,8 +167,17 @@ class Supervisor:
         self, action: Action, goal: Goal, workload: Workload | None, target: int
     ) -> Response | None:
         session, state = self.session, self._log.state
+        is_work = workload and action in (Action.ISSUE, Action.FOLLOW_BURST)
+        self.phase = _PHASES.get(workload.kind if workload and is_work else action, "saving")
         if action is Action.START_WORKERS:
             await self._start_workers()
+        elif action is Action.RUN_URGENT_CALLS:
+            await self.run_urgent_calls()
+            if self._log.state.status == "stopped":
+                raise TrialEnded
+        elif action is Action.GIVE_WAY:
+            await self.halt(lifecycle.halt_status(Goal.YIELD, state))
+            self._log.sync_soon()
         elif action is Action.HALT:
             await self.halt(lifecycle.halt_status(goal, state))
         elif action is Action.INTERRUPT:
@@ -145,7 +193,10 @@ class Supervisor:
             # New workers may have reported another epoch length, so the burst is sized only now.
             return await perform(session, workload, steps_after(state, workload, target))
         elif action is Action.CATCH_UP:
-            await catch_up(session)
+            try:
+                await catch_up(session)
+            except Interrupted:
+                self._interrupt()
         elif action is Action.HAND_OVER:
             await saving.save(session)
             await session.shut_down()
@@ -166,7 +217,7 @@ class Supervisor:
             with contextlib.suppress(CheckpointUnwritable):
                 await saving.save(session)
         except WorkerUnusable as unusable:
-            with contextlib.suppress(Interrupted):
+            with contextlib.suppress(Interrupted, _GiveWay):
                 await self._recover(unusable.failure)
 
     async def _go_back(self, reason: str) -> None:
@@ -208,7 +259,7 @@ class Supervisor:
         if self._claim and self._claim.count != count:
             self._free_slots()
         with self._interruptible():
-            self._claim = self._claim or await self._slots.acquire(self.notifier, count)
+            self._claim = self._claim or await self._acquire(count)
             log.set_running()
             began_on_cpu = (log.state.environment or {}).get("device") == "cpu"
             devices = await self._slots.devices(self._claim, began_on_cpu=began_on_cpu)
@@ -220,11 +271,27 @@ class Supervisor:
         folders = LaunchFolders(scratch, log.folder.worker_log, url, log.collectors)
         try:
             with self._interruptible():
-                await workers.launch(platform, devices, folders)
-                await start(session, self._slots.threads_per_slot())
-        except (Interrupted, TrialogError):
+                await workers.launch(platform, devices, folders, self._mode.env)
+                await start(session, self._default_threads())
+        except (Interrupted, _GiveWay, TrialogError):
             await self._kill_workers()
             raise
+
+    async def _acquire(self, count: int) -> Claim:
+        use = SlotUse(self._log.folder.path, self._mode.priority, count)
+        take_back = functools.partial(self.advance_and_wake, Input.SLOTS_TAKEN)
+        self.phase = "queued"
+        try:
+            return await self._slots.acquire(Claim(self.notifier, use, self._ticket, take_back))
+        except BaseException:
+            self.advance(Input.SLOTS_FREED)  # They may have been granted and taken back meanwhile.
+            raise
+        finally:
+            self.phase = "starting"
+
+    def _default_threads(self) -> int:
+        given = self._mode.env.get("OMP_NUM_THREADS") or ""
+        return (given.isdecimal() and int(given[:4])) or self._slots.threads_per_slot()
 
     async def _kill_workers(self) -> None:
         session, self.session = self.session, None
@@ -240,13 +307,16 @@ class Supervisor:
 
     @contextlib.contextmanager
     def _interruptible(self) -> Iterator[None]:
-        """Let a preemption or a cancelled caller end the wait in this block, with `Interrupted`."""
+        """Let an input to the lifecycle end the wait in this block."""
         if self.lifecycle.is_interrupted:
-            raise Interrupted
+            self._interrupt()
         try:
             with trio.CancelScope() as self._waiting:
                 yield
                 return
         finally:
             self._waiting = None
-        raise Interrupted
+        self._interrupt()
+
+    def _interrupt(self) -> NoReturn:
+        raise Interrupted if self.lifecycle.ends_call else _GiveWay

@@ -41,7 +41,7 @@ class WorkerGone(Exception):
 class WorkerUnusable(Exception):
     """The workers cannot go on, and the log says why.
 
-    `failure` is None if they did nothing wrong, and found their checkpoint damaged.
+    `failure` is None if they did nothing wrong: their checkpoint was damaged, or a grace ran out.
     """
 
     def __init__(self, failure: Failure | None = None) -> None:
@@ -115,13 +115,19 @@ class WorkerGroup:
         self._first_exit: _Rank | None = None
         self._undecodable: Failure | None = None
 
-    async def launch(self, platform: Platform, devices: list[str], folders: LaunchFolders) -> None:
+    async def launch(
+        self,
+        platform: Platform,
+        devices: list[str],
+        folders: LaunchFolders,
+        env: dict[str, str | None],
+    ) -> None:
         self._ranks = [_Rank(index) for index in range(len(devices))]
         specs = [
             RankSpec(f"{self.scratch.name}-{rank.index}", devices[rank.index], self._receiver(rank))
             for rank in self._ranks
         ]
-        processes = await platform.launcher.launch(specs, folders)
+        processes = await platform.launcher.launch(specs, folders, env)
         for rank, process in zip(self._ranks, processes, strict=True):
             rank.process = process
 

@@ -72,6 +72,7 @@ class Reproducibility:
 class Recovery:
     checkpoint_interval: Interval = "auto"
     hang_timeout: Seconds = Seconds(1800)
+    grace: Seconds | None = None
     on_nan: Literal["warn", "fail"] = "warn"
 
 

@@ -11,15 +11,12 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
-import numpy as np
-import torch
-
 from trialog._core.config.lengths import in_batches
 from trialog._engine.autotuning import Autotuning
 from trialog._engine.data.witness import batch_hash
 from trialog._engine.metrics.tensorboard import LazyWriter
 from trialog._engine.ranks.agreement import CheckedCollectives
-from trialog._engine.script import active, steps
+from trialog._engine.script import active, endings, steps
 from trialog._engine.script.answers import Answers, Stop
 from trialog._engine.script.borrowing import Borrowed
 from trialog._engine.script.entropy import Entropy
@@ -41,13 +38,11 @@ from trialog._engine.state.found.autograd import GRAPH_CUT
 from trialog._engine.state.found.libraries import OwnCode
 from trialog._engine.state.snapshot import Snapshot
 from trialog._errors import ConfigError, InvalidTrial
-from trialog._failures import DescribedError, describe
 from trialog.pytorch._shared_context import Context
 from trialog_wire import messages
-from trialog_wire.workloads import Failure, Shape
+from trialog_wire.workloads import Shape
 
 _MOST_BATCHES_TO_BACKWARD = 64
-_ARRAYS, _SEQUENCES = (torch.Tensor, np.ndarray), (list, tuple)
 
 
 class ScriptDriver:
@@ -201,45 +196,14 @@ class ScriptDriver:
         if self._failure:
             self._fail(self._failure)
         if not self._keeper.has_begun:
-            self._check_end_without_loop()
+            if refusal := endings.without_loop(self._script, self.has_built_before):
+                self._host.fail(refusal)
             self._keeper.keep_last_weights(())
-
-    def _check_end_without_loop(self) -> None:
-        file = self._script["__file__"]
-        if self._start.build:
-            text = f"{file} has ended before its marked loop, which it came to in its first run."
-            self._host.fail(
-                InvalidTrial(f"{text} If it has resume code of its own, turn that off.")
-            )
-        for name, each in self._script.items():
-            if isinstance(each, type) and "PyTorchTrial" in (
-                it.__name__ for it in each.__mro__[1:]
-            ):
-                text = f"{file} marks no loop, but has the trial class {name}."
-                self._host.fail(
-                    ConfigError(f"{text} In a config, write entrypoint: FILE.py:{name}.")
-                )
-        logging.getLogger("trialog").warning(
-            f"{file} has ended without coming to a loop that trialog.batches marks."
-        )
 
     def _fail(self, error: BaseException) -> NoReturn:
         self._before_answer()
         batch_idx = self._nest.batch_of(error.__traceback__)
-        failure = describe(error, batch_idx, None if batch_idx is None else self._loading.indices)
-        if isinstance(error, SystemExit):
-            how = (
-                f"with code {error.code}"
-                if isinstance(error.code, int)
-                else f"saying: {error.code}"
-            )
-            message = f"The script exited {how:.4000}"
-            failure = Failure(
-                "exception", "SystemExit", message, batch_idx, None, 0, failure.traceback
-            )
-        described = DescribedError(failure)
-        described.__cause__ = error
-        self._host.fail(described)
+        self._host.fail(endings.described(error, batch_idx, self._loading.indices))
 
     def _begin(
         self, iterable: Any, is_batches: bool, marked: Site, caller: FrameType
@@ -321,7 +285,9 @@ class ScriptDriver:
                 try:
                     if batch_idx not in skipped:
                         keeper.steps.step.own_inputs += (
-                            sum(map(_samples_in, split(item))) if split else _samples_in(item)
+                            sum(map(steps.samples_in, split(item)))
+                            if split
+                            else steps.samples_in(item)
                         )
                         if observer.is_watching:
                             observer.before_batch(
@@ -457,9 +423,7 @@ class ScriptDriver:
         try:
             self._setup.observer.after_batch(batch_idx, self._keeper.steps.row)
         except Exception as error:
-            described = DescribedError(describe(error, batch_idx, self._loading.indices))
-            described.__cause__ = error
-            self._host.fail(described)
+            self._host.fail(endings.described(error, batch_idx, self._loading.indices))
 
     def _warn_of_late_log(self) -> None:
         if not self._nest.loops:
@@ -475,18 +439,3 @@ def _require_mapping(metrics: object, call: str) -> None:
             f"trialog.{call} was given a {type(metrics).__name__}. Give it a dict, such as "
             '{"loss": loss}.'
         )
-
-
-def _samples_in(item: Any, depth: int = 4) -> int:
-    """The length of the first tensor or array in an item, or 0."""
-    if isinstance(item, _SEQUENCES):
-        members: Any = item
-    elif isinstance(item, _ARRAYS):
-        shape = () if getattr(item, "is_nested", False) else item.shape
-        return shape[0] if shape else 0
-    else:
-        members = item.values() if isinstance(item, Mapping) else ()
-    for each in members if depth else ():
-        if count := _samples_in(each, depth - 1):
-            return count
-    return 0

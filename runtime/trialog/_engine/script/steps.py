@@ -4,6 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
+
 from trialog._engine.metrics.columns import average, held, storable
 from trialog._engine.metrics.logged import LoggedMetrics, declared
 from trialog._engine.metrics.step import StepMetrics
@@ -17,6 +20,8 @@ from trialog_wire.workloads import Suspended, Then, Trained, Validated
 
 TIMING = re.compile(r"_(runtime|per_second|preparation_time|compilation_time|mem_[cg]pu_\w+)$")
 """Matches the names that transformers gives to timings and to memory, which are not compared."""
+
+_ARRAYS, _SEQUENCES = (torch.Tensor, np.ndarray), (list, tuple)
 
 
 class Steps:
@@ -145,3 +150,18 @@ class Validations:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.all, self._reported = state["validations"], state["reported"]
+
+
+def samples_in(item: Any, depth: int = 4) -> int:
+    """The length of the first tensor or array in an item, or 0."""
+    if isinstance(item, _SEQUENCES):
+        members: Any = item
+    elif isinstance(item, _ARRAYS):
+        shape = () if getattr(item, "is_nested", False) else item.shape
+        return shape[0] if shape else 0
+    else:
+        members = item.values() if isinstance(item, Mapping) else ()
+    for each in members if depth else ():
+        if count := samples_in(each, depth - 1):
+            return count
+    return 0

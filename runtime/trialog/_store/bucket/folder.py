@@ -1,6 +1,8 @@
 """A trial in a bucket, which the rest of trialog uses as it does a folder."""
 
+import bisect
 import contextlib
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -18,20 +20,21 @@ from trialog._store.bucket.client import provider_variables
 from trialog._store.bucket.index import FileIndex
 from trialog._store.bucket.objects import BEGINNING, PACKS, ObjectLog
 from trialog._store.bucket.requests import PROBE, Bucket, Cloud
-from trialog._store.bucket.writer import HEARTBEATS, LAG, BucketLogWriter, is_alive
+from trialog._store.bucket.writer import HEARTBEATS, LAG, SILENT_SECONDS, BucketLogWriter, is_alive
 from trialog._store.code import Code
 from trialog._store.disk import Disk, File, Lock, reading, writing
 from trialog._store.folder import USER_FOLDERS, Folder
 from trialog._store.log import LogReader, LogWriter, create_log
+from trialog._store.mailbox import Mailbox, Presence, is_note
 from trialog._store.urls import Url
 from trialog_wire import messages
 from trialog_wire.events import TENSORS, Event, TrialOpened
 from trialog_wire.frames import FORMAT, Cursor
 from trialog_wire.segments import Changes
 
-TRIAL, JOURNAL = "events", "records"
+TRIAL, JOURNAL, NOTES = "events", "records", "notes"
 
-_OWN_NAMES = {PROBE, DATA, PACKS, HEARTBEATS, TRIAL, JOURNAL}
+_OWN_NAMES = {PROBE, DATA, PACKS, HEARTBEATS, NOTES, TRIAL, JOURNAL}
 _MOST_PREFIXES = 10_000
 
 
@@ -125,6 +128,28 @@ class BucketFolder(Folder):
         with reading("the temporary folder"), contextlib.suppress(LogCorrupted):
             return is_alive(self._bucket, self._objects)
         return False
+
+    def mailbox(self, *, patient: bool = False) -> Mailbox:
+        return Mailbox(_Notes(self._bucket if patient else self._bucket.hurried(1)))
+
+    def presence(self) -> Presence | None:
+        """There is no lock, so this goes by when the coordinator last announced itself."""
+        found = self.mailbox(patient=True).presence()
+        is_fresh = found and self._bucket.cloud.now() - found.time < SILENT_SECONDS
+        return found if is_fresh else None
+
+    def read_user_file(self, name: str, start: int, end: int | None = None) -> Iterator[bytes]:
+        with self._pulled():
+            entry = self._objects.files.get(name)
+        stored = entry if isinstance(entry, list) else []
+        ends = list(itertools.accumulate(map(chunks.size_of, stored), initial=0))
+        first = bisect.bisect_right(ends, start) - 1
+        last = len(stored) if end is None else bisect.bisect_left(ends, end)
+        with contextlib.suppress(ChunkLost):  # The writer has just replaced the file's end.
+            for at, data in zip(
+                ends[first:], chunks.read(self._bucket, stored[first:last]), strict=False
+            ):
+                yield data[max(start - at, 0) : None if end is None else end - at]
 
     def reader(self, start: Cursor | None = None) -> LogReader:
         return LogReader(self.disk, self.log, start, self._pulled)
@@ -261,6 +286,8 @@ class BucketFolder(Folder):
     def _names_in_use(self) -> set[str]:
         """All but what a creation that was killed has left. Its first object is the probe."""
         names = set(self.children())
+        if NOTES in names and all(map(is_note, self._bucket.names(NOTES))):
+            names.remove(NOTES)
         return names - {PROBE, DATA} if PROBE in names else names
 
     def _at(self, path: Path) -> Self:
@@ -317,6 +344,25 @@ class BucketFolder(Folder):
             yield file
         if damage:
             raise damage
+
+
+class _Notes:
+    """The `Notes` of a trial in a bucket."""
+
+    def __init__(self, bucket: Bucket) -> None:
+        self._bucket = bucket
+
+    def names(self) -> list[str]:
+        return self._bucket.names(NOTES)
+
+    def get(self, name: str) -> bytes | None:
+        return self._bucket.get(f"{NOTES}/{name}")
+
+    def put(self, name: str, data: bytes) -> None:
+        self._bucket.put(f"{NOTES}/{name}", data)
+
+    def remove(self, name: str) -> None:
+        self._bucket.delete([f"{NOTES}/{name}"])
 
 
 def _entry(uuid: str) -> str:

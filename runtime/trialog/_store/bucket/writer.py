@@ -20,7 +20,7 @@ HEARTBEATS = "heartbeats"
 LAG = 1.0
 
 _BEAT_SECONDS = 5.0
-_SILENT_SECONDS = 15.0
+SILENT_SECONDS = 15.0
 _SWEEP_AFTER = 100
 """How many files may be replaced before their old chunks are deleted."""
 _PATIENCE_TO_TIDY = 1.0
@@ -174,7 +174,7 @@ def is_alive(bucket: Bucket, objects: ObjectLog) -> bool:
     """Whether the latest writer has given a sign of life lately. Nothing depends on being right."""
 
     def is_recent(time: float) -> bool:
-        return bucket.cloud.now() - time < _SILENT_SECONDS
+        return bucket.cloud.now() - time < SILENT_SECONDS
 
     if not is_recent(objects.written_at):
         objects.pull()

@@ -56,7 +56,11 @@ async def asha(
                 for rung in rungs:
                     while (outcome := await trial.run(until=rung)).status == "preempted":
                         pass
-                    if outcome.status not in ("paused", "completed"):
+                    # An operator's `trialog pause` ends the call short of the rung.
+                    if (
+                        outcome.status not in ("paused", "completed")
+                        or outcome.steps_completed < rung
+                    ):
                         return
                     loss = outcome.metric
                     losses[rung][name] = math.inf if loss is None or math.isnan(loss) else loss

@@ -9,9 +9,11 @@ import ray
 
 from trialog._coordinator.launch.ray.mirror import Edit, Editor, Watcher
 from trialog._coordinator.launch.server_process import ForkServerProcess
+from trialog._coordinator.launch.variables import applied
 from trialog._store.bucket.cache import CacheFolder
 from trialog._store.bucket.requests import Cloud
 from trialog._store.disk import Disk
+from trialog._store.output import RECORDS
 from trialog._store.urls import Url
 
 _CONNECT_SECONDS = 10
@@ -32,15 +34,26 @@ class _Attached:
         self.log.touch()
         self.editor = Editor(folder, self.scratch / "received")
         self.watcher = Watcher(folder, ["output"])
-        self.printed = 0
+        self.printed = dict.fromkeys([self.log.name, RECORDS], 0)
+
+    def new_output(self, name: str) -> bytes:
+        with contextlib.suppress(FileNotFoundError), self.log.with_name(name).open("rb") as file:
+            data = os.pread(file.fileno(), _PRINTED_AT_ONCE, self.printed[name])
+            if name == RECORDS:  # Those of other nodes go to the same file, so send whole ones.
+                data = data[: data.rfind(b"\n") + 1]
+            self.printed[name] += len(data)
+            return data
+        return b""
 
 
 class Agent:
     """Runs a node's fork server, and relays the bytes between it and the coordinator."""
 
-    def __init__(self) -> None:
+    def __init__(self, base: dict[str, str] | None, changes: dict[str, str | None]) -> None:
+        """The server's environment is `base`, by default the node's, with those changes."""
+        environment = applied(os.environ if base is None else base, changes)
         # Ray hides every GPU from an actor that holds none. Each worker is told its own.
-        visible = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
+        visible = {k: v for k, v in environment.items() if k != "CUDA_VISIBLE_DEVICES"}
         # Ranks on several machines listen on the interface that has this address.
         node = {"TRIALOG_NODE_ADDRESS": ray.util.get_node_ip_address()}
         self._server = ForkServerProcess(environment=visible | node)
@@ -56,14 +69,12 @@ class Agent:
         if not has_more:
             self._attached[launch].watcher.skip()
 
-    def collect(self, launch: str, is_last: bool) -> tuple[list[Edit], bool, bytes]:
+    def collect(self, launch: str, is_last: bool) -> tuple[list[Edit], bool, dict[str, bytes]]:
         """Edits of `output/`, whether there is more, and what the workers have printed."""
         attached = self._attached[launch]
-        with attached.log.open("rb") as file:
-            printed = os.pread(file.fileno(), _PRINTED_AT_ONCE, attached.printed)
-        attached.printed += len(printed)
+        printed = {name: attached.new_output(name) for name in attached.printed}
         edits, has_more = attached.watcher.take(is_last=is_last)
-        return edits, has_more or len(printed) == _PRINTED_AT_ONCE, printed
+        return edits, has_more or max(map(len, printed.values())) > _PRINTED_AT_ONCE // 2, printed
 
     def detach(self, launch: str) -> None:
         if attached := self._attached.pop(launch, None):

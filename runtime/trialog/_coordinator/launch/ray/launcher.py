@@ -22,6 +22,7 @@ from trialog._coordinator.launch.ray.node_folder import NodeFolder, Placed
 from trialog._coordinator.launch.router import MessageRouter
 from trialog._coordinator.launch.server_client import ForkedWorker, ForkServerClient
 from trialog._coordinator.launch.transport import EncryptedTransport
+from trialog._coordinator.launch.variables import ServerKey, server_for
 from trialog._coordinator.notifier import Notifier
 from trialog._coordinator.platform import LaunchFolders, Process, RankSpec
 from trialog._coordinator.tasks import hold_nursery
@@ -38,7 +39,7 @@ class _NodeLost(Exception):
 
 @define(eq=False)
 class _Node:
-    """A node in use, with its `Agent` actor. `lost` says why the node was lost, once it is."""
+    """A node's `Agent` actor for one environment. `lost` says why it was lost, once it is."""
 
     host: str
     agent: Any
@@ -62,13 +63,16 @@ class _Reservation:
 class RayLauncher:
     """The `Launcher` for a Ray cluster. Create it with `open_launcher`."""
 
-    def __init__(self, nursery: trio.Nursery, cores: int, gpus: int) -> None:
+    def __init__(
+        self, nursery: trio.Nursery, cores: int, gpus: int, base: dict[str, str] | None
+    ) -> None:
+        self._base = base
         self.cores = cores
         self.while_full: cluster.WhileFull = lambda _: contextlib.nullcontext()
         self._gpus = gpus
         self._nursery = nursery
         self._router = MessageRouter()
-        self._nodes: dict[str, _Node] = {}
+        self._nodes: dict[tuple[str, ServerKey], _Node] = {}
         self._reservations: set[_Reservation] = set()
         self._addresses: dict[str, str] = {}
         self.transport = EncryptedTransport(self._router.route)
@@ -81,15 +85,22 @@ class RayLauncher:
     async def count_gpus(self) -> int:
         return self._gpus
 
-    async def launch(self, specs: Sequence[RankSpec], folders: LaunchFolders) -> list[Process]:
+    async def launch(
+        self, specs: Sequence[RankSpec], folders: LaunchFolders, env: dict[str, str | None]
+    ) -> list[Process]:
         for _ in range(_TRIES):
             reservation = await self._reserve(specs)
             try:
-                places = await self._prepare(reservation, specs, folders)
+                places = await self._prepare(reservation, specs, folders, env)
                 address = await _meeting_address([node for node, _ in places], reservation)
                 forks = [
-                    (node, self._fork(reservation, spec._replace(device=device), node, folders))
-                    for spec, (node, device) in zip(specs, places, strict=True)
+                    (
+                        node,
+                        self._fork(
+                            reservation, spec._replace(device=device), node, folders, rank, env
+                        ),
+                    )
+                    for rank, (spec, (node, device)) in enumerate(zip(specs, places, strict=True))
                 ]
             except (RayError, _NodeLost) as error:
                 cause = str(error)
@@ -123,14 +134,22 @@ class RayLauncher:
         return reservation
 
     async def _prepare(
-        self, reservation: _Reservation, specs: Sequence[RankSpec], folders: LaunchFolders
+        self,
+        reservation: _Reservation,
+        specs: Sequence[RankSpec],
+        folders: LaunchFolders,
+        env: dict[str, str | None],
     ) -> list[tuple[_Node, str]]:
         """Wait until the reserved nodes are ready, and return each rank's node and device."""
         ids = await cluster.until_placed(reservation.group, _resource(specs[0]), self.while_full)
-        nodes, devices = [await self._node(each) for each in ids], []
+        for each in ids:  # This lets the nodes import torch side by side.
+            await self._node(each, ServerKey())
+        serving = (functools.partial(self._serving, each) for each in ids)
+        nodes = [
+            await server_for(env, each, lambda it: it.forks.variables_read) for each in serving
+        ]
+        devices = []
         for index, (spec, node) in enumerate(zip(specs, nodes, strict=True)):
-            while node.forks.gpus is None and node.lost is None:
-                await node.changed.wait()
             is_apart = folders.url and ids[index] != ray.get_runtime_context().get_node_id()
             scratch = None if is_apart else str(folders.scratch)
             check = node.agent.problem.remote(scratch, self._address_for(node))
@@ -145,7 +164,13 @@ class RayLauncher:
         return list(zip(nodes, devices, strict=True))
 
     def _fork(
-        self, reservation: _Reservation, spec: RankSpec, node: _Node, folders: LaunchFolders
+        self,
+        reservation: _Reservation,
+        spec: RankSpec,
+        node: _Node,
+        folders: LaunchFolders,
+        rank: int,
+        env: dict[str, str | None],
     ) -> ForkedWorker:
         keys = self.transport.admit(spec.launch)
         reservation.in_use += 1
@@ -164,7 +189,7 @@ class RayLauncher:
         address = self._address_for(node)
         output, folder = str(folders.output), reservation.folders.get(node)
         output = folder.moved(output) if folder else output
-        request = messages.Fork(spec.launch, address, spec.device, output, keys)
+        request = messages.Fork(spec.launch, address, spec.device, output, keys, rank, env)
         return node.forks.fork(request, deliver)
 
     def _release_if_unused(
@@ -197,11 +222,17 @@ class RayLauncher:
                 ) from None
         return self._addresses[host]
 
-    async def _node(self, node_id: str) -> _Node:
-        if node_id in self._nodes:
-            return self._nodes[node_id]
+    async def _serving(self, node_id: str, key: ServerKey) -> _Node:
+        node = await self._node(node_id, key)
+        while node.forks.gpus is None and node.lost is None:
+            await node.changed.wait()
+        return node
+
+    async def _node(self, node_id: str, key: ServerKey) -> _Node:
+        if (place := (node_id, key)) in self._nodes:
+            return self._nodes[place]
         host = await trio.to_thread.run_sync(cluster.host_of, node_id)
-        if node_id not in self._nodes:  # Another launch may have added it during the wait.
+        if place not in self._nodes:  # Another launch may have added it during the wait.
             there = strategies.NodeAffinitySchedulingStrategy(node_id, soft=False)
             options = {"num_cpus": 0, "max_concurrency": 8, "scheduling_strategy": there}
             unsent, changed = list[bytes](), Notifier()
@@ -211,14 +242,14 @@ class RayLauncher:
                 changed.notify()
 
             forks = ForkServerClient(self.transport, self._router, write)
-            node = _Node(host, _actor(Agent).options(**options).remote(), forks, unsent, changed)
-            self._nodes[node_id] = node
-            self._nursery.start_soon(self._read_from, node_id, node)
+            agent = _actor(Agent).options(**options).remote(self._base, dict(key))
+            node = self._nodes[place] = _Node(host, agent, forks, unsent, changed)
+            self._nursery.start_soon(self._read_from, place, node)
             self._nursery.start_soon(self._write_to, node)
-        return self._nodes[node_id]
+        return self._nodes[place]
 
     @trio.lowlevel.enable_ki_protection
-    async def _read_from(self, node_id: str, node: _Node) -> None:
+    async def _read_from(self, place: tuple[str, ServerKey], node: _Node) -> None:
         cause = "its fork server ended"
         try:
             while data := await cluster.result(node.agent.read.remote()):
@@ -227,7 +258,7 @@ class RayLauncher:
         except (RayError, ProtocolError) as error:
             cause = str(error)
         node.lost = f"The Ray node at {node.host} was lost: {cause}"
-        del self._nodes[node_id]
+        del self._nodes[place]
         node.forks.lose_all(node.lost)
         node.changed.notify()
         await trio.to_thread.run_sync(_kill_agent, node.agent)
@@ -247,7 +278,9 @@ class RayLauncher:
 
 
 @contextlib.asynccontextmanager
-async def open_launcher(nursery: trio.Nursery) -> AsyncIterator[RayLauncher]:
+async def open_launcher(
+    nursery: trio.Nursery, base: dict[str, str] | None
+) -> AsyncIterator[RayLauncher]:
     """Join the cluster and yield a launcher. On exit, release all that it holds there."""
     stop, stopped = trio.CancelScope(), trio.Event()
 
@@ -260,7 +293,7 @@ async def open_launcher(nursery: trio.Nursery) -> AsyncIterator[RayLauncher]:
     async with connection.joined():
         cores, gpus = [await trio.to_thread.run_sync(cluster.count, r) for r in ("CPU", "GPU")]
         with trio.CancelScope(shield=True):
-            launcher = RayLauncher(await nursery.start(hold), cores, gpus)
+            launcher = RayLauncher(await nursery.start(hold), cores, gpus, base)
         try:
             yield launcher
         finally:

@@ -86,10 +86,11 @@ class NodeFolder:
         changes = {name: self.moved(getattr(value, name)) for name in names}
         return attrs.evolve(value, **changes) if changes else value
 
-    def _apply(self, edits: Any, printed: bytes) -> None:
+    def _apply(self, edits: Any, printed: dict[str, bytes]) -> None:
         self._editor.apply(edits)
-        with self._folders.output.open("ab") as file:
-            file.write(printed)
+        for name, data in printed.items():
+            with self._folders.output.with_name(name).open("ab") as file:
+                file.write(data)
 
 
 @attrs.frozen
