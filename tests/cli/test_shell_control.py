@@ -136,6 +136,13 @@ def test_status_finds_the_trials_below_a_folder_and_watches_them(runtime, tmp_pa
         assert watch.wait() == 130
 
 
+def test_a_watch_reports_a_trial_that_it_cannot_read(tmp_path):
+    with in_background("status", tmp_path / "nowhere", "--watch") as watch:
+        assert watch.stderr.readline().startswith("Error: ")
+        watch.send_signal(signal.SIGINT)
+        assert watch.wait() == 130
+
+
 def test_prune_applies_a_lower_retention(runtime, undisturbed, tmp_path):
     state = run(runtime, tmp_path, noisy({"checkpoint_storage.save_trial_latest": 9}), 24)
     assert len(state.checkpoints) > 2

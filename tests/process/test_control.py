@@ -154,6 +154,21 @@ def test_progress_follows_a_trial_inside_one_long_step(runtime, scene):
     assert trial.progress == trialog.Progress("idle", 30, 30, None, None)
 
 
+def test_progress_has_the_quick_batches_before_a_stuck_one(runtime, scene):
+    with held_in_run(runtime, scene, 3) as (trial, _, _):
+        wait_for(lambda: trial.progress.batches == 3)
+        assert trial.state.steps_completed == 0
+        trial.preempt(0)
+
+
+@pytest.mark.parametrize("point", [14, "save-8"])
+def test_a_stop_now_kills_a_stuck_trial_after_the_configs_grace(runtime, scene, point):
+    with held_in_run(runtime, scene, point, {"recovery.grace": 0.1}) as (trial, outcome, _):
+        trial.stop(now=True)
+        assert outcome.result().status == trial.state.status == "stopped"
+    assert len(events(scene.folder, "WorkerStarted")) == 1
+
+
 def test_output_has_each_line_with_its_source_and_marks(runtime, scene):
     scene.cue(1, *["import sys; print('a', file=sys.stderr); print('b'); os.write(2, b'c\\n')"] * 2)
     scene.cue(5, "os.write(1, b'10%\\r90%'); os.kill(os.getpid(), 9)", "print('d')")

@@ -35,6 +35,15 @@ def test_a_trials_variables_reach_its_workers_and_nobody_else(runtime, tmp_path,
     assert own[0][1] == other[0][1], "such variables need no fork server of their own"
 
 
+def test_a_dump_of_the_stack_shows_no_other_trials_value(runtime, tmp_path):
+    seen_by(runtime, tmp_path / "own", env={"TOKEN": SECRET})
+    dump = "import traceback as t; print([it.f_locals for it, _ in t.walk_stack(None)])"
+    (scene := Scene(tmp_path)).cue("build", dump)
+    run(runtime, scene.folder, scene.config(), 1)
+    printed = (scene.folder / "logs" / "worker.log").read_text()
+    assert "_Server" in printed and SECRET not in printed
+
+
 @pytest.mark.parametrize("kind", ["class", "script"])
 def test_no_value_is_in_any_file_of_the_trial(runtime, tmp_path, kind):
     source = """
@@ -49,6 +58,19 @@ def test_no_value_is_in_any_file_of_the_trial(runtime, tmp_path, kind):
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert len(files) > 10
     assert not [path for path in files if SECRET.encode() in path.read_bytes()]
+
+
+def test_a_new_token_in_an_excluded_variable_brings_no_warning(runtime, tmp_path, caplog):
+    source = """
+    token = other = os.environ["TOKEN"]
+    for batch in trialog.batches(loader):
+        step(model, optimizer, batch)
+    """
+    config = scripting.written(tmp_path / "code", source, **{"state.exclude": ["script.token"]})
+    for until in (1, 2):
+        with runtime.open_trial(tmp_path / "a", config, env={"TOKEN": str(until)}) as trial:
+            trial.run(until)
+    assert "has set script.other differently" in caplog.text
 
 
 def test_a_base_replaces_the_hosts_and_what_is_read_on_import_takes_effect(tmp_path):
@@ -76,7 +98,7 @@ def test_a_base_replaces_the_hosts_and_what_is_read_on_import_takes_effect(tmp_p
     [
         ([f"A={SECRET}"], "env is a list"),
         ({f"A={SECRET}": "1"}, "bad name, 'A'"),
-        ({"A": SECRET.encode()}, "a bytes for A"),
+        ({"A": SECRET.encode()}, "is of type bytes"),
         ({"A": SECRET + "\0"}, "a null"),
         ({"A": SECRET * 10_000}, "over 128 KiB"),
         ({"CUDA_VISIBLE_DEVICES": SECRET}, "Name the devices"),

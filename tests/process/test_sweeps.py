@@ -154,7 +154,6 @@ def test_pbt_killed_while_it_forks_ends_as_it_would_have(runtime, tmp_path, caps
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_the_job_queue_killed_three_times_gives_the_bits_of_each_job_alone(runtime, tmp_path):
     queue = command("job_queue", tmp_path / "queue")
     for size in (15_000, 45_000, 90_000):
@@ -167,6 +166,7 @@ def test_the_job_queue_killed_three_times_gives_the_bits_of_each_job_alone(runti
     assert not any(b"bo-secret" in path.read_bytes() for path in files)
 
 
+@pytest.mark.slow
 def test_optuna_killed_keeps_its_suggestions_and_its_pruning(tmp_path):
     sweep = command("optuna_search", tmp_path, "--trials=6")
     kill_when((tmp_path / "trial-03" / "events.log").exists, sweep)

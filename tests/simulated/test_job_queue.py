@@ -117,8 +117,9 @@ def crowd(seed, disturbs):
             else:
                 try:
                     await trial.checkpoint(now=True)
-                except trialog.Preempted:
-                    return
+                except trialog.TrialogError as error:
+                    if not (isinstance(error, trialog.Preempted) or "not begun" in str(error)):
+                        raise
 
         async with trio.open_nursery() as nursery:
             for name in "abcd":
@@ -193,3 +194,62 @@ def test_a_queued_trial_is_stopped_without_a_slot():
             return (await queued).status, (await running).status
 
     assert testing.simulate(schedule).result == ("stopped", "completed")
+
+
+LONG = {"entrypoint": "a:B", "searcher": {"max_length": 1000}}
+
+
+def test_a_queued_trial_that_has_not_begun_has_nothing_to_save():
+    async def schedule(runtime):
+        async with runtime.open_trial("a", LONG) as a, runtime.open_trial("b", LONG) as b:
+            runs = asyncio.gather(a.run(), b.run())
+            await asyncio.sleep(5)
+            with pytest.raises(trialog.TrialogError, match="nothing to save"):
+                await b.checkpoint(now=True)
+            assert a.state.status == "running"
+            return [each.status for each in await runs]
+
+    assert testing.simulate(schedule).result == ["completed"] * 2
+
+
+def test_a_checkpoint_after_a_stop_fails_alone():
+    async def schedule(runtime):
+        async with runtime.open_trial("a", LONG) as trial:
+            running = asyncio.create_task(trial.run())
+            await asyncio.sleep(5)
+            calls = running, trial.stop(now=True), trial.checkpoint(now=True)
+            await asyncio.gather(*calls, return_exceptions=True)
+            return running.result().status
+
+    assert testing.simulate(schedule).result == "stopped"
+
+
+@pytest.mark.parametrize(
+    ("grace", "call", "status"),
+    [(0, "stop", "stopped"), (5, "checkpoint", "preempted"), (10**400, "checkpoint", "preempted")],
+)
+def test_an_urgent_call_after_a_preemption_succeeds_and_does_not_undo_it(grace, call, status):
+    async def schedule(runtime):
+        async with runtime.open_trial("a", LONG) as trial:
+            await trial.train(5)
+            trial.preempt(grace)
+            await asyncio.sleep(3)
+            await getattr(trial, call)(now=True)
+            return (await trial.run()).status
+
+    assert testing.simulate(schedule).result == status
+
+
+def test_a_narrow_trial_is_spared_if_a_wide_one_must_go_anyway():
+    async def schedule(runtime):
+        async def one(name, priority, slots, delay):
+            await asyncio.sleep(delay)
+            config = LONG | {"resources": {"slots_per_trial": slots}}
+            async with runtime.open_trial(name, config, priority=priority) as trial:
+                await trial.run()
+
+        await asyncio.gather(one("narrow", 0, 1, 0), one("wide", 1, 2, 0), one("urgent", 5, 2, 9))
+
+    trials = testing.simulate(schedule, slots=3).trials
+    assert statuses(trials["narrow"]) == ["completed"]
+    assert statuses(trials["wide"]) == ["paused", "completed"]

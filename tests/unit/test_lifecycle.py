@@ -50,6 +50,8 @@ INPUTS = [
     ("SLOTS_TAKEN SLOTS_FREED", ""),
     ("URGENT_CALL_MADE", "urgent_calls"),
     ("URGENT_CALL_MADE URGENT_CALLS_BEGAN URGENT_CALLS_ENDED", ""),
+    ("HALT_REQUESTED WORKERS_ENDED", ""),
+    ("PREEMPTION_REQUESTED PREEMPTED CALL_BEGAN CALL_ENDED", "preempting is_interrupted is_urgent"),
     ("PAUSED_FROM_OUTSIDE", "paused is_interrupted"),
     ("PAUSED_FROM_OUTSIDE CALL_ENDED", ""),
 ]
@@ -155,6 +157,7 @@ STEPS = [
     ("CLOSE", "", "trained", "none", "", "HALT"),
     ("CLOSE", "", "trained paused", "none", "", ""),
     ("CLOSE_NOW", "", "trained", "ready", "TRY_TO_SAVE", "HALT"),
+    ("STOP_NOW", "", "trained", "ready", "TRY_TO_SAVE", "HALT"),
     ("HALT", "", "trained", "ready", "HALT", ""),
 ]
 

@@ -406,6 +406,14 @@ class Forked:
 
 
 @frozen
+class Lingering:
+    """A worker has been at this batch count for a while, and may be unable to say so itself."""
+
+    launch: str
+    batches: int
+
+
+@frozen
 class Activity:
     """What a worker was doing when it ended, from the memory that it shares with its server."""
 
@@ -432,4 +440,4 @@ class Exited:
 
 
 ToServer = Fork | Kill | RemoveOnExit
-FromServer = Serving | Forked | Exited
+FromServer = Serving | Forked | Lingering | Exited

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from trialog._cli.options import DIR, set_option
+from trialog._cli.termination import unwinding_on_sigterm
 from trialog._cli.text import counted, one_line, show
 from trialog._inspect.asking import ask
 from trialog._inspect.history import trial_folder
@@ -34,7 +35,7 @@ def stop(path: Path) -> None:
 @_folder_argument
 def checkpoint(path: Path) -> None:
     """Have a running trial save and go on, and wait for the checkpoint."""
-    answer = ask(trial_folder(path), "checkpoint")
+    answer = _ask(path, "checkpoint")
     show(f"{one_line(path)}: checkpoint {answer['uuid']} after {counted(answer['batches'])}")
 
 
@@ -52,6 +53,11 @@ def prune(path: Path, overrides: dict[str, Any]) -> None:
     show(f"{one_line(path)}: deleted {counted(len(dropped), 'checkpoint')}; {rest}")
 
 
+def _ask(path: Path, verb: Verb) -> dict[str, Any]:
+    with unwinding_on_sigterm():
+        return ask(trial_folder(path), verb)
+
+
 def _halt(path: Path, verb: Verb) -> None:
-    answer = ask(trial_folder(path), verb)
+    answer = _ask(path, verb)
     show(f"{one_line(path)}: {answer['status']} after {counted(answer['batches'])}")

@@ -3,7 +3,7 @@
 import contextlib
 import stat
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,10 +53,13 @@ def status(folders: tuple[Path, ...], watch: bool, as_json: bool) -> None:
     """
     reader = _Reader(folders)
     if watch:
-        keep_showing(lambda: reader.lines(as_json, lambda _: None), reader.seconds_between_looks)
-    for line in reader.lines(as_json, lambda error: say(f"Error: {error}", style="red")):
+        keep_showing(lambda: reader.look(as_json), reader.seconds_between_looks)
+    lines, errors = reader.look(as_json)
+    for error in errors:
+        say(error, style="red")
+    for line in lines:
         show(line)
-    sys.exit(2 if reader.has_failed else 0)
+    sys.exit(2 if errors else 0)
 
 
 class _Reader:
@@ -65,23 +68,23 @@ class _Reader:
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths = paths
         self._trials: dict[Path, tuple[Folder, Iterator[State]]] = {}
-        self.has_failed = False
         self.seconds_between_looks = 5.0 if any(isinstance(it, Url) for it in paths) else 0.5
 
-    def lines(self, as_json: bool, report: Callable[[TrialogError], None]) -> list[str]:
-        wanted, found = trial_paths(self._paths), {}
+    def look(self, as_json: bool) -> tuple[list[str], list[str]]:
+        """The lines to show, and an error for each trial that cannot be read."""
+        wanted, found, errors = trial_paths(self._paths), {}, []
         for path in wanted:
             try:
                 found[path] = self._read(path)
             except TrialogError as error:
                 self._trials.pop(path, None)
-                self.has_failed = True
-                report(error)
+                errors.append(f"Error: {error}")
         if as_json:
-            return [json_text(_fields(path, each)) for path, each in found.items()]
+            return [json_text(_fields(path, each)) for path, each in found.items()], errors
         if found and (len(self._paths) > 1 or wanted != list(self._paths)):
-            return list(_table(found))
-        return [line for path, it in found.items() for line in summary(it.view, path, it.presence)]
+            return list(_table(found)), errors
+        summaries = (summary(it.view, path, it.presence) for path, it in found.items())
+        return [line for each in summaries for line in each], errors
 
     def _read(self, path: Path) -> _Found:
         if path not in self._trials:

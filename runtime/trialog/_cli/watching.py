@@ -7,18 +7,18 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from trialog._cli.text import show
+from trialog._cli.text import say, show
 
 _TO_TOP_AND_CLEAR = "\x1b[H\x1b[J"
 
 
-def keep_showing(look: Callable[[], list[str]], seconds: float) -> NoReturn:
-    """Print the lines whenever they change. On a terminal, they take the place of the last ones."""
+def keep_showing(look: Callable[[], tuple[list[str], list[str]]], seconds: float) -> NoReturn:
+    """Print the lines and errors whenever they change. On a terminal, they replace the last."""
     shown = None
     with quiet_on_ctrl_c():
         while True:
-            if (lines := look()) != shown:
-                shown = lines
+            if (seen := look()) != shown:
+                lines, errors = shown = seen
                 if sys.stdout.isatty():
                     sys.stdout.write(_TO_TOP_AND_CLEAR)
                     if len(lines) >= (height := shutil.get_terminal_size().lines) > 2:
@@ -26,6 +26,8 @@ def keep_showing(look: Callable[[], list[str]], seconds: float) -> NoReturn:
                 for line in lines:
                     show(line)
                 sys.stdout.flush()
+                for error in errors:
+                    say(error, style="red")
             wait(seconds)
 
 

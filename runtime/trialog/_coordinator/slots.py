@@ -179,7 +179,7 @@ class Slots:
         self._make_room()
 
     def _make_room(self) -> None:
-        """Take slots from lower priorities: the lowest and newest first, and none in vain."""
+        """Take slots from lower priorities: but spare the highest and oldest that can stay."""
         staying = [each for each in self._holders if not (each.is_leaving or each.is_idle)]
         room = (self._count or 0) - sum(each.count for each in staying)
         staying.sort(key=lambda each: (each.use.priority, -each.ticket))
@@ -187,11 +187,14 @@ class Slots:
             lower = [each for each in staying if each.use.priority < claim.use.priority]
             if room + sum(each.count for each in lower) < claim.count:
                 return
-            while room < claim.count:
-                victim = staying.pop(0)
-                victim.is_leaving, room = True, room + victim.count
-                victim.take_back()
-            room -= claim.count
+            room += sum(each.count for each in lower) - claim.count
+            for each in reversed(lower):
+                if each.count <= room:
+                    room -= each.count
+                else:
+                    staying.remove(each)
+                    each.is_leaving = True
+                    each.take_back()
 
 
 def _checked_devices(spec: SlotSpec) -> list[str] | None:

@@ -34,6 +34,8 @@ class Input(Enum):
     SLOTS_WANTED = auto()
     SLOTS_TAKEN = auto()
     SLOTS_FREED = auto()
+    HALT_REQUESTED = auto()
+    WORKERS_ENDED = auto()
     URGENT_CALL_MADE = auto()
     URGENT_CALLS_BEGAN = auto()
     URGENT_CALLS_ENDED = auto()
@@ -63,6 +65,8 @@ class Lifecycle(NamedTuple):
     """When the grace of a preemption ends."""
     leave_by: float = math.inf
     """When the grace of an eviction or a yield ends."""
+    halt_by: float = math.inf
+    """When the grace of an urgent stop or pause ends, for the current workers."""
 
     @property
     def ends_call(self) -> bool:
@@ -82,7 +86,7 @@ class Lifecycle(NamedTuple):
     @property
     def deadline(self) -> float:
         """When the workers are killed, saved or not."""
-        return min(self.preempt_by, self.leave_by)
+        return min(self.preempt_by, self.leave_by, self.halt_by)
 
     @property
     def is_urgent(self) -> bool:
@@ -96,7 +100,7 @@ def advance(lifecycle: Lifecycle, received: Input, deadline: float = math.inf) -
         case Input.WORKLOAD_ISSUED | Input.WORKLOAD_ENDED:
             return lifecycle._replace(issued=received is Input.WORKLOAD_ISSUED)
         case Input.CALL_BEGAN:
-            return lifecycle._replace(cancelled=False)
+            return lifecycle._replace(cancelled=False, preempted=False)
         case Input.CALL_CANCELLED:
             return lifecycle._replace(cancelled=True)
         case Input.CALL_ENDED:
@@ -121,12 +125,16 @@ def advance(lifecycle: Lifecycle, received: Input, deadline: float = math.inf) -
             return lifecycle._replace(yielding=True, leave_by=deadline)
         case Input.SLOTS_FREED:
             return lifecycle._replace(evicted=False, yielding=False, leave_by=math.inf)
+        case Input.HALT_REQUESTED:
+            return lifecycle._replace(halt_by=min(deadline, lifecycle.halt_by))
+        case Input.WORKERS_ENDED:
+            return lifecycle._replace(halt_by=math.inf)
         case Input.URGENT_CALL_MADE:
             return lifecycle._replace(urgent_calls=lifecycle.urgent_calls or "waiting")
         case Input.URGENT_CALLS_BEGAN:
             return lifecycle._replace(urgent_calls="running")
         case Input.URGENT_CALLS_ENDED:
-            return lifecycle._replace(urgent_calls=None)
+            return lifecycle._replace(urgent_calls=None, halt_by=math.inf)
         case Input.PAUSED_FROM_OUTSIDE:
             return lifecycle._replace(paused=True)
         case _:
@@ -171,12 +179,14 @@ class Goal(Enum):
     """Save the trial and free its slots."""
     STOP = auto()
     """Pause the trial for good."""
+    STOP_NOW = auto()
+    """As `STOP`, but it starts no workers to save, and leaves a completed trial so."""
     PREEMPT = auto()
     """Save whatever the workers hold, with no restart, and free the slots."""
     CLOSE = auto()
     """Pause the trial, but start no workers just to save what an earlier coordinator left."""
     CLOSE_NOW = auto()
-    """As `PREEMPT`, for a trial that was being closed, and so does not count as preempted."""
+    """As `PREEMPT`, for a trial that is being closed or paused, and so is not preempted."""
     HALT = auto()
     """Free the slots, with no save."""
     YIELD = auto()
@@ -252,12 +262,14 @@ def transition(
             return Decision(then=() if state.saved else (Goal.CHECKPOINT, goal))
         case Goal.CHECKPOINT:
             return Decision(Action.TAKE_CHECKPOINT)
-        case Goal.STOP if state.has_ended:
+        case Goal.STOP | Goal.STOP_NOW if state.has_ended:
+            return Decision()
+        case Goal.STOP_NOW if state.status == "completed":
             return Decision()
         case Goal.PAUSE | Goal.STOP:
             has_work = state.position != state.fresh and not (state.has_ended or state.invalid_hp)
             return Decision(then=(Goal.SAVE, Goal.HALT) if has_work else (Goal.HALT,))
-        case Goal.PREEMPT | Goal.CLOSE_NOW:
+        case Goal.PREEMPT | Goal.CLOSE_NOW | Goal.STOP_NOW:
             return Decision(Action.TRY_TO_SAVE if workers else None, (Goal.HALT,))
         case Goal.CLOSE if workers:
             return Decision(then=(Goal.COMMIT, Goal.PAUSE))
@@ -289,7 +301,7 @@ def _to_reach_end_of_log(goal: Goal, state: State, workers: WorkerStatus | None)
 
 def halt_status(goal: Goal, state: State) -> Halt:
     """The status in which a call with this goal leaves the trial."""
-    if goal is Goal.STOP:
+    if goal in (Goal.STOP, Goal.STOP_NOW):
         return "stopped"
     if goal is Goal.PREEMPT:
         return "preempted"

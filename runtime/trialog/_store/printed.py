@@ -14,6 +14,7 @@ from trialog._store.folder import Folder
 from trialog._store.output import LONGEST_LINE, RECORDS
 
 _PLAIN = "logs/worker.log"
+_CUT_BY_A_KILL = ValueError, KeyError, TypeError, OverflowError
 
 
 @frozen
@@ -50,7 +51,7 @@ class OutputReader:
                 *records, rest = (rest + data).split(b"\n")
                 for each in records:
                     self._offset += len(each) + 1
-                    with contextlib.suppress(ValueError, KeyError, TypeError):  # A kill cut it.
+                    with contextlib.suppress(*_CUT_BY_A_KILL):
                         yield from self._lines_of(json.loads(each)) if each else ()
             if last:
                 yield from self._plain(None)

@@ -128,7 +128,7 @@ class Worker:
         return describe(error)
 
     def leave_batch(self) -> None:
-        self._activity.set_batch(None)
+        self._activity.leave_batch(self._built.progress.batches if self._built else 0)
 
     def ask_for_save(self) -> None:
         self._protocol.is_suspending = True

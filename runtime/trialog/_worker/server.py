@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import gc
 import importlib
+import math
 import os
 import selectors
 import shutil
@@ -40,6 +41,7 @@ _PRELOAD = (
 _STACK_SIGNAL = signal.SIGQUIT
 _STACK_SECONDS = 1.0
 _LONGEST_STACK = 60_000
+_LOOK_SECONDS = 0.25
 
 
 @define
@@ -53,6 +55,9 @@ class _Child:
     inbox: socket.socket
     """Carries the `Fork` request that turns a spare into a worker."""
     kill_at: float | None = None
+    batches_seen: int = 0
+    lingers_at: float = math.inf
+    """When to report `batches_seen`, unless the worker has moved on by then."""
 
 
 class _Server:
@@ -66,6 +71,7 @@ class _Server:
         self._children: dict[str, _Child] = {}
         self._spare: _Child | None = None
         self._gpus = _count_gpus()
+        self._requests = msgpack.Unpacker()
         self._selector = selectors.PollSelector()  # `select` refuses a descriptor over 1,023.
         self._wake, self._waker = socket.socketpair()
         self._waker.setblocking(False)
@@ -76,12 +82,11 @@ class _Server:
         # Even if the coordinator has gone, the requests that it sent must still be read.
         with contextlib.suppress(ConnectionError):
             self._send(messages.Serving(self._gpus, VERSION, variables_read.end()))
-        requests = msgpack.Unpacker()
         for each in (self._control, self._wake):
             self._selector.register(each, selectors.EVENT_READ)
         while True:
             dying = any(child.kill_at for child in self._children.values())
-            keys = [key for key, _ in self._selector.select(0.05 if dying else 0.5)]
+            keys = [key for key, _ in self._selector.select(0.05 if dying else _LOOK_SECONDS)]
             ready = [key.fileobj for key in keys]
             for key in keys:
                 if key.data:
@@ -89,14 +94,13 @@ class _Server:
             if self._wake in ready:
                 self._wake.recv(4096)
             if self._control in ready:
-                if not (data := self._control.recv(1 << 16)):
+                if not self._receive():
                     return
-                requests.feed(data)
-                for request in map(TO_SERVER.decode, requests):
-                    self._handle(request)
+                self._handle_requests()
                 if self._children and self._spare is None:
                     self._spare = self._fork(warm=not self._gpus)  # Warming may touch CUDA.
             self._reap()
+            self._report_lingering()
             # A fork of the host program may keep the socket open after the coordinator has died.
             if os.getppid() != self._coordinator:
                 return
@@ -119,14 +123,30 @@ class _Server:
     def _keys(self) -> list[selectors.SelectorKey]:
         return list(self._selector.get_map().values())
 
-    def _handle(self, request: messages.ToServer) -> None:
-        match request:
-            case messages.Fork():
-                self._start_worker(request)
-            case messages.Kill():
-                self._kill(request)
-            case messages.RemoveOnExit(folder):
-                self.leftovers.append(folder)
+    def _receive(self) -> bool:
+        """This returns before any fork, so that no worker's stack holds another trial's `env`."""
+        self._requests.feed(data := self._control.recv(1 << 16))
+        return bool(data)
+
+    def _handle_requests(self) -> None:
+        for request in map(TO_SERVER.decode, self._requests):
+            match request:
+                case messages.Fork():
+                    self._start_worker(request)
+                case messages.Kill():
+                    self._kill(request)
+                case messages.RemoveOnExit(folder):
+                    self.leftovers.append(folder)
+
+    def _report_lingering(self) -> None:
+        """A worker reports only between batches, and not after each, so a slow one needs this."""
+        now = time.monotonic()
+        for launch, child in self._children.items():
+            if (batches := child.activity.batches_done) != child.batches_seen:
+                child.batches_seen, child.lingers_at = batches, now + _LOOK_SECONDS
+            elif now >= child.lingers_at:
+                child.lingers_at = math.inf
+                self._send(messages.Lingering(launch, batches))
 
     def _start_worker(self, request: messages.Fork) -> None:
         """Hand the request to the spare, or to a new fork if no spare is alive."""

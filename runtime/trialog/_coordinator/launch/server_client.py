@@ -74,6 +74,8 @@ class ForkServerClient:
                     self.gpus, self.variables_read = gpus, frozenset(report.variables_read)
                 case messages.Forked(launch, pid):
                     self.alive[launch].pid = pid
+                case messages.Lingering(launch, batches):
+                    self._router.route(launch, messages.Progress(batches))
                 case messages.Exited():
                     self.transport.drain()
                     self._report_exit(report)

@@ -72,7 +72,7 @@ def _checked(env: object) -> dict[str, str | None]:
             raise ConfigError(f"env has a bad name, {shown:.60}. Use text with no = in it.")
         if not isinstance(value, str | None):
             kind = type(value).__name__
-            raise ConfigError(f"env has a {kind} for {name:.60}. Give text, or None to remove it.")
+            raise ConfigError(f"env[{name!r:.60}] is of type {kind}. Give text, or None.")
         if re.search("[\0\ud800-\udc7f\udd00-\udfff]", name + (value or "")):
             raise ConfigError(f"env has a null or a broken character in {name!r:.60}. Remove it.")
         if len(f"{name}={value}".encode(errors="replace")) >= _LONGEST:

@@ -62,10 +62,11 @@ class CallQueue:
         """Awaited once the last call has ended, while the trial still has its lock."""
         supervisor.run_urgent_calls = self._run_urgent
 
-    async def call(self, work: Work[T], *, now: bool = False) -> T:
+    async def call(self, work: Work[T], *, now: bool = False, halts: bool = False) -> T:
         """Have the trial's task do `work` after the calls before it, and return its result.
 
-        With `now` it goes first, and may run between two batches of the current call.
+        With `now` it goes first, and may run between two batches of the current call. If it
+        also `halts` the trial, the workers get only the config's grace to reach that point.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._closing and not (now and self._active and self._active is not self._closing):
@@ -74,6 +75,8 @@ class CallQueue:
                 "open_trial block, or open the trial again."
             )
         call = self._enqueue(work, now=now)
+        if halts and self._active:
+            self._supervisor.advance_and_wake(Input.HALT_REQUESTED)
         try:
             await call.done.wait()
         except BaseException:
@@ -143,7 +146,9 @@ class CallQueue:
                 call = self._urgent[0]
                 try:
                     call.result = await call.work()
-                except CheckpointUnwritable as error:
+                except TrialogError as error:
+                    if not self._log.is_writable:
+                        raise
                     call.error = error
                 await self._sync()
                 if call in self._urgent:

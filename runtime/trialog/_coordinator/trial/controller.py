@@ -1,6 +1,8 @@
 """One open trial. `trialog.Trial` and its twins for asyncio and threads are handles on this."""
 
 import functools
+import math
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -16,7 +18,7 @@ from trialog._core import schedule, workload_streams
 from trialog._core.config.parsing import parse_length
 from trialog._core.lifecycle import Goal, Input
 from trialog._core.progress import Progress
-from trialog._errors import ConfigError
+from trialog._errors import ConfigError, TrialogError
 from trialog._store import views
 from trialog_wire.codec import batch_rows
 from trialog_wire.messages import ListState, StateListing
@@ -71,6 +73,9 @@ class TrialController:
                 await self._direct.run_one(Workload.Kind.CHECKPOINT_MODEL)
             elif not self.log.state.saved:
                 self._direct.require_alive()
+                if self.log.state.position == self.log.state.fresh and not self.supervisor.session:
+                    path = self.log.folder.path
+                    raise TrialogError(f"{path} has not begun, so there is nothing to save yet.")
             return await self.save()
 
         return await self.calls.call(checkpoint, now=now)
@@ -100,16 +105,20 @@ class TrialController:
         await self.calls.call(functools.partial(self.supervisor.pursue, goal))
 
     async def stop(self, *, now: bool = False) -> None:
-        await self.calls.call(functools.partial(self.supervisor.pursue, Goal.STOP), now=now)
+        await (self._halt_now(Goal.STOP_NOW) if now else self.pursue(Goal.STOP))
 
     async def pause_now(self) -> None:
         """Pause the trial for another process. This ends the current call, if there is one."""
+        await self._halt_now(Goal.CLOSE_NOW)
 
-        async def pause() -> None:
-            await self.supervisor.pursue(Goal.PAUSE)
+    async def _halt_now(self, goal: Goal) -> None:
+        async def halt() -> None:
+            # The grace ends with its call, so it begins again if the current one ended first.
+            self.supervisor.advance_and_wake(Input.HALT_REQUESTED)
+            await self.supervisor.pursue(goal)
             self.supervisor.advance(Input.PAUSED_FROM_OUTSIDE)
 
-        await self.calls.call(pause, now=True)
+        await self.calls.call(halt, now=True, halts=True)
 
     def preempt(self, grace: float | None = None) -> None:
         self.supervisor.advance_and_wake(Input.PREEMPTION_REQUESTED, grace)
@@ -130,5 +139,5 @@ class TrialController:
 
 def checked_grace(grace: object) -> float | None:
     if grace is None or (isinstance(grace, int | float) and grace >= 0):
-        return grace
+        return math.inf if grace and grace > sys.float_info.max else grace
     raise ConfigError(f"grace is {grace!r:.60}. Give 0 or more seconds.")

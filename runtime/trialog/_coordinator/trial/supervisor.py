@@ -295,6 +295,7 @@ class Supervisor:
 
     async def _kill_workers(self) -> None:
         session, self.session = self.session, None
+        self.advance(Input.WORKERS_ENDED)
         if session:
             await session.workers.kill()
             await self._platform.remove(session.workers.scratch)

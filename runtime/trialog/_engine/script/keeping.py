@@ -102,6 +102,7 @@ class Keeper:
             logging.getLogger("trialog").warning(
                 f"Before its loop, the script has set {some(differing)} differently than in its "
                 "first run. If that bears on results, make it follow from the args and the seed. "
+                "If it does not, list it in state.exclude. "
                 "If it names a new folder, the files of earlier runs are not there: use "
                 "trialog.get_context().get_output_dir(), which keeps them."
             )

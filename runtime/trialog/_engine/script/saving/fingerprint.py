@@ -8,21 +8,23 @@ import xxhash
 
 from trialog._engine.state import finding
 from trialog._engine.state.found import kinds, output_paths
-from trialog._engine.state.found.graph import Graph, Node
+from trialog._engine.state.found.graph import Node
 from trialog._engine.state.found.names import name_of
+from trialog._engine.state.found.tracker import Tracker
 
 _PLAIN = (NoneType, bool, int, float, str, PurePath)
 _MOST_FIELDS = 256
 _MOST_VARIABLES = 1000
 
 
-def fingerprint(graph: Graph, scopes: list[Node], began: tuple[float, ...]) -> dict[str, str]:
+def fingerprint(tracker: Tracker, scopes: list[Node], began: tuple[float, ...]) -> dict[str, str]:
     """A hash for each variable, of its tensors and of the plain values at most one object deep.
 
     `began` has the clocks as the script began, since a reading of one is bound to differ.
     """
     # The processor's time is left out, since a learning rate could pass for it.
     spans = list(zip(began, finding.clocks(), strict=True))[:2]
+    graph = tracker.graph
     tensors: dict[Node, list[bytes]] = {}
     for leaf in graph.nodes:
         if isinstance(leaf.kind, kinds.Array) and type(leaf.content) is bytes:
@@ -36,6 +38,8 @@ def fingerprint(graph: Graph, scopes: list[Node], began: tuple[float, ...]) -> d
     hashes = {}
     for scope in scopes:
         for name, value in scope.kind.children(scope.built):
+            if tracker.is_excluded(scope, name):
+                continue
             node = graph.by_id.get(id(value))
             if node is None and issubclass(type(value), _PLAIN):
                 hashes[name_of(scope, name)] = xxhash.xxh32_hexdigest(

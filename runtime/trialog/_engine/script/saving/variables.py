@@ -91,7 +91,7 @@ class ScriptState(Outside):
         scopes = [
             self.graph.by_id[id(it)] for it in (self._roots["script"], *self._locals.values())
         ]
-        return fingerprint(self.graph, scopes, began)
+        return fingerprint(self._tracker, scopes, began)
 
     def why_unsavable(self, iterator: object, loaders: list[object]) -> str | None:
         """What keeps a checkpoint from holding an iterator's place, its loaders aside."""
