@@ -16,6 +16,13 @@ class UnstorableError(ValueError):
     """A value has no plain form. The message names the value and a way out."""
 
 
+def as_number(value: object) -> float | None:
+    """The number that a plain value is, or holds alone, as a one-element tensor does. Or None."""
+    while isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    return value if isinstance(value, int | float) else None
+
+
 def plain(value: object, name: str) -> Any:
     """Copy `value` as None, booleans, numbers, text, lists and dicts.
 

@@ -20,6 +20,7 @@ from trialog._core.state import (
     Validation,
 )
 from trialog_wire import events
+from trialog_wire.values import as_number
 from trialog_wire.workloads import (
     RUNTIME,
     SCHEDULE,
@@ -119,8 +120,7 @@ def apply(state: State, event: events.Event) -> State:
 
 def searcher_metric(metrics: dict[str, object], searcher: Searcher) -> float | None:
     """The value of `searcher.metric` in `metrics`, or None if it is absent or not a number."""
-    value = metrics.get(searcher.metric or "")
-    return value if isinstance(value, int | float) else None
+    return as_number(metrics.get(searcher.metric or ""))
 
 
 def _completed(state: State, event: events.WorkloadCompleted) -> State:

@@ -11,6 +11,7 @@ from trialog._inspect.timeline import Timeline
 from trialog._store.columns import batch_columns, first_batch
 from trialog._store.folder import Folder
 from trialog_wire import events
+from trialog_wire.values import as_number
 from trialog_wire.workloads import Failure, Trained, Validated
 
 MOST_CURVES = 12
@@ -36,9 +37,10 @@ class Curves:
 
     def extend(self, first: int, columns: Mapping[str, Sequence[Any]], keep: str | None) -> None:
         """Add values from batch `first` on. The metric `keep` gets a curve even past the limit."""
-        for name, values in columns.items():
+        for name, column in columns.items():
+            values = [it if type(it) is float else as_number(it) for it in column]
             if name not in self.by_name:
-                if not any(isinstance(value, int | float) for value in values):
+                if values.count(None) == len(values):
                     continue
                 if len(self.by_name) >= MOST_CURVES and name != keep:
                     self.has_more = True

@@ -12,6 +12,7 @@ from trialog._errors import ConfigError
 from trialog._inspect.history import MetricRow
 from trialog._store.disk import Disk, writing
 from trialog._store.urls import require_local
+from trialog_wire.values import as_number
 
 _PREFIX = "events.out.tfevents.0.trialog-"
 _VERSION, _STEP, _SUMMARY, _VALUE, _TAG = b"\x1a", b"\x10", b"\x2a", b"\x0a", b"\x0a"
@@ -82,8 +83,8 @@ def open_event_file(out: Path, trial_id: bytes) -> Iterator[EventFileWriter]:
 
 def _scalars(prefix: str, metrics: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
     for name, value in metrics.items():
-        if isinstance(value, int | float):
-            yield f"{prefix}/{name}", value
+        if (number := as_number(value)) is not None:
+            yield f"{prefix}/{name}", number
         elif isinstance(value, dict):
             yield from _scalars(f"{prefix}/{name}", value)
 

@@ -9,7 +9,7 @@ from attrs import asdict, define
 
 from trialog._errors import InvalidTrial
 from trialog.pytorch._built_in import Attachment, BuiltInCallback, chosen_optimizers, require_number
-from trialog_wire.values import plain
+from trialog_wire.values import as_number, plain
 
 if TYPE_CHECKING:
     from trialog._engine.trial.parts import TrialParts
@@ -89,12 +89,12 @@ class _Watcher(BuiltInCallback):
         if self._attachment.follows_rank_0:
             # An earlier callback may have edited the metrics, and differently on each rank.
             value = self._parts.collectives.broadcast(value)
-        if not isinstance(value, int | float | None):
+        if value is not None and as_number(value) is None:
             raise InvalidTrial(
                 f"{who} follows {record.metric}, which is {value!r:.60}. Make it a single number."
             )
         record.validations += 1
-        if value is None or math.isnan(value):
+        if (value := as_number(value)) is None or math.isnan(value):
             return False
         sign = 1 if record.smaller_is_better else -1
         if record.best is not None and sign * value >= sign * record.best - self._min_delta:

@@ -25,6 +25,7 @@ _ANY_TIME = (
     "recovery",
     "skip_batches",
     "state.exclude",
+    "track",
 )
 _UNTIL_VALIDATED = ("searcher.metric", "searcher.smaller_is_better")
 _ABSENT = "(not set)"

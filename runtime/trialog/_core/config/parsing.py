@@ -14,6 +14,7 @@ import cattrs
 from trialog._core.config.lengths import global_batch_size, needs_batch_size
 from trialog._core.config.paths import parse_path
 from trialog._core.config.settings import (
+    TRACKERS,
     Args,
     Batches,
     Count,
@@ -25,6 +26,7 @@ from trialog._core.config.settings import (
     Positive,
     Seconds,
     Settings,
+    Trackers,
     Unit,
     is_script,
 )
@@ -294,6 +296,11 @@ def _paths(value: Any, _: object) -> tuple[str, ...]:
     return tuple(check(each, str) for each in (value if isinstance(value, list) else [value]))
 
 
+def _trackers(value: Any, _: object) -> tuple[str, ...]:
+    check = _checked(f"one or more of {', '.join(TRACKERS)}", TRACKERS.__contains__)
+    return tuple(sorted({check(it, str) for it in (value if isinstance(value, list) else [value])}))
+
+
 def _args(value: Any, _: object) -> tuple[str, ...]:
     words = shlex.split(value) if isinstance(value, str) else value
     check = _checked(
@@ -333,6 +340,7 @@ def _make_converter() -> cattrs.Converter:
         Frequency: _frequency,
         Globs: _globs,
         Paths: _paths,
+        Trackers: _trackers,
     }
     for annotation, hook in hooks.items():
         converter.register_structure_hook(annotation, hook)
@@ -342,7 +350,7 @@ def _make_converter() -> cattrs.Converter:
         _checked("a mapping of names to values", lambda value: isinstance(value, dict)),
     )
     converter.register_unstructure_hook(Length, lambda length: {length.unit: length.count})
-    for annotation in (Args, Batches, Frequency, Globs, Interval, Paths):
+    for annotation in (Args, Batches, Frequency, Globs, Interval, Paths, Trackers):
         converter.register_unstructure_hook(annotation, _listed)
     return converter
 

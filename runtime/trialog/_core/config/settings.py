@@ -11,7 +11,10 @@ Batches = NewType("Batches", tuple[int, ...])
 Frequency = int | tuple[int, ...]
 Globs = NewType("Globs", tuple[str, ...])
 Paths = NewType("Paths", tuple[str, ...])
+Trackers = NewType("Trackers", tuple[str, ...])
 Seconds = NewType("Seconds", float)
+
+TRACKERS = "tensorboard", "mlflow", "wandb"
 
 Interval = float | Literal["auto"]
 Unit = Literal["batches", "records", "epochs", "updates"]
@@ -109,6 +112,7 @@ class Settings:
     max_restarts: Count = Count(5)
     recovery: Recovery = Recovery()
     state: StateSettings = StateSettings()
+    track: Trackers = Trackers(())
 
 
 def is_script(entrypoint: object) -> bool:

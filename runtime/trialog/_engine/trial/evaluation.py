@@ -18,7 +18,7 @@ from trialog._failures import DescribedError, describe
 from trialog.pytorch._batches import to_device
 from trialog.pytorch._reducers import interleaved
 from trialog.pytorch._trial import PyTorchTrial, defines
-from trialog_wire.values import Metrics
+from trialog_wire.values import Metrics, as_number
 from trialog_wire.workloads import Validated
 
 Tick = Callable[[], object]
@@ -167,7 +167,7 @@ class Evaluation:
                 f"searcher.metric is {name}, but validation gave {list(metrics)}. "
                 "Name one of those, or return it from the evaluation method."
             )
-        if name and not isinstance(metrics[name], int | float):
+        if name and as_number(metrics[name]) is None:
             raise InvalidTrial(
                 f"The searcher metric {name} is {metrics[name]!r:.60}. Make it a single number."
             )
