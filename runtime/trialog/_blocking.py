@@ -13,7 +13,7 @@ from trialog._coordinator.trial.controller import TrialController
 from trialog._core.faults import Faults
 from trialog._core.slots import SingleTrialSlots
 from trialog._replay import replay as replaying
-from trialog._replay.branches import weights_at
+from trialog._replay.exports import ExportOptions, weights_at
 from trialog._store.branch import At
 from trialog._store.config import ConfigLike, StrPath
 from trialog._store.output import OutputTail, tolerating_closed_stderr
@@ -55,7 +55,7 @@ def load_weights(dir: StrPath, at: At = "best", model: str | None = None) -> dic
 
     `at` is "best", "latest" or a number of batches. Weights with no checkpoint are rebuilt.
     """
-    return block_on(lambda: weights_at(dir, at, model))
+    return block_on(lambda: weights_at(dir, ExportOptions(at, model)))
 
 
 def replay(

@@ -10,6 +10,7 @@ A later release may add classes and fields. docs/log-format.md describes each ev
 """
 
 from trialog_wire.events import (
+    BatchSkipped,
     CheckpointCommitted,
     CheckpointDropped,
     CheckpointFailed,
@@ -46,6 +47,7 @@ from trialog_wire.workloads import (
 )
 
 __all__ = [
+    "BatchSkipped",
     "CheckpointCommitted",
     "CheckpointDropped",
     "CheckpointFailed",

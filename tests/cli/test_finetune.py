@@ -48,8 +48,8 @@ def test_kills_change_no_bit_and_transformers_loads_the_export(runtime, tmp_path
     assert after < before
 
     folder = tmp_path / "shaken" / "output" / "model"
-    export = ["export", str(tmp_path / "shaken"), str(folder / "model.safetensors")]
-    assert CliRunner().invoke(main, export).exit_code == 0
+    out = folder / "model.safetensors" if overrides else folder
+    assert CliRunner().invoke(main, ["export", str(tmp_path / "shaken"), str(out)]).exit_code == 0
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     tokenizer = None if overrides else transformers.AutoTokenizer.from_pretrained(folder)
     held_out = load_windows(None, tokenizer, 64)[:2]

@@ -9,8 +9,9 @@ import trialog
 from support import noisy, run
 from support.embedding import contents, held
 from support.replays import SAMPLES, command, edit, load_weights, replay, run_doomed, trained
-from trialog._engine.state.weights import read_weights
+from trialog._engine.state.weights import read_model
 from trialog.testing import FaultPlan
+from trialog_wire.messages import WeightsChoice
 
 CHILD = {"data.loader_workers": 1}
 ONE_STEP = {"scheduling_unit": 16, "min_checkpoint_period": 0}
@@ -141,7 +142,7 @@ def test_weights_at_any_batch_are_those_of_a_run_that_stopped_there(runtime, tmp
     with runtime.open_trial(tmp_path / "stopping", noisy()) as trial:
         for batches in stops:
             trial.train(batches - trial.state.steps_completed)
-            stopped[batches] = read_weights(trial.checkpoint().path, None)
+            stopped[batches] = read_model(trial.checkpoint().path, WeightsChoice())[1]
     state = run(runtime, tmp_path / "pruned", noisy(keep_one))
     assert [each.steps_completed for each in state.checkpoints] == [30]
     for batches in stops:

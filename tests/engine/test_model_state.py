@@ -6,7 +6,8 @@ import torch
 from support.driving import Driver, same_under_faults, same_when_restored
 from support.trials import models
 from trialog import ConfigError
-from trialog._engine.state.weights import as_safetensors, read_weights
+from trialog._engine.state.weights import as_safetensors, read_model
+from trialog_wire.messages import WeightsChoice
 
 WINDOWS_OF_TWO = {"optimizations": {"aggregation_frequency": 2}}
 
@@ -28,7 +29,7 @@ def test_tied_weights_are_saved_once_and_stay_tied(tmp_path):
     driver = Driver(models.Tied, tmp_path)
     driver.train(2, restoring=True)
     assert driver.trial.model[3].weight is driver.trial.model[0].weight
-    weights = read_weights(tmp_path, None)
+    weights = read_model(tmp_path, WeightsChoice())[1]
     assert weights["3.weight"].data_ptr() == weights["0.weight"].data_ptr()
 
 
@@ -38,7 +39,7 @@ def test_a_compiled_model_resumes_and_exports_the_plain_models_keys(tmp_path, co
     driver = same_when_restored(compiled, tmp_path, 3)
     driver.restore()
     plain = Driver(models.Small, tmp_path).trial.model
-    plain.load_state_dict(read_weights(tmp_path, None), strict=True)
+    plain.load_state_dict(read_model(tmp_path, WeightsChoice())[1], strict=True)
     pairs = zip(plain.parameters(), driver.trial.model.parameters(), strict=True)
     assert all(torch.equal(*pair) for pair in pairs)
 

@@ -18,11 +18,11 @@ NAMES = {
         Trial TrialFailed TrialLocked TrialState TrialogError ValidationResult batches epochs
         get_context load_weights log log_validation open_runtime read replay run""",
     "trialog.aio": "Runtime Trial open_runtime",
-    "trialog.events": """CheckpointCommitted CheckpointDropped CheckpointFailed Diverged Ended
-        Event Failure FaultInjected Position Recorded Saved Shape Suspended TargetReached Trained
-        TrialAmended TrialCreated TrialForked TrialHalted TrialOpened TrialResumed Validated
-        WitnessTaken WorkerLost WorkerStarted Workload WorkloadCompleted WorkloadFailed
-        WorkloadIssued WorkloadRepeated WorkloadSuspended""",
+    "trialog.events": """BatchSkipped CheckpointCommitted CheckpointDropped CheckpointFailed
+        Diverged Ended Event Failure FaultInjected Position Recorded Saved Shape Suspended
+        TargetReached Trained TrialAmended TrialCreated TrialForked TrialHalted TrialOpened
+        TrialResumed Validated WitnessTaken WorkerLost WorkerStarted Workload WorkloadCompleted
+        WorkloadFailed WorkloadIssued WorkloadRepeated WorkloadSuspended""",
     "trialog.metrics": """Meters aggregate get_meter get_meters get_smoothed_value
         get_smoothed_values load_state_dict log_derived log_scalar log_scalar_sum log_speed
         log_start_time log_stop_time reset reset_meter reset_meters state_dict""",
@@ -44,9 +44,9 @@ MEMBERS = {
     ),
     "History": "events metrics output path state",
     "Outcome": "metric status steps_completed validation_metrics",
-    "TrialState": """best checkpoints digest diverged_at epochs failure hyperparameters last_ckpt
-        last_val name reason restarts seconds skipped_updates status step_id steps_completed
-        validation_metrics""",
+    "TrialState": """best checkpoints digest diverged_at ends_on_nan epochs failure first_nan
+        hyperparameters last_ckpt last_val name reason restarts seconds skipped_batches
+        skipped_updates status step_id steps_completed validation_metrics""",
 }
 COMMANDS = {
     "run": "--current-code --device --dir --fault --launcher --set --test",
@@ -61,7 +61,7 @@ COMMANDS = {
     "diff": "--json",
     "verify": "--repair",
     "report": "--out -o",
-    "export": "--at --model --root",
+    "export": "--at --model --root --trainable",
     "replay": "--current-code --debug --first-nan --from --json --rank --root --to",
     "fork": "--at --current-code --root --set",
     "copy": "--intact-part",

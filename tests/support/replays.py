@@ -16,7 +16,7 @@ import trialog
 from support import TRIALS, run
 from trialog import _blocking
 from trialog._cli import main, running
-from trialog._replay import branches
+from trialog._replay import exports
 from trialog._replay import replay as replaying
 
 SAMPLES = [52, 53, 54, 55]
@@ -63,7 +63,7 @@ def _borrowing(runtime):
         mock.patch.object(trio, "run", block_on),
         mock.patch.object(_blocking, "block_on", block_on),
         mock.patch.object(replaying, "open_coordinator", borrowed),
-        mock.patch.object(branches, "open_coordinator", borrowed),
+        mock.patch.object(exports, "open_coordinator", borrowed),
         mock.patch.multiple(running, open_coordinator=borrowed, Preemption=mock.DEFAULT),
     ):
         yield

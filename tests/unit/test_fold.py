@@ -133,7 +133,7 @@ def test_best_is_the_first_extreme_that_is_not_nan(metrics, smaller):
 
 
 def test_a_metric_that_is_not_a_number_is_never_best():
-    assert PaperTrial(metrics=["high", None, [1]]).do("T1 V T1 V T1 V").state.best is None
+    assert PaperTrial(metrics=["high", None, [1, 2]]).do("T1 V T1 V T1 V").state.best is None
 
 
 def test_a_suspended_step_counts_its_batches_but_not_its_step():

@@ -196,6 +196,16 @@ class WorkloadRepeated(Stamped):
 
 
 @frozen
+class BatchSkipped(Stamped):
+    """A batch's loss was not finite, so the trial goes back to before it and leaves it out.
+
+    If the trial is amended, forked or tried again before it has passed the batch, this is void.
+    """
+
+    batch_idx: int
+
+
+@frozen
 class Diverged(Stamped):
     """Repeated work gave another result than the log holds. This is the first value to differ."""
 
@@ -306,6 +316,7 @@ Event = (
     | WorkloadCompleted
     | WorkloadFailed
     | WorkloadRepeated
+    | BatchSkipped
     | Diverged
     | WitnessTaken
     | CheckpointCommitted

@@ -51,6 +51,10 @@ class Upload:
     """The folder that takes the files once they are sent."""
 
 
+VALIDATION_NOTES = "validations"
+"""The file among a probe's notes with the batch count and metrics of each `log_validation`."""
+
+
 @frozen
 class ProbeOptions:
     """What a replay asks a worker to observe, and where to open the debugger."""
@@ -153,6 +157,28 @@ class ListState:
 
 
 @frozen
+class WeightsChoice:
+    """Which of a checkpoint's weights to read. A script also keeps those of its validations."""
+
+    model: str | None = None
+    validation: bytes | None = None
+    """The packed metrics of the validation whose weights are wanted."""
+    between_batches: bool = False
+    """Whether to take those of a validation that was logged outside a batch."""
+
+
+@frozen
+class Export:
+    """Put a checkpoint's weights into the newly built model, and write a file or a folder."""
+
+    checkpoint: str
+    choice: WeightsChoice
+    out: str
+    as_folder: bool
+    trainable: bool
+
+
+@frozen
 class Terminate:
     """Run the shutdown hooks."""
 
@@ -160,7 +186,7 @@ class Terminate:
     """Before that, fetch this batch and answer with its hash, if it is the next one."""
 
 
-Command = Start | Execute | Save | RunCommitHooks | ListState | Terminate
+Command = Start | Execute | Save | RunCommitHooks | ListState | Export | Terminate
 
 
 @frozen
@@ -233,6 +259,15 @@ class Done:
 
 
 @frozen
+class Exported:
+    """The answer to `Export`."""
+
+    tensors: int
+    left_out: list[str]
+    """The keys of tensors that training has changed, and that the library did not write."""
+
+
+@frozen
 class StateListing:
     """The answer to `ListState`."""
 
@@ -244,7 +279,7 @@ class StateListing:
 
 WorkResult = Trained | ShortStep | Suspended | Validated | Ended
 """The answers to `Execute`. A script may answer a step with a validation, or with its end."""
-Result = Ready | Damaged | WorkResult | Saved | Done | StateListing | Failure
+Result = Ready | Damaged | WorkResult | Saved | Done | StateListing | Exported | Failure
 
 
 @frozen

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from trialog._core.skipping import NON_FINITE
 from trialog._core.state import State
 
 
@@ -16,7 +17,7 @@ def next_steps(state: State, folder: Path, placement: str) -> Iterator[str]:
     yield "After a fix to the code or the config, run the same command again."
     if failure is None or failure.type in ("ConfigError", "StorageError"):
         return
-    nan_flag = " --first-nan" if failure.type == "NonFiniteLoss" else ""
+    nan_flag = " --first-nan" if failure.type == NON_FINITE else ""
     commands = {
         "reproduce it": f"replay {path}{nan_flag}",
         "open a debugger there": f"replay {path}{nan_flag} --debug",

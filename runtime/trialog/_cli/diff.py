@@ -32,6 +32,7 @@ def diff(a: Path, b: Path, as_json: bool) -> None:
                 "steps_completed": found.steps_completed,
                 "config": found.config,
                 "code": found.code,
+                "code_batch_idx": found.code_batch_idx,
                 "environment": found.environment,
             }
         )
@@ -43,8 +44,14 @@ def diff(a: Path, b: Path, as_json: bool) -> None:
 def _lines(found: Comparison) -> Iterator[str]:
     yield "config:" + ("" if found.config else " the same")
     for key, (first, second) in found.config.items():
-        yield f"  {one_line(key)}: {brief(first)} -> {brief(second)}"
+        since = found.earlier_config.get(key)
+        when = "" if since is None else f" (at batch {since}; it is now the same)"
+        yield f"  {one_line(key)}: {brief(first)} -> {brief(second)}{when}"
     yield "code:" + ("" if found.code else " the same")
+    if found.code_batch_idx or not found.is_code_latest:
+        yield f"  as it trained batch {found.code_batch_idx}"
+    elif found.code and found.code_batch_idx is None:
+        yield "  as it is now; the same code trained the batches that both have"
     for name, patch in found.code.items():
         yield f"  {one_line(name)}"
         yield from (f"    {line:.200}" for line in patch[:_MOST_LINES_OF_A_FILE])

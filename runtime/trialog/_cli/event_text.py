@@ -44,6 +44,8 @@ def describe_event(event: events.Event) -> str | None:
         case events.Diverged(batch_idx, metric, logged, repeated):
             values = f"{one_line(metric)} was {number(logged)}, now {number(repeated)}"
             return f"diverged at batch {batch_idx}: {values}"
+        case events.BatchSkipped(batch_idx):
+            return f"batch {batch_idx} skipped: its loss was not finite"
         case events.WitnessTaken(position):
             return f"batch {position.batches} hashed, for the next worker to compare"
         case events.CheckpointCommitted(uuid, position):

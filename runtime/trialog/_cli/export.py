@@ -1,37 +1,60 @@
-"""`trialog export`: writes a model's weights as a safetensors file."""
+"""`trialog export`: writes a model's weights as a safetensors file, or as its library's folder."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 import trio
 
-from trialog._cli.options import DIR, FILE, at_option, root_option
-from trialog._cli.text import one_line, show
+from trialog._cli.options import DIR, PATH, at_option, root_option
+from trialog._cli.text import counted, one_line, say, show
 from trialog._errors import ConfigError
-from trialog._replay.branches import weights_at
-from trialog._store.branch import At
+from trialog._replay.exports import ExportOptions, export_built, weights_at
 from trialog._store.disk import write_atomically
+from trialog._store.urls import require_local
+
+_OTHER_FORMATS = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".npz", ".onnx", ".gguf", ".safetensor")
 
 
 @click.command()
 @click.argument("folder", metavar="DIR", type=DIR)
-@click.argument("out", metavar="OUT.safetensors", type=FILE)
+@click.argument("out", metavar="OUT.safetensors|FOLDER", type=PATH)
 @at_option
 @click.option(
     "--model",
     metavar="NAME",
     help="A script's variable, or a name given to wrap_model. [default: the first]",
 )
+@click.option("--trainable", is_flag=True, help="Leave out frozen tensors that have not changed.")
 @root_option
-def export(folder: Path, out: Path, at: At, model: str | None, root: Path | None) -> None:
-    """Write a model's weights, rebuilding them if no checkpoint is there."""
-    if out.suffix != ".safetensors":
+def export(folder: Path, out: Path, **chosen: Any) -> None:
+    """Write a model's weights, rebuilding them if no checkpoint is there.
+
+    A FOLDER is for a model of transformers or PEFT, and from_pretrained loads it.
+    """
+    options, as_folder = ExportOptions(**chosen), out.suffix != ".safetensors"
+    require_local(out)
+    if as_folder and (out.suffix in _OTHER_FORMATS or out.is_file()):
         raise ConfigError(
             f"{out} would hold safetensors. Give it a name that ends in .safetensors."
         )
-    weights = trio.run(weights_at, folder, at, model, root)
+    if not as_folder and out.is_dir():
+        raise ConfigError(f"{out} is a folder. Give the name of a file.")
+    if as_folder or options.trainable:
+        exported = trio.run(export_built, folder, out, options, as_folder)
+        count, lost = exported.tensors, exported.left_out
+    else:
+        weights = trio.run(weights_at, folder, options)
 
-    from trialog._engine.state.weights import as_safetensors
+        from trialog._engine.state.weights import as_safetensors
 
-    write_atomically(out, as_safetensors(weights))
-    show(f"Wrote {len(weights)} tensors to {one_line(out)}")
+        write_atomically(out, as_safetensors(weights))
+        count, lost = len(weights), []
+    show(f"Wrote {count} tensors to {one_line(out)}")
+    if lost:
+        say(
+            f"Warning: the folder lacks {counted(len(lost), 'tensor')} that training changed, such "
+            f"as {one_line(lost[0])}. To get all of those, export to a .safetensors file with "
+            "--trainable.",
+            style="yellow",
+        )

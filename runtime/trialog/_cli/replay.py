@@ -1,5 +1,6 @@
 """`trialog replay`: runs logged workloads again and prints how they compare."""
 
+import itertools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,11 +11,16 @@ import trio
 
 from trialog._cli.options import DIR, current_code_option, json_option, root_option
 from trialog._cli.progress import showing
-from trialog._cli.text import one_line, show, show_json
+from trialog._cli.text import number, one_line, show, show_json
 from trialog._replay import replay as replaying
 from trialog_wire.workloads import Failure
 
 _count = click.IntRange(0)
+_TITLES = {
+    "batch": "New metrics of each batch:",
+    "training": "New metrics of each step, at its last batch:",
+    "validation": "New metrics of each validation, at the batch before it:",
+}
 
 
 @click.command()
@@ -30,14 +36,29 @@ _count = click.IntRange(0)
 def replay(folder: Path, as_json: bool, **options: Any) -> None:
     """Run logged workloads again and compare, changing nothing in DIR.
 
-    By default that is the workload that failed, or with no failure, everything.
+    By default that is the workload that failed, or with no failure, everything. With
+    --current-code, metrics that the log lacks are printed.
     """
     outcome = trio.run(replaying.replay, folder, replaying.ReplayOptions(**options), showing)
     if as_json:
         show_json(outcome)
     else:
-        show("\n".join(_lines(outcome)))
+        for line in itertools.chain(_tables(outcome.added), _lines(outcome)):
+            show(line)
     sys.exit(0 if outcome.result in ("identical", "reproduced") else 1)
+
+
+def _tables(added: list[dict[str, Any]]) -> Iterator[str]:
+    for kind, title in _TITLES.items():
+        if rows := [each for each in added if each["kind"] == kind]:
+            names = dict.fromkeys(name for each in rows for name in each["metrics"])
+            table = [["batch_idx", *map(one_line, names)]] + [
+                [str(each["batch_idx"]), *(number(each["metrics"].get(it, "")) for it in names)]
+                for each in rows
+            ]
+            widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+            yield title
+            yield from ("  ".join(map(str.rjust, row, widths)).rstrip() for row in table)
 
 
 def _lines(outcome: replaying.Replay) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """`trialog status`: prints a summary of one trial, or a table of several."""
 
 import contextlib
+import shlex
 import stat
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,6 +35,7 @@ from trialog._store.urls import Url
 from trialog._store.views import TrialState, state_view
 
 _MOST_HYPERPARAMETERS = 4
+_MOST_SKIPS = 10
 
 
 class _Found(NamedTuple):
@@ -174,7 +176,9 @@ def varying_keys(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
 def _trouble(state: TrialState) -> str:
     if failure := state.failure:
         return f"{one_line(f'{failure.type}: {failure.message}'):.80}"
-    return "" if state.diverged_at is None else f"DIVERGED at batch {state.diverged_at}"
+    if state.diverged_at is not None:
+        return f"DIVERGED at batch {state.diverged_at}"
+    return "the loss is NOT FINITE" if state.ends_on_nan else ""
 
 
 def _activity(presence: Presence | None) -> str:
@@ -200,6 +204,12 @@ def summary(state: TrialState, folder: Path, presence: Presence | None = None) -
     rows |= {"steps": str(state.step_id), "restarts": str(state.restarts)}
     if state.skipped_updates:
         rows["skipped"] = f"{counted(state.skipped_updates, 'update')}, whose gradients overflowed"
+    if batches := state.skipped_batches:
+        which = ", ".join(map(str, batches[:_MOST_SKIPS])) + ", ..." * (len(batches) > _MOST_SKIPS)
+        rows["left out"] = f"{counted(len(batches))} whose loss was not finite: {which}"
+    if state.ends_on_nan:
+        rows["NOT FINITE"] = f"the latest loss, and first that of batch {state.first_nan}"
+        rows["to see why"] = f"trialog replay {one_line(shlex.quote(str(folder)))} --first-nan"
     if state.validation_metrics:
         rows["validation"] = f"{metrics_line(state.validation_metrics)} (after {state.last_val})"
     if state.best:

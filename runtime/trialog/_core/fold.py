@@ -20,6 +20,7 @@ from trialog._core.state import (
     Validation,
 )
 from trialog_wire import events
+from trialog_wire.codec import unpack
 from trialog_wire.values import as_number
 from trialog_wire.workloads import (
     RUNTIME,
@@ -80,6 +81,9 @@ def apply(state: State, event: events.Event) -> State:
         case events.Diverged(batch_idx):
             earlier = batch_idx if state.diverged_at is None else state.diverged_at
             return state._replace(diverged_at=min(batch_idx, earlier), witness=None)
+        case events.BatchSkipped(batch_idx):
+            skipped = tuple(sorted({*state.skipped, batch_idx}))
+            return state._replace(skipped=skipped, witness=None, worked_at=event.time)
         case events.WitnessTaken():
             return state._replace(witness=event)
         case events.FaultInjected(name):
@@ -101,7 +105,7 @@ def apply(state: State, event: events.Event) -> State:
                 worked_at=event.time,
             )
         case events.TrialHalted(status, failure):
-            return state._replace(
+            return (_without_skips_ahead(state) if state.has_ended else state)._replace(
                 status=status,
                 failure=failure,
                 killed_at=state.position if is_kill(failure) else state.killed_at,
@@ -133,6 +137,8 @@ def _completed(state: State, event: events.WorkloadCompleted) -> State:
         if response.stop_requested:
             state = state._replace(stop_requested=True)
     if isinstance(response, Trained):
+        if response.first_nan is not None or state.ends_on_nan:
+            state = state._replace(ends_on_nan=_ends_on_nan(response, state.ends_on_nan))
         return state._replace(
             answered=event.seq,
             step_id=workload.step_id,
@@ -151,6 +157,21 @@ def _completed(state: State, event: events.WorkloadCompleted) -> State:
         state = state._replace(answered=event.seq, worked_at=event.time)
         return state._replace(script_ended=True, left_early=response.left_early)
     return _answered_checkpoint(state, workload, response)
+
+
+def _ends_on_nan(response: Trained, before: bool) -> bool:
+    if response.first_nan is None:
+        return before and response.avg_metrics.get("loss") is None
+    try:
+        losses = [each for each in unpack(response.batch_metrics)["loss"] if each is not None]
+        return not math.isfinite(losses[-1])
+    except (ValueError, LookupError, TypeError):  # The loss is no single number.
+        return True
+
+
+def _without_skips_ahead(state: State) -> State:
+    """After a change, the batches ahead may be sound. Any that is not will be found again."""
+    return state._replace(skipped=tuple(it for it in state.skipped if it < state.steps_completed))
 
 
 def _validated(state: State, response: Validated) -> State:
@@ -294,7 +315,8 @@ def _started(state: State, event: events.WorkerStarted) -> State:
 
 
 def _amended(state: State, event: events.TrialAmended | events.TrialForked, trial_id: str) -> State:
-    old, new, state = state.settings, recorded(event.config), state._replace(witness=None)
+    old, new = state.settings, recorded(event.config)
+    state = _without_skips_ahead(state)._replace(witness=None)
     if new.searcher.max_length != old.searcher.max_length:
         state = _to_go_on(state)
     if event.code != state.revision.code or _builds_differently(old, new):

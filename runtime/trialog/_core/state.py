@@ -135,6 +135,10 @@ class State(NamedTuple):
     invalid_hp: Literal["after saving", "at once"] | None = None
     """When the trial ends, if it has refused its hyperparameters."""
     first_nan: int | None = None
+    ends_on_nan: bool = False
+    """Whether the latest loss is not finite."""
+    skipped: tuple[int, ...] = ()
+    """The batches that `recovery.on_nan` has left out, in order."""
     skipped_updates: int = 0
     diverged_at: int | None = None
     witness: WitnessTaken | None = None

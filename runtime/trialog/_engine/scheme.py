@@ -25,6 +25,8 @@ class Scheme:
     """Ranks that differ are refused even if the difference would not make them hang."""
     finds_state: bool = False
     """All that changes is saved, and epochs follow the loader, unless `state.find` is off."""
+    stretches_schedules: bool = False
+    """If a fork gives a schedule a new length, the rate jumps to what that schedule has there."""
 
 
 SCHEMES = {
@@ -39,5 +41,6 @@ SCHEMES = {
         overrules_benchmark=True,
         refuses_unlike_ranks=True,
         finds_state=True,
+        stretches_schedules=True,
     ),
 }

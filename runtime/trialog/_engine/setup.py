@@ -1,6 +1,6 @@
 """The fixed setup and the changing progress that all parts of the engine share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,9 @@ class Observer:
 
     def after_batch(self, batch_idx: int, metrics: Any) -> None:
         """Called with the metrics of a batch. It may raise an error for that batch."""
+
+    def after_validation(self, batches: int, metrics: Mapping[str, Any]) -> None:
+        """Called with a validation that a script logs after this many batches."""
 
     def watching(self, train_batch: Callable[..., Any], models: list[Any]) -> Callable[..., Any]:
         """Return the function to call in place of `train_batch`."""

@@ -1,12 +1,13 @@
 """Compares two trials: their configs, code, environments and results."""
 
 import difflib
+from collections.abc import Iterator
 from typing import Any
 
 from attrs import frozen
 
-from trialog._core.config.amendments import changes
-from trialog._core.state import State
+from trialog._core.config.amendments import bears_on_results, changes
+from trialog._core.state import Revision, State
 from trialog._errors import ConfigError
 from trialog._inspect.difference import Difference, first_difference
 from trialog._inspect.following import transitions
@@ -28,6 +29,11 @@ class Comparison:
     """For each key that differs, all the values that each trial's workers ran under."""
     steps_completed: tuple[int, int]
     results: Difference | None
+    code_batch_idx: int | None
+    """The first batch that other code trained. If there is none, `code` is of the latest code."""
+    is_code_latest: bool
+    earlier_config: dict[str, int]
+    """The keys of `config` that are now the same, each with the first batch that differed."""
 
     @property
     def is_same(self) -> bool:
@@ -41,14 +47,18 @@ def compare(a: Folder, b: Folder) -> Comparison:
     (state_a, used_a), (state_b, used_b) = _read(a), _read(b)
     config = changes(state_a.settings, state_b.settings)
     config.pop("name", None)
-    files_a, files_b = _files(a, state_a), _files(b, state_b)
+    code: dict[str, list[str]] = {}
+    code_batch_idx, earlier = None, {}
+    for batch_idx, first, second in _in_force(state_a, state_b):
+        if not code and (code := _patches(a, first, b, second)):
+            code_batch_idx = batch_idx
+        for key, values in changes(first.settings, second.settings).items():
+            if key not in config and bears_on_results(key):
+                config[key], earlier[key] = values, batch_idx
+    latest = _patches(a, state_a.revision, b, state_b.revision)
     return Comparison(
         config,
-        {
-            name: _patch(name, files_a.get(name), files_b.get(name))
-            for name in sorted(files_a | files_b)
-            if files_a.get(name) != files_b.get(name)
-        },
+        code or latest,
         {
             key: (used_a.get(key, []), used_b.get(key, []))
             for key in used_a | used_b
@@ -56,7 +66,27 @@ def compare(a: Folder, b: Folder) -> Comparison:
         },
         (state_a.steps_completed, state_b.steps_completed),
         first_difference(History(a), History(b)),
+        code_batch_idx,
+        not code or code == latest,
+        earlier,
     )
+
+
+def _in_force(a: State, b: State) -> Iterator[tuple[int, Revision, Revision]]:
+    """Each batch that both trained and that begins a revision in either, with those that ran it."""
+
+    def at(state: State, batch_idx: int) -> Revision:
+        return next(it for it in reversed(state.revisions) if it.since.batches <= batch_idx)
+
+    for batch_idx in sorted({each.since.batches for each in a.revisions + b.revisions}):
+        if batch_idx < min(a.steps_completed, b.steps_completed):
+            yield batch_idx, at(a, batch_idx), at(b, batch_idx)
+
+
+def _patches(a: Folder, first: Revision, b: Folder, second: Revision) -> dict[str, list[str]]:
+    old, new = _files(a, first), _files(b, second)
+    names = (name for name in sorted(old | new) if old.get(name) != new.get(name))
+    return {name: _patch(name, old.get(name), new.get(name)) for name in names}
 
 
 def _read(folder: Folder) -> tuple[State, dict[str, list[str]]]:
@@ -69,9 +99,9 @@ def _read(folder: Folder) -> tuple[State, dict[str, list[str]]]:
     return transition.after, used
 
 
-def _files(folder: Folder, state: State) -> dict[str, bytes]:
+def _files(folder: Folder, revision: Revision) -> dict[str, bytes]:
     try:
-        code = folder.read_code(state.revision.code)
+        code = folder.read_code(revision.code)
     except OSError as error:
         raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from None
     paths = {stored_name(path): path for path in code.layout.included}

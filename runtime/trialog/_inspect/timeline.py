@@ -95,7 +95,7 @@ class Timeline:
         if isinstance(event, _Failure):
             was_idle = isinstance(event, events.WorkerLost) and not self._in_workload
             return "waiting" if was_idle and not self._is_recovering else "recovering"
-        if isinstance(event, events.WorkloadRepeated):
+        if isinstance(event, events.WorkloadRepeated | events.BatchSkipped):
             return "recovering"
         if isinstance(event, events.WorkerStarted):
             return "recovering" if transition.after.starts > 1 else "waiting"

@@ -4,23 +4,19 @@ import contextlib
 import functools
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import trio
 
 from trialog._coordinator.launch.variables import checked_changes
-from trialog._coordinator.runtime import Coordinator, OpenTrial, open_coordinator
+from trialog._coordinator.runtime import Coordinator, OpenTrial
 from trialog._coordinator.trial.mode import RunMode
 from trialog._core.lifecycle import Goal
-from trialog._core.slots import SingleTrialSlots
 from trialog._core.state import State
 from trialog._errors import TrialLocked
 from trialog._store.branch import At, BranchOptions, is_forked, write_branch
 from trialog._store.config import StrPath
 from trialog._store.copying import draft_for
 from trialog._store.folder import Folder
-from trialog_wire.codec import same_bits
-from trialog_wire.values import Metrics
 
 
 async def fork(
@@ -60,26 +56,6 @@ async def rebuild(
         async with _open(coordinator, source, branch, how, branch, {}) as trial:
             saved = await trial.calls.call(trial.save)
         yield saved.path, trial.log.state
-
-
-async def weights_at(
-    path: StrPath, at: At, model: str | None, root: Path | None = None
-) -> dict[str, Any]:
-    """A model's weights after any batch, rebuilt if no checkpoint of that batch is kept."""
-    async with (
-        open_coordinator(SingleTrialSlots()) as coordinator,
-        rebuild(coordinator, path, at, root) as (checkpoint, state),
-    ):
-        from trialog._engine.state.weights import read_weights
-
-        def is_wanted(metrics: Metrics, is_in_batch: bool) -> bool:
-            if at == "best" and state.best:
-                return same_bits(metrics, state.best.metrics)
-            return type(at) is int and not is_in_batch
-
-        return await coordinator.platform.offload(
-            lambda: read_weights(checkpoint, model, is_wanted)
-        )
 
 
 def _open(

@@ -9,15 +9,18 @@ from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+import msgpack
 import trio
-from attrs import evolve, frozen
+from attrs import Factory, evolve, frozen
 
 from trialog._coordinator.runtime import Coordinator, open_coordinator
 from trialog._coordinator.trial.controller import TrialController
 from trialog._coordinator.trial.mode import RunMode
 from trialog._core import restarts
+from trialog._core.additions import Additions
 from trialog._core.lifecycle import Goal
 from trialog._core.schedule import next_workload
+from trialog._core.skipping import NON_FINITE, nan_to_trace
 from trialog._core.slots import SingleTrialSlots
 from trialog._core.state import Checkpoint, State
 from trialog._errors import ConfigError, InvalidHP, StorageError, TrialFailed
@@ -26,15 +29,14 @@ from trialog._store.config import StrPath
 from trialog._store.folder import Folder
 from trialog_wire import events
 from trialog_wire.codec import unpack
-from trialog_wire.messages import ProbeOptions
-from trialog_wire.workloads import Failure, Workload
+from trialog_wire.messages import VALIDATION_NOTES, ProbeOptions
+from trialog_wire.workloads import Failure, Validated, Workload
 
 Watching = Callable[[TrialController], contextlib.AbstractAsyncContextManager[object]]
 """Gives a context to enter while the copy runs, such as a progress display."""
 
 QUIT = "BdbQuit"
 """The `Failure.type` when the user quits the debugger."""
-_NON_FINITE = "NonFiniteLoss"
 _FAULTS_THAT_FAIL = ("kill-worker", "hang", "raise", "out-of-memory", "disk-full", "torn-write")
 _LOADER_DIED = "DataLoader worker (pid"
 _WAITS_FOR_LOADER = re.compile(r'dataloader\.py", line \d+ in _try_get_data')
@@ -70,6 +72,12 @@ class Replay:
     """The batch count at which the replay began."""
     end: int
     """The batch count up to which logged results were to be repeated."""
+    added: list[dict[str, Any]] = Factory(list)
+    """The metrics that the current code gives and the log lacks, as dicts in the order of batches.
+
+    Each has `batch_idx`, `kind` and `metrics`. The kind is `batch`, `training` for what is gathered
+    over a step, or `validation`. The last two have the `batch_idx` of the batch before them.
+    """
 
 
 @frozen
@@ -126,7 +134,7 @@ async def replay_on(
     in_loader = bool(failure and _is_loader_failure(failure))
     if in_loader:
         scouted = await attempt(evolve(target, in_loader=True), evolve(options, debug=False))
-    elif failure and failure.type == _NON_FINITE and has_ranks and options.debug:
+    elif failure and failure.type == NON_FINITE and has_ranks and options.debug:
         # The log does not say which rank's loss it was, so a first run finds the rank to debug.
         scouted = await attempt(target, evolve(options, debug=False))
     if scouted is None or scouted.result != "reproduced":
@@ -161,7 +169,11 @@ async def _attempt(
             batch_idx = state.steps_completed if is_unplaced else failure.batch_idx
             probe = evolve(probe, batch_idx=batch_idx, stack=_stack(target, options))
         mode = RunMode(
-            replaying=True, refuse_divergence=failure is None, single_attempt=True, probe=probe
+            replaying=True,
+            refuse_divergence=failure is None,
+            single_attempt=True,
+            probe=probe,
+            additions=Additions() if copying.current_code == "from the start" else None,
         )
         copy = coordinator.folder(Path(scratch, "trial"))
         write = functools.partial(write_copy, coordinator.opener, source, copy, copying)
@@ -174,12 +186,34 @@ async def _attempt(
             except (TrialFailed, InvalidHP):
                 pass
             added = list(trial.log.read(first_event))
+            if mode.additions:
+                _add_script_validations(mode.additions, scratch, trial.log.read())
         start = began[-1].steps_completed if began else 0
         outcome = _judge(target, options, added, start, copying.end)
+        if mode.additions and outcome.diverged_at is None:
+            outcome = evolve(outcome, added=mode.additions.rows(options.start or 0))
         notes = Path(scratch, f"indices-{outcome.rank}-{outcome.batch_idx}")
         if outcome.sample_indices is None and notes.exists():
             return evolve(outcome, sample_indices=unpack(notes.read_bytes()))
     return outcome
+
+
+def _add_script_validations(
+    additions: Additions, scratch: Path, log: Iterator[events.Event]
+) -> None:
+    """A new call of `log_validation` answers no logged workload, so the probe notes each call."""
+    if not (notes := Path(scratch, VALIDATION_NOTES)).exists():
+        return
+    logged = {
+        (event.workload.total_batches_processed, name)
+        for event in log
+        if isinstance(event, events.Answer) and isinstance(event.response, Validated)
+        for name in event.response.validation_metrics
+    }
+    with notes.open("rb") as file:
+        for batches, packed in msgpack.Unpacker(file, max_buffer_size=0):
+            new = {name: it for name, it in unpack(packed).items() if (batches, name) not in logged}
+            additions.add("validation", batches, new)
 
 
 def _stack(target: _LoggedFailure, options: ReplayOptions) -> str:
@@ -250,10 +284,12 @@ def _find_logged_failure(source: Folder, state: State, options: ReplayOptions) -
             raise ConfigError(f"{name} is {value!r:.60}. Give a whole number from 0.")
     if (options.rank or 0) >= (ranks := state.settings.resources.slots_per_trial):
         raise ConfigError(f"There is no rank {options.rank}. Give one from 0 to {ranks - 1}.")
-    if options.first_nan and state.first_nan is not None:
-        return _LoggedFailure(Failure("exception", _NON_FINITE, "", state.first_nan))
     failure = state.failure or (state.streak.last if state.streak.count else None)
-    if options.first_nan and not (failure and failure.type == _NON_FINITE):
+    if options.first_nan and (batch_idx := nan_to_trace(state)) is not None:
+        failure = Failure("exception", NON_FINITE, "", batch_idx)
+        if batch_idx < state.steps_completed:
+            return _LoggedFailure(failure)
+    if options.first_nan and not (failure and failure.type == NON_FINITE):
         raise ConfigError(
             f"No batch in {source.path} has a loss that is not finite. Leave out --first-nan."
         )
@@ -292,7 +328,7 @@ def _extent(
         start, end = 0, done if options.end is None else options.end
     elif failure.batch_idx is not None:
         start = min(failure.batch_idx, done)
-        if failure.type == _NON_FINITE:
+        if failure.type == NON_FINITE:
             frequency = state.settings.optimizations.aggregation_frequency
             window = frequency if isinstance(frequency, int) else max(frequency)
             find_nan_from = max(failure.batch_idx - window, 0)
@@ -322,7 +358,7 @@ def _judge(
     failure = next((each.failure for each in failed), None)
     diverged_at = next((e.batch_idx for e in added if isinstance(e, events.Diverged)), None)
     logged = target.failure
-    if failure and logged and failure.type == logged.type == _NON_FINITE:
+    if failure and logged and failure.type == logged.type == NON_FINITE:
         # The search for the NaN raises before `on_nan` would, so the kinds of failure may differ.
         failure = evolve(failure, kind=logged.kind)
     subject = failure or logged

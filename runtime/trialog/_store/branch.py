@@ -132,6 +132,18 @@ def write_copy(opener: TrialOpener, source: Folder, target: Folder, how: CopyOpt
     create_log(target.disk, target.log, bytes.fromhex(opener.new_id()), history())
 
 
+def write_untrained(opener: TrialOpener, source: Folder, target: Folder, state: State) -> None:
+    """Write a new trial on one rank, with the config and code of a branch that has this state."""
+    assert state.opened, "a branch has been opened"
+    settings = overridden(state.settings, {"resources.slots_per_trial": 1})
+    code, trial_id = target.record(source.read_code(state.revision.code)), opener.new_id()
+    created = events.TrialCreated(
+        trial_id, unparse(settings), code, engine_scheme=state.engine_scheme
+    )
+    history: list[events.Event] = [created, target.opened_event(Path(state.opened.root))]
+    create_log(target.disk, target.log, bytes.fromhex(trial_id), history)
+
+
 def is_forked(source: Folder, target: Folder, how: BranchOptions) -> bool:
     """Whether `target` already holds this fork. Raises `ConfigError` if it holds anything else."""
     if not target.holds_trial():

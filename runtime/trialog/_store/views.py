@@ -80,6 +80,12 @@ class TrialState:
     """Time spent running, which leaves out pauses and waits for a slot."""
     hyperparameters: dict[str, Any]
     """The hyperparameters that are in force."""
+    first_nan: int | None = None
+    """The first trained batch whose loss was not finite, if there is one."""
+    ends_on_nan: bool = False
+    """Whether the latest loss is not finite."""
+    skipped_batches: tuple[int, ...] = ()
+    """The batches that `recovery.on_nan: skip` has left out."""
 
 
 def checkpoint_view(checkpoint: Checkpoint, folder: Folder) -> SavedCheckpoint:
@@ -115,6 +121,9 @@ def state_view(state: State, folder: Folder) -> TrialState:
         epochs=_epochs(state),
         seconds=state.seconds,
         hyperparameters=copy.deepcopy(dict(state.settings.hyperparameters)),
+        first_nan=state.first_nan,
+        ends_on_nan=state.ends_on_nan,
+        skipped_batches=state.skipped,
     )
 
 

@@ -19,6 +19,7 @@ from trialog._engine.ranks.group import ProcessGroupRanks, Ranks, rendezvous_sto
 from trialog._engine.script.driver import ScriptDriver
 from trialog._engine.seeding import Seeds
 from trialog._engine.setup import EngineSetup, Observer
+from trialog._engine.state import exports
 from trialog._engine.state.found import output_paths
 from trialog._engine.state.found.autograd import GRAPH_CUT
 from trialog._engine.trial.driver import TrialDriver
@@ -171,6 +172,8 @@ class Worker:
                 return messages.Done()
             case messages.ListState():
                 return messages.StateListing(*self._driver.list_state())
+            case messages.Export():
+                return exports.export(command, self._driver.models)
             case messages.Terminate(witness_at):
                 return self._terminate(witness_at)
             case _:

@@ -10,13 +10,14 @@ import sys
 import sysconfig
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any
 
 import torch
 
+from trialog._engine.metrics.columns import storable
 from trialog._engine.nans import NanDetector
 from trialog._engine.setup import Observer
 from trialog._failures import DescribedError, is_ours, plain_indices
@@ -106,6 +107,10 @@ class Probe(Observer):
             raise self._detector.error()
         if self._detector:
             self._detector.end()
+
+    def after_validation(self, batches: int, metrics: Mapping[str, Any]) -> None:
+        with Path(self._spec.notes, messages.VALIDATION_NOTES).open("ab") as notes:
+            notes.write(pack([batches, pack(storable(metrics))]))
 
     def examine(self, error: BaseException) -> None:
         """Open the debugger where an error was raised. On other ranks, wait for the debugger."""

@@ -53,6 +53,7 @@ class ScriptHost:
             # A side run has a trial folder of its own, but a resume has the real `output/`.
             trial = Path(start.output_dir).parent
             ours = [trial] if start.side_files else [trial / "checkpoints", Path(start.code)]
+            ours += [Path(start.probe.notes)] if start.probe else []
             output = None if start.side_files else Path(start.output_dir)
             self._files = Redirection(Overlay(Path(scratch), ours, output))
             self._files.is_on = bool(start.side_files)

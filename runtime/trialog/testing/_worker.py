@@ -120,7 +120,12 @@ class SimulatedWorker:
                 write = functools.partial(self._write, command, *self._snapshot, seconds)
                 self._clock.at(self._clock.current_time() + seconds, write)
                 return Saved(uuid)
-            case messages.RunCommitHooks() | messages.ListState() | messages.Terminate():
+            case (
+                messages.RunCommitHooks()
+                | messages.ListState()
+                | messages.Export()
+                | messages.Terminate()
+            ):
                 return messages.Done()
             case _:
                 assert_never(command)

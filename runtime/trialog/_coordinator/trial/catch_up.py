@@ -54,6 +54,8 @@ async def _repeat(session: WorkerSession, answer: events.Answer, more: int) -> N
     then: Then = "end" if isinstance(logged, Ended) else getattr(logged, "then", "batch")
     command = messages.Execute(answer.workload, True, suspend_at, more, logged=then)
     result = await session.execute(command)
+    while session.mode.additions and _is_other_validation(result, logged):
+        result = await session.execute(command)
     if isinstance(result, messages.ShortStep):
         _fail_at_early_end(session, answer.workload.total_batches_processed + result.batches)
     if isinstance(result, Suspended):
@@ -62,11 +64,21 @@ async def _repeat(session: WorkerSession, answer: events.Answer, more: int) -> N
             session.position = evolve(session.position, batches=batches)
             return
     session.position = goal
+    if additions := session.mode.additions:
+        result = additions.take_from(result, answer, session.plan.start.batches)
     difference = divergence(answer, result)
     session.log.append(events.WorkloadRepeated(answer.workload, difference is None))
     if difference and not session.has_diverged:
         session.has_diverged = True
         _report(session, difference)
+
+
+def _is_other_validation(result: messages.WorkResult, logged: object) -> bool:
+    """Whether a script's new code has logged this validation ahead of the one in the log."""
+    if not (isinstance(result, Validated) and isinstance(logged, Validated)):
+        return False
+    has_all = result.validation_metrics.keys() >= logged.validation_metrics.keys()
+    return result.then == "validation" and not has_all
 
 
 def _fail_at_early_end(session: WorkerSession, batches: int) -> NoReturn:

@@ -26,6 +26,7 @@ from trialog._core.checkpoint_timer import CheckpointTimer
 from trialog._core.lifecycle import Lifecycle, WorkerStatus
 from trialog._core.progress import Pace
 from trialog._core.restore import RestorePlan
+from trialog._core.skipping import skip_or_failure
 from trialog_wire import events, messages
 from trialog_wire.workloads import Failure, Response, Suspended, Workload
 
@@ -176,8 +177,17 @@ class WorkerSession:
         if isinstance(result, Failure):
             if self.workers.in_sync:
                 await self.committer.wait_for_write()
-            self.fail(workload, result)
+            self._skip_or_fail(workload, result)
         return result
+
+    def _skip_or_fail(self, workload: Workload | None, failure: Failure) -> NoReturn:
+        seeks_nan = self.mode.sought_nan is not None
+        outcome = failure if seeks_nan else skip_or_failure(self.log.state, failure)
+        if isinstance(outcome, Failure):
+            self.fail(workload, outcome)
+        self.log.append(outcome)
+        _log.warning("The loss of batch %d is not finite, so it is skipped.", outcome.batch_idx)
+        raise WorkerUnusable
 
     async def _listen(self, seconds: float) -> messages.Result | None:
         """Handle one piece of news from the workers, and return it if it is a result."""

@@ -4,6 +4,7 @@ import logging
 
 from trialog._coordinator.trial.session import WorkerSession
 from trialog._core.config.parsing import unparse
+from trialog._core.skipping import with_skips
 from trialog_wire import events, messages
 
 
@@ -17,9 +18,10 @@ async def start(session: WorkerSession, default_threads: int) -> None:
         path, files = str(folder.checkpoint(checkpoint.uuid)), dict(checkpoint.files)
         chunks = folder.chunks(checkpoint.uuid)
         stored = messages.StoredCheckpoint(checkpoint.uuid, path, files, plan.start.batches, chunks)
+    skipped = {each for each in state.skipped if each != session.mode.sought_nan}
     command = messages.Start(
         revision.trial_id,
-        unparse(revision.settings),
+        unparse(with_skips(revision.settings, skipped)),
         unparse(state.revisions[0].settings),
         state.opened.root if state.opened else str(folder.path),
         str(folder.code(revision.code)),

@@ -36,6 +36,11 @@ def changes(old: Settings, new: Settings) -> dict[str, tuple[Any, Any]]:
     return {key: (a, b) for key, a, b in _differences(unparse(old), unparse(new), "")}
 
 
+def bears_on_results(key: str) -> bool:
+    """Whether a dotted key is one of those that only a fork can change."""
+    return not _is_among(key, _ANY_TIME + _UNTIL_VALIDATED)
+
+
 def check_amendment(state: State, new: Settings, folder: str = "DIR") -> None:
     """Raise `ConfigError` if the trial in `folder` cannot go on under the `new` settings."""
     if state.steps_completed == 0:
@@ -44,7 +49,7 @@ def check_amendment(state: State, new: Settings, folder: str = "DIR") -> None:
         raise _other_args(state, new, shlex.quote(folder))
     allowed = _ANY_TIME + (() if state.validation else _UNTIL_VALIDATED)
     for key, (before, after) in changes(state.settings, new).items():
-        if not any(f"{key}.".startswith(f"{each}.") for each in allowed):
+        if not _is_among(key, allowed):
             raise ConfigError(
                 f"{key} was {before!r:.60} for the {state.steps_completed} batches trained so far, "
                 f"and is now {after!r:.60}. Put it back, start in another folder, or use "
@@ -69,6 +74,10 @@ def check_length(state: State, new: Settings) -> None:
             f"searcher.max_length is {new.searcher.max_length}, but the trial has gone on to "
             f"batch {begun}. Raise it, or use `trialog export --at` for earlier weights."
         )
+
+
+def _is_among(key: str, keys: tuple[str, ...]) -> bool:
+    return any(f"{key}.".startswith(f"{each}.") for each in keys)
 
 
 def _other_args(state: State, new: Settings, folder: str) -> ConfigError:

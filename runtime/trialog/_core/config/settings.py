@@ -76,7 +76,8 @@ class Recovery:
     checkpoint_interval: Interval = "auto"
     hang_timeout: Seconds = Seconds(1800)
     grace: Seconds | None = None
-    on_nan: Literal["warn", "fail"] = "warn"
+    on_nan: Literal["warn", "fail", "skip"] = "warn"
+    max_skips: Count = Count(10)
 
 
 @frozen

@@ -1,8 +1,10 @@
 """The per-batch metrics of the current step, merged over ranks and kept across suspensions."""
 
+import contextlib
 from typing import Any, TypeVar
 
 from trialog._core.config.settings import Settings
+from trialog._core.skipping import NON_FINITE
 from trialog._engine.metrics.columns import MetricColumns, first_non_finite
 from trialog._engine.ranks.group import Ranks
 from trialog._failures import DescribedError
@@ -50,10 +52,20 @@ class StepMetrics:
 
     def require_finite(self, first: int, settings: Settings) -> None:
         """Apply `recovery.on_nan` to the merged batches, of which `first` is the first."""
-        if self.nan_row is not None and settings.recovery.on_nan == "fail":
+        if self.nan_row is not None and settings.recovery.on_nan != "warn":
             batch_idx = first + self.nan_row
             message = f"The loss of batch {batch_idx} is not finite, and recovery.on_nan is fail."
-            raise DescribedError(Failure("misuse", "NonFiniteLoss", message, batch_idx))
+            raise DescribedError(Failure("misuse", NON_FINITE, message, batch_idx))
+
+    def blame_earlier_nan(self, first: int, settings: Settings) -> None:
+        """Raise for a batch to skip, since its update may be the cause of a later batch's error.
+
+        One rank of several cannot tell whether another's loss was non-finite first.
+        """
+        if settings.recovery.on_nan == "skip" and settings.resources.slots_per_trial == 1:
+            with contextlib.suppress(RuntimeError):  # A device that has failed gives no values.
+                self.merge(Ranks(), False, None)
+            self.require_finite(first, settings)
 
     def state_dict(self) -> dict[str, Any]:
         counts = {key: getattr(self, key) for key in ("rows", "inputs", "overflows", "nan_row")}

@@ -38,6 +38,7 @@ from trialog._engine.state.found.autograd import GRAPH_CUT
 from trialog._engine.state.found.libraries import OwnCode
 from trialog._engine.state.snapshot import Snapshot
 from trialog._errors import ConfigError, InvalidTrial
+from trialog._failures import DescribedError
 from trialog.pytorch._shared_context import Context
 from trialog_wire import messages
 from trialog_wire.workloads import Shape
@@ -92,10 +93,16 @@ class ScriptDriver:
         if self._resume is None:
             weights = self._keeper.copy_weights(self._nest.frames(caller))
             self._keeper.validations.add(metrics, weights, is_in_batch=self.is_in_batch)
+            self._setup.observer.after_validation(self.progress.batches + self.is_in_batch, metrics)
 
     @property
     def is_in_batch(self) -> bool:
         return bool(self._nest.loops) and self._nest.loops[-1].is_batches
+
+    @property
+    def models(self) -> list[Any]:
+        loops = self._nest.loops
+        return list(self._keeper.models(loops[-1].frames).by_name.values()) if loops else []
 
     @property
     def is_resuming(self) -> bool:
@@ -116,8 +123,11 @@ class ScriptDriver:
 
     def borrow(self, borrowed: Borrowed) -> None:
         """Take the loops that a library is about to `open` for the script's own."""
-        if self._setup.settings.skip_batches:
-            self.refuse("A library's trainer counts its own batches, so leave out skip_batches.")
+        if self._setup.settings.skip_batches or self._setup.settings.recovery.on_nan == "skip":
+            self.refuse(
+                "A library's trainer counts its own batches, so leave out skip_batches and "
+                "recovery.on_nan: skip."
+            )
         try:
             self._nest.borrow(borrowed.frame)
         except InvalidTrial as error:
@@ -202,6 +212,11 @@ class ScriptDriver:
 
     def _fail(self, error: BaseException) -> NoReturn:
         self._before_answer()
+        if (command := self._answers.command) and command.workload.num_batches:
+            try:
+                self._keeper.steps.blame_earlier_nan(command.workload.total_batches_processed)
+            except DescribedError as cause:
+                self._host.fail(cause)
         batch_idx = self._nest.batch_of(error.__traceback__)
         self._host.fail(endings.described(error, batch_idx, self._loading.indices))
 
@@ -394,6 +409,7 @@ class ScriptDriver:
         if self._keeper.tripwire.was_reached:
             self._host.reject_checkpoint(GRAPH_CUT)
         self._autotuning.check_compiler()
+        self._keeper.horizons.check()
         self._writer.flush()
 
     def _may_suspend(self) -> bool:

@@ -16,6 +16,7 @@ from trialog._engine.script.nest import data_of
 from trialog._engine.script.saving import checkpoints
 from trialog._engine.script.saving.checkpoints import Stored
 from trialog._engine.script.saving.models import Models
+from trialog._engine.script.saving.rates import schedulers
 from trialog._engine.script.saving.variables import ScriptState
 from trialog._engine.script.steps import Steps, Validations
 from trialog._engine.seeding import drawn_key
@@ -25,6 +26,7 @@ from trialog._engine.state.found.autograd import Tripwire
 from trialog._engine.state.found.libraries import OwnCode
 from trialog._engine.state.found.notices import some
 from trialog._engine.state.snapshot import Snapshot, Snapshotter
+from trialog._engine.updates.schedules import Horizons
 from trialog._errors import InvalidTrial
 from trialog_wire.workloads import ScriptBuild
 
@@ -43,7 +45,7 @@ class Keeper:
         self.state: ScriptState | None = None
         self.lengths: list[int] = self.stored.own["lengths"] if self.stored else []
         """The length of each loop that was open at the first batch, or 0 where none is known."""
-        self.tripwire = Tripwire()
+        self.tripwire, self.horizons = Tripwire(), Horizons((), of_script=True)
         self._began = finding.clocks()
         self._beginning: str | None = None
         self._snapshots = Snapshotter()
@@ -95,6 +97,7 @@ class Keeper:
         for obj, name in borrowed.remade if borrowed else ():
             self.state.graph.by_id[id(obj)].ignored = {name}
         self.tripwire, loop.restored = self.state.tripwire, self.state.graph.by_id
+        self.horizons = Horizons((it.obj for it in schedulers(self.state.graph)), of_script=True)
         self.steps.listen()
         variables = self.state.fingerprint(self._began)
         then = logged.variables if logged else {}

@@ -49,6 +49,11 @@ class Steps:
         self.step.own.add(self.row)
         self.row = {}
 
+    def blame_earlier_nan(self, first: int) -> None:
+        """The script has raised in the step that began at batch `first`."""
+        self.close_row()
+        self.step.blame_earlier_nan(first, self._setup.settings)
+
     def can_suspend(self) -> bool:
         return self._logged.can_be_saved(self.rows, self._declared)
 

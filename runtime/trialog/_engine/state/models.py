@@ -34,7 +34,7 @@ class ModelState:
         self._non_persistent = NonPersistentBuffers(self._modules(), setup.settings)
         models = optimization.models if setup.finds_state else []
         self._constants = ConstantBuffers(models, setup.settings)
-        self._options = Options(optimization, self._in_place)
+        self._options = Options(optimization, self._in_place, setup.scheme.stretches_schedules)
 
     def gather(self, name_of: Namer) -> dict[str, Any]:
         """The state for a checkpoint. It refers to the live tensors, and does not copy them."""

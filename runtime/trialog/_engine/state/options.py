@@ -3,15 +3,18 @@
 import copy
 from typing import Any
 
+from torch.optim.lr_scheduler import LRScheduler
+
 from trialog._engine.state.snapshot import is_plain
 from trialog._engine.updates.optimization import Optimization
+from trialog._engine.updates.schedules import can_stretch, length_of, rates_under
 
 
 class Options:
     """Remembers the options as they were built, to tell which of them a fork changes."""
 
-    def __init__(self, optimization: Optimization, in_place: bool) -> None:
-        self._parts = optimization
+    def __init__(self, optimization: Optimization, in_place: bool, stretches: bool) -> None:
+        self._parts, self._stretches = optimization, stretches
         self._copy = _plain_copy if in_place else copy.deepcopy
         self.as_built = self._copy(self._current())
 
@@ -38,11 +41,14 @@ class Options:
                     group["lr"] = rebased(rate, base_rate(old), base_rate(new))
         as_built = zip(then["schedulers"], now["schedulers"], strict=False)
         for each, state in schedulers:
-            merged = _merge(state, *next(as_built, (None, None)))
+            old, new = next(as_built, (None, None))
+            merged = _merge(state, old, new)
             if "_last_lr" in merged and not _equal(then["groups"], now["groups"]):
                 groups = each.scheduler.optimizer.param_groups
                 merged["_last_lr"] = [group["lr"] for group in groups]
             each.scheduler.load_state_dict(self._copy(merged))
+            if self._stretches:
+                _stretch_changed(each.scheduler, old)
 
 
 def _plain_copy(value: Any) -> Any:
@@ -52,6 +58,24 @@ def _plain_copy(value: Any) -> Any:
     if type(value) is dict:
         return {key: _plain_copy(each) for key, each in value.items()}
     return copy.deepcopy(value) if is_plain(value) else value
+
+
+def stretch(scheduler: Any, old_length: float) -> None:
+    """Scale the rates by the change in this schedule, so that a chained one still counts."""
+    groups, then = scheduler.optimizer.param_groups, rates_under(scheduler, old_length)
+    for group, *rates in zip(groups, then, scheduler._get_closed_form_lr(), strict=False):
+        group["lr"] = rebased(group["lr"], *rates)
+    scheduler._last_lr = [each["lr"] for each in groups]
+
+
+def _stretch_changed(scheduler: Any, then: Any) -> None:
+    """torch works out each rate from the one before, so one that had reached 0 would stay there."""
+    if isinstance(scheduler, LRScheduler) and type(then) is dict:
+        parts = vars(scheduler).get("_schedulers", ())
+        for part, state in zip(parts, then.get("_schedulers", ()), strict=False):
+            _stretch_changed(part, state)
+        if length_of(then) not in (None, length_of(vars(scheduler))) and can_stretch(scheduler):
+            stretch(scheduler, length_of(then))
 
 
 def base_rate(group: dict[str, Any]) -> Any:

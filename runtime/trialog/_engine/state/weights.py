@@ -1,7 +1,6 @@
 """Reads one model's weights from a checkpoint, and converts them to safetensors."""
 
 import functools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,7 @@ import torch
 
 from trialog._engine.state import snapshot
 from trialog._errors import ConfigError
-from trialog_wire.codec import unpack
-from trialog_wire.values import Metrics
+from trialog_wire.messages import WeightsChoice
 
 WEIGHTS = ("models_state_dict", "model_names", "aliases")
 """The entries of a checkpoint that hold its models. Only a script's has `aliases`."""
@@ -19,22 +17,18 @@ WEIGHTS = ("models_state_dict", "model_names", "aliases")
 _WAY_OUT = "Read the weights in Python with trialog.load_weights, and save them with torch.save."
 
 
-def read_weights(
-    checkpoint: Path,
-    model: str | None,
-    is_wanted: Callable[[Metrics, bool], bool] = lambda *_: False,
-) -> dict[str, Any]:
-    """The `state_dict` of the named model, or of the first. Raises `ConfigError` if unknown.
+def read_model(checkpoint: Path, choice: WeightsChoice) -> tuple[tuple[int, str], dict[str, Any]]:
+    """The chosen model's place and `state_dict`. Raises `ConfigError` if there is no such model.
 
-    If a script logged a validation here that `is_wanted`, the weights are as of that call. That
-    function gets the validation's metrics, and whether it was logged inside a batch.
+    The place is the index of the outermost model that holds it, and the prefix of its keys there.
     """
     saved = snapshot.read(checkpoint, wants=(*WEIGHTS, "validations").__contains__)
-    is_script = "validations" in saved
+    is_script, model = "validations" in saved, choice.model
     logged = (
         it
         for it in saved.get("validations", ())
-        if is_wanted(unpack(bytes.fromhex(it["metrics"])), it["is_in_batch"])
+        if bytes.fromhex(it["metrics"]) == choice.validation
+        or (choice.between_batches and not it["is_in_batch"])
     )
     saved = next((each["weights"] or saved for each in logged), saved)
     places = {name: (i, "") for i, name in enumerate(saved["model_names"]) if name}
@@ -58,7 +52,7 @@ def read_weights(
     state = snapshot.decode(saved["models_state_dict"][index])
     own = {key.removeprefix(prefix): it for key, it in state.items() if key.startswith(prefix)}
     # torch.compile puts a module behind this attribute.
-    return {key.replace("_orig_mod.", ""): value for key, value in own.items()}
+    return (index, prefix), {key.replace("_orig_mod.", ""): value for key, value in own.items()}
 
 
 def _as_part(name: str, places: dict[str, Any], states: list[Any]) -> dict[str, Any]:

@@ -91,6 +91,10 @@ class TrialDriver:
             self._parts.reducers.check(training=False)
 
     @property
+    def models(self) -> list[torch.nn.Module]:
+        return self._parts.optimization.models
+
+    @property
     def was_graph_cut(self) -> bool:
         """Whether a backward pass has needed a graph that the restored checkpoint lacks."""
         return bool(self._found and self._found.was_graph_cut)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from trialog._core.config.lengths import in_batches
 from trialog._core.config.updates import UpdatePlan
 from trialog._engine.data.indexed import Batch
 from trialog._engine.data.training import TrainingData, epoch_boundaries, open_training_data
@@ -15,6 +16,7 @@ from trialog._engine.metrics.step import StepMetrics
 from trialog._engine.seeding import Seeds
 from trialog._engine.trial.hooks import Hooks
 from trialog._engine.trial.parts import TrialParts
+from trialog._engine.updates.schedules import Horizons
 from trialog._errors import InvalidTrial
 from trialog._failures import DescribedError, describe
 from trialog.pytorch._batches import to_device
@@ -59,6 +61,7 @@ class Training:
         self._on_other_data: Callable[[int, str], None] = lambda *_: None
         self.has_live_graph: Callable[[], bool] = bool
         self._waited_for_backward = 0
+        self._horizons: Horizons | None = None
 
     def expect(self, witness: str, on_other_data: Callable[[int, str], None]) -> None:
         """Have the next batch's hash compared with `witness`, and reported if it differs."""
@@ -84,9 +87,11 @@ class Training:
         `should_suspend` is asked before each batch, but is overruled while the step's metrics
         cannot be saved.
         """
+        self._check_horizons()
         with self.logged.listening(alone=False):
             with self._modes.training():
                 suspended = self._run(workload, suspend_at, should_suspend)
+            self._check_horizons()
             return suspended or self._finish(workload.total_batches_processed)
 
     def _run(
@@ -108,8 +113,26 @@ class Training:
             if batch_idx == first:
                 reducers.reset()
                 self._modes.before_step()
-            self._batch(batch_idx)
+            try:
+                self._batch(batch_idx)
+            except DescribedError:
+                step.blame_earlier_nan(first, self._setup.settings)
+                raise
         return None
+
+    def _check_horizons(self) -> None:
+        if schedulers := self._optimization.schedulers:
+            first, now = self._setup.first_settings, self._setup.settings
+            self._horizons = self._horizons or Horizons(
+                (each.scheduler for each in schedulers), of_script=False
+            )
+            length = first.searcher.max_length
+            is_extended = (
+                length != now.searcher.max_length
+                and first.hyperparameters == now.hyperparameters
+                and self._progress.batches > in_batches(length, first, self.data.length)
+            )
+            self._horizons.check(is_extended=is_extended)
 
     def _awaits_backward(self) -> bool:
         """Whether to train on before a suspension, so that a pending graph need not be cut."""

@@ -11,6 +11,7 @@ from trialog._core.config.updates import UpdatePlan
 from trialog._engine.ranks.group import Ranks
 from trialog._engine.ranks.replicas import Replicas
 from trialog._engine.updates.precision import Precision
+from trialog._engine.updates.schedules import HandSteps
 from trialog._errors import InvalidTrial
 from trialog.pytorch._schedulers import LRScheduler
 
@@ -36,6 +37,7 @@ class Optimization:
         self._plan: UpdatePlan | None = None
         self._updating = False
         self._due = 0
+        self._hand_steps = HandSteps()
         self.models: list[torch.nn.Module] = []
         self.model_names: list[str | None] = []
         self.optimizers: list[torch.optim.Optimizer] = []
@@ -140,9 +142,9 @@ class Optimization:
         self._due = self._plan.next_from(batch_idx + 1)
         self.precision.end_batch()
         if self.schedulers:
-            _step_all(self.schedulers, Mode.STEP_EVERY_BATCH, range(window.since, batch_idx + 1))
+            self._step_all(Mode.STEP_EVERY_BATCH, range(window.since, batch_idx + 1))
             update = range(window.updates, window.updates + 1)
-            _step_all(self.schedulers, Mode.STEP_EVERY_OPTIMIZER_STEP, update)
+            self._step_all(Mode.STEP_EVERY_OPTIMIZER_STEP, update)
             self.end_epochs(epochs.containing(batch_idx), epochs.containing(self._due))
         window.since, window.trained, window.updates = batch_idx + 1, 0, window.updates + 1
         self._updating = False
@@ -153,8 +155,18 @@ class Optimization:
         `upcoming` is the epoch of the next update. The first call counts from `current`.
         """
         first = current if self.window.epochs is None else self.window.epochs
-        _step_all(self.schedulers, Mode.STEP_EVERY_EPOCH, range(first, upcoming))
+        self._step_all(Mode.STEP_EVERY_EPOCH, range(first, upcoming))
         self.window.epochs = max(first, upcoming)
+
+    def _step_all(self, mode: Mode, elapsed: range) -> None:
+        """Step the schedulers of one mode for the `elapsed` epoch, batch or update indices."""
+        for each in self.schedulers:
+            if each.step_mode is mode:
+                self._hand_steps.check(each.scheduler, mode.name)
+                for index in elapsed:
+                    if (index + 1) % each.frequency == 0:
+                        each.scheduler.step()
+                        self._hand_steps.note(each.scheduler)
 
     def _require_wrapped(self, optimizer: object, what: str) -> int:
         """The index of an optimizer among the wrapped ones."""
@@ -178,12 +190,3 @@ def _zero_grad(optimizer: torch.optim.Optimizer) -> None:
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _step_all(schedulers: list[LRScheduler], mode: Mode, elapsed: range) -> None:
-    """Step the schedulers of one mode for the `elapsed` epoch, batch or update indices."""
-    for each in schedulers:
-        if each.step_mode is mode:
-            for index in elapsed:
-                if (index + 1) % each.frequency == 0:
-                    each.scheduler.step()

@@ -53,7 +53,7 @@ class FineTune(pytorch.PyTorchTrial):
         )
         context.wrap_lr_scheduler(schedule, pytorch.LRScheduler.StepMode.STEP_EVERY_OPTIMIZER_STEP)
 
-        # Export the weights to this folder as model.safetensors, and `from_pretrained` can load it.
+        # Export the trial to this folder, and `from_pretrained` can load it.
         if context.distributed.get_rank() == 0:
             for part in (model.config, tokenizer):
                 if part is not None:
