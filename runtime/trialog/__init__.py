@@ -8,6 +8,7 @@ drive many, and `read` inspects a trial's folder.
 import importlib
 from typing import TYPE_CHECKING
 
+from trialog import _left_out
 from trialog._errors import (
     ConfigError,
     InvalidHP,
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
     )
     from trialog._trio import Runtime, Trial, open_runtime
     from trialog.events import Event, Failure
+
+    TrialContext = pytorch.PyTorchTrialContext
 
 __all__ = [
     "Config",
@@ -90,17 +93,22 @@ _NAMES_BY_MODULE = {
 }
 _SUBMODULES = ("aio", "events", "metrics", "pytorch", "sync", "testing", "workload")
 
+_left_out.explain_imports()
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in (*_SUBMODULES, "tune"):  # `dir` leaves `tune` out, since it needs an extra.
+        # `dir` leaves out `tune`, which needs an extra, and the names that are only for porting.
+        if name in (*_SUBMODULES, "tensorboard", "tune"):
             return importlib.import_module(f"trialog.{name}")
+        if name == "TrialContext":
+            return importlib.import_module("trialog.pytorch").PyTorchTrialContext
         for module, names in _NAMES_BY_MODULE.items():
             if name in names:
                 # The name is kept, since a script looks up `trialog.log` in every batch.
                 globals()[name] = getattr(importlib.import_module(f"trialog.{module}"), name)
                 return globals()[name]
-        raise AttributeError(f"module 'trialog' has no attribute {name!r}")
+        raise _left_out.not_in_module(__name__, name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__, *_SUBMODULES})

@@ -198,6 +198,14 @@ class PyTorchTrialContext(Context):
         self.current_train_batch()
         return self._optimization.step(optimizer, clip_grads, auto_zero_grads, scaler)
 
+    def get_initial_batch(self) -> int:
+        """The batch from which this worker started: that of its checkpoint, or else 0.
+
+        It is 0 for samplers, data sets and the methods that build loaders, since trialog puts the
+        data in its place itself. docs/data.md has the rules.
+        """
+        return self._parts.initial_batch.get()
+
     def get_total_updates(self) -> int:
         """The number of optimizer updates in the `max_length` that the trial was created with.
 

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, TypeVar
 
+from trialog._left_out import explanation
+
 if TYPE_CHECKING:
     from trialog._engine.ranks.agreement import CheckedCollectives
 
@@ -53,3 +55,10 @@ class DistributedContext:
     def broadcast(self, value: T) -> T:
         """Return rank 0's value on every rank. All ranks must call this."""
         return self._collectives.broadcast(value)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            if message := explanation("context.distributed", name):
+                raise AttributeError(message)
+            return object.__getattribute__(self, name)

@@ -10,6 +10,7 @@ import torch
 from trialog._core.config import lengths
 from trialog._core.config.parsing import unparse
 from trialog._errors import InvalidTrial
+from trialog._left_out import explanation
 from trialog.pytorch._batches import to_device
 from trialog.pytorch._distributed import DistributedContext
 
@@ -103,8 +104,8 @@ class Context:
         return self._setup.settings.reproducibility.experiment_seed
 
     def get_initial_batch(self) -> int:
-        """The batch from which this worker started: that of its checkpoint, or else 0."""
-        return self._setup.initial_batch
+        """Always 0 in a script, which goes on after a resume as if it had never stopped."""
+        return 0
 
     def get_output_dir(self) -> Path:
         """The folder for the trial's own files, `output/` in the trial folder. This creates it."""
@@ -155,3 +156,10 @@ class Context:
     def get_stop_requested(self) -> bool:
         """Whether a stop is requested. Another rank's request shows once its workload has ended."""
         return self._progress.stop_requested
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            if message := explanation("context", name):
+                raise AttributeError(message)
+            return object.__getattribute__(self, name)

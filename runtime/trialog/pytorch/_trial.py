@@ -25,7 +25,8 @@ class PyTorchTrial(abc.ABC):
     def __init__(self, context: PyTorchTrialContext) -> None:
         """Build the models and optimizers, and pass each through the context's `wrap_` methods.
 
-        This runs in every new worker, before any checkpoint is restored.
+        This runs in every new worker, before any checkpoint is restored. If it requires a parameter
+        `hparams`, that is given `context.get_hparams()`.
         """
 
     @abc.abstractmethod
@@ -44,6 +45,7 @@ class PyTorchTrial(abc.ABC):
 
         Return a dict of metrics, or a tensor, which is the metric `loss`. The batch is already on
         the device. Both indices count from 0, and `batch_idx` runs over the whole trial.
+        Parameters with other names get the three values in this order.
         """
 
     def build_validation_data_loader(
@@ -59,8 +61,8 @@ class PyTorchTrial(abc.ABC):
     def evaluate_batch(self, batch: Any) -> Mapping[str, Any]:
         """Return the metrics of one validation batch, under the same names for every batch.
 
-        It runs in eval mode with gradients off, and is also given `batch_idx` if it has such a
-        parameter.
+        It runs in eval mode with gradients off, and is also given the batch's index if it has a
+        parameter `batch_idx`, or requires a second one.
         """
         raise NotImplementedError
 

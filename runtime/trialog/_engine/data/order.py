@@ -12,6 +12,7 @@ from torch.utils import data
 from trialog._engine.seeding import Seeder
 from trialog._engine.setup import EngineSetup
 from trialog._errors import InvalidTrial
+from trialog.pytorch import samplers
 
 _CHUNK = 256
 # A position has 32 bits: the pass in the low 20, and the chunk in the rest.
@@ -39,7 +40,7 @@ class BatchOrder:
         ranks, self._scheme = setup.ranks, setup.scheme
         self._loader, self._seed = loader, seed
         self.draw_from(layers_of(loader), generators_of(loader))
-        shard &= not any(isinstance(each, data.DistributedSampler) for each in self.layers)
+        shard &= not is_sharded(self.layers)
         self.rank, self.size = (ranks.rank, ranks.size) if shard else (0, 1)
         self._last_chunk = max(length - 1, 0) // _CHUNK
 
@@ -170,6 +171,11 @@ class BatchOrder:
             yield (turn + first * self.size)[self.rank]
 
     def _sorted_pass(self, number: int) -> list[Any]:
+        if any(isinstance(each, samplers.RepeatSampler) for each in self.layers):
+            raise InvalidTrial(
+                "curriculum_epochs cannot sort a sampler that never ends. Remove the sampler that "
+                "repeats: trialog repeats the data itself."
+            )
         sampler = self._sampler
         is_stock = type(sampler).__module__.startswith(("torch.", "torchdata."))
         if not (is_stock and isinstance(sampler, data.BatchSampler)):
@@ -198,6 +204,12 @@ def layers_of(loader: data.DataLoader[Any]) -> list[Any]:
     while (inner := getattr(layers[-1], "sampler", None)) is not None:
         layers.append(inner)
     return layers
+
+
+def is_sharded(layers: list[Any]) -> bool:
+    """Whether one of a loader's samplers gives each rank its own share."""
+    sharding = data.DistributedSampler, samplers.DistributedSampler
+    return any(isinstance(each, sharding) for each in layers)
 
 
 def generators_of(loader: data.DataLoader[Any]) -> dict[torch.Generator, int]:

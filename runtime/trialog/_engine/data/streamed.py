@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from trialog._core.config.updates import EpochBoundaries
 from trialog._engine.data.indexed import Batch, make_repeatable
-from trialog._engine.data.order import generators_of, layers_of
+from trialog._engine.data.order import generators_of, is_sharded, layers_of
 from trialog._engine.data.threads import on_all_threads, on_one_thread
 from trialog._engine.seeding import Seeds
 from trialog._engine.setup import EngineSetup
@@ -236,8 +236,7 @@ def _save_generators(
 
 
 def _require_sharded(loader: DataLoader[Any]) -> None:
-    sharded = any(isinstance(layer, DistributedSampler) for layer in layers_of(loader))
-    if not sharded and not isinstance(loader.dataset, IterableDataset):
+    if not is_sharded(layers_of(loader)) and not isinstance(loader.dataset, IterableDataset):
         raise InvalidTrial(
             "trialog cannot shard a loader that iterates in its own way. Give it a "
             "DistributedSampler, or if you shard it otherwise, call "

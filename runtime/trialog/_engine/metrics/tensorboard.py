@@ -7,6 +7,9 @@ from typing import Any
 from trialog._engine.setup import Progress
 from trialog._errors import InvalidTrial
 
+get_class_writer: Callable[[], Any] | None = None
+"""Gives the writer of the `PyTorchTrial` that this process runs, to code that has no context."""
+
 
 class LazyWriter:
     """A trial's one writer, which is opened when it is first asked for."""

@@ -1,6 +1,5 @@
 """What a worker calls to run a `PyTorchTrial`."""
 
-import inspect
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -14,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from trialog._engine.autotuning import Autotuning
 from trialog._engine.data.steered import SteeredData
 from trialog._engine.data.streamed import StreamedData
+from trialog._engine.metrics import tensorboard
 from trialog._engine.seeding import Seeds
 from trialog._engine.setup import EngineSetup
 from trialog._engine.state import finding, snapshot
@@ -30,8 +30,9 @@ from trialog._engine.state.models import (
 from trialog._engine.trial.evaluation import Evaluation
 from trialog._engine.trial.hooks import Hooks
 from trialog._engine.trial.parts import TrialParts
+from trialog._engine.trial.signatures import initialize, require_trial_class
 from trialog._engine.trial.training import Training, training_data
-from trialog._errors import ConfigError, InvalidTrial
+from trialog._errors import InvalidTrial
 from trialog._meters.registry import REGISTRY
 from trialog.pytorch._context import PyTorchTrialContext
 from trialog.pytorch._trial import PyTorchTrial, defines
@@ -62,13 +63,16 @@ class TrialDriver:
         self._join_measuring()
         self.hooks = Hooks(callbacks, self._seeds, self._parts)
         self._state = ModelState(self._parts.optimization, setup)
-        self.hooks.run("on_trial_startup", 0, setup.initial_batch, uuid)
+        if self.hooks.listeners("on_trial_startup"):
+            self.hooks.run("on_trial_startup", 0, self._parts.initial_batch.tell(), uuid)
         self._join_measuring()
         self._seeds.stream("build training data")(0)
         self._training = Training(self._trial, self._parts, self.hooks, self._seeds)
         self._seeds.stream("build validation data")(0)
         self._evaluation = Evaluation.of(self._trial, self._parts, self.hooks)
         self.hooks.attach(self._evaluation.prefixes if self._evaluation else ())
+        holders = self._trial, *self.hooks.callbacks.values()
+        self._parts.initial_batch.after_build(self._training.data.loader, holders)
         self._snapshots = snapshot.Snapshotter()
         self.shape = Shape(self._training.data.length, self._evaluation is not None)
 
@@ -77,8 +81,12 @@ class TrialDriver:
         optimization = self._parts.optimization
         self._parts.modes.start()
         found = self._found = self._anchor() if self._setup.finds_state else None
+        data_state: dict[str, Any] = {}
         if checkpoint is not None:
-            self._restore(read_state(checkpoint, self._setup, found.load_value if found else None))
+            saved = read_state(checkpoint, self._setup, found.load_value if found else None)
+            self._restore(saved)
+            data_state = saved["data"]
+            del saved  # It holds a copy of the weights.
         optimization.follow(self._training.updates)
         optimization.replicas.rescan()
         if checkpoint is None:
@@ -86,6 +94,7 @@ class TrialDriver:
         has_hooks = bool(self.hooks.listeners("on_training_start"))
         with found.starting(self._data, has_hooks=has_hooks) if found else nullcontext():
             self.hooks.run("on_training_start", 0)
+            self._parts.initial_batch.after_start(data_state)
         self._parts.reducers.check(training=True)
         if all(self._setup.ranks.allgather(self._evaluation is not None)):
             self._parts.reducers.check(training=False)
@@ -146,7 +155,7 @@ class TrialDriver:
 
     def snapshot(self) -> snapshot.Snapshot:
         """Copy this rank's state. The copy is valid until the next call."""
-        training = self._training
+        training, initial_batch = self._training, self._parts.initial_batch
         state = self._state.gather(self._name_of) | {
             "callbacks": {name: each.state_dict() for name, each in self.hooks.callbacks.items()},
             "trial": self._trial.state_dict(),
@@ -155,7 +164,7 @@ class TrialDriver:
             "step": training.step.state_dict(),
             "reducers": self._parts.reducers.state_dict() if training.step.rows else {},
             "meters": training.logged.state_dict(),
-            "data": training.data.state_dict(),
+            "data": training.data.state_dict() | initial_batch.state_dict(training.data),
             "stopped_trial": self._setup.trial_id if self.progress.stop_requested else None,
         }
         optimization, found = self._parts.optimization, self._found
@@ -215,13 +224,14 @@ class TrialDriver:
         return found
 
     def _build(self, trial_class: Any) -> tuple[PyTorchTrial, PyTorchTrialContext]:
-        _require_trial_class(trial_class, self._setup.settings.entrypoint)
+        require_trial_class(trial_class, self._setup.settings.entrypoint)
         # The object exists before `__init__` runs, so that `__init__` can ask for a length that
         # needs the trial's own loader.
         trial: PyTorchTrial = trial_class.__new__(trial_class)
         context = PyTorchTrialContext(self._parts, lambda: self._measure_loader(trial))
+        tensorboard.get_class_writer = context.get_tensorboard_writer
         self._seeds.stream("build")(0)
-        trial_class.__init__(trial, context)
+        initialize(trial, context)
         self._parts.optimization.require_complete()
         if defines(trial, "state_dict") != defines(trial, "load_state_dict"):
             raise InvalidTrial(
@@ -276,24 +286,3 @@ class TrialDriver:
                 warnings.warn(f"The checkpoint has no state for the callback {name}.", stacklevel=1)
         if saved["trial"] != {}:
             self._trial.load_state_dict(saved["trial"])
-
-
-def _require_trial_class(found: Any, entrypoint: str) -> None:
-    if not (isinstance(found, type) and issubclass(found, PyTorchTrial)):
-        raise ConfigError(
-            f"The entrypoint {entrypoint} is not a subclass of trialog.pytorch.PyTorchTrial. "
-            "Derive it from that, or name another class."
-        )
-    if inspect.isabstract(found):
-        missing = ", ".join(sorted(found.__abstractmethods__))
-        raise ConfigError(f"The entrypoint {entrypoint} lacks {missing}. Define that in the class.")
-    calls: dict[str, tuple[int, list[str]]] = {
-        "__init__(self, context)": (2, []),
-        "train_batch(self, batch, epoch_idx, batch_idx)": (1, ["batch", "epoch_idx", "batch_idx"]),
-    }
-    for form, (positional, keywords) in calls.items():
-        method = getattr(found, form.partition("(")[0])
-        try:
-            inspect.signature(method).bind(*[None] * positional, **dict.fromkeys(keywords))
-        except TypeError as error:
-            raise ConfigError(f"The entrypoint {entrypoint} must define {form}: {error}.") from None

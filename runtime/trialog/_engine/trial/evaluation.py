@@ -1,6 +1,5 @@
 """Runs a validation over each of a trial's sets, by batch or on the whole data set."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from trialog._engine.seeding import Seeds
 from trialog._engine.state.finding import FoundState
 from trialog._engine.trial.hooks import Hooks
 from trialog._engine.trial.parts import TrialParts
+from trialog._engine.trial.signatures import evaluate_batch_of
 from trialog._errors import InvalidTrial
 from trialog._failures import DescribedError, describe
 from trialog.pytorch._batches import to_device
@@ -44,7 +44,7 @@ class Evaluation:
         }
         self._seed = seeds.stream("validate")
         self._by_batch = defines(trial, "evaluate_batch")
-        self._takes_index = "batch_idx" in inspect.signature(trial.evaluate_batch).parameters
+        self._evaluate_batch = evaluate_batch_of(trial)
 
     @classmethod
     def of(cls, trial: PyTorchTrial, parts: TrialParts, hooks: Hooks) -> "Evaluation | None":
@@ -144,10 +144,9 @@ class Evaluation:
         return reduce_all(merged, lengths, self._trial.evaluation_reducer()), sum(lengths)
 
     def _evaluate(self, batch: Any, index: int) -> Mapping[str, Any]:
-        extra = {"batch_idx": index} if self._takes_index else {}
         self._seed(index)
         with self._parts.optimization.precision.autocast():
-            return as_metrics(self._trial.evaluate_batch(batch, **extra), "evaluate_batch")
+            return as_metrics(self._evaluate_batch(batch, index), "evaluate_batch")
 
     def _of_all_ranks(
         self, columns: dict[str, list[Any]], lengths: list[int]

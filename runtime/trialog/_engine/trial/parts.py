@@ -4,6 +4,7 @@ from typing import Self
 
 from attrs import Factory, define, frozen
 
+from trialog._engine.data.skipping import InitialBatch
 from trialog._engine.metrics.reducers import Reducers
 from trialog._engine.metrics.tensorboard import LazyWriter
 from trialog._engine.ranks.agreement import CheckedCollectives
@@ -31,6 +32,7 @@ class TrialParts:
     modes: ModesResetEachStep
     collectives: CheckedCollectives
     writer: LazyWriter
+    initial_batch: InitialBatch
     data_options: DataOptions = Factory(DataOptions)
 
     @classmethod
@@ -42,4 +44,5 @@ class TrialParts:
         )
         reducers = Reducers(setup.ranks, setup.scheme)
         collectives, writer = CheckedCollectives(setup.ranks), LazyWriter(progress)
-        return cls(setup, progress, optimization, reducers, modes, collectives, writer)
+        initial = InitialBatch(setup)
+        return cls(setup, progress, optimization, reducers, modes, collectives, writer, initial)

@@ -15,6 +15,7 @@ from trialog._engine.metrics.step import StepMetrics
 from trialog._engine.seeding import Seeds
 from trialog._engine.trial.hooks import Hooks
 from trialog._engine.trial.parts import TrialParts
+from trialog._engine.trial.signatures import train_batch_of
 from trialog._errors import InvalidTrial
 from trialog._failures import DescribedError, describe
 from trialog.pytorch._batches import to_device
@@ -49,7 +50,8 @@ class Training:
         self._modes = parts.modes
         self._seed = seeds.own(setup.ranks.rank).stream("train")
         self._skipped = frozenset(setup.settings.skip_batches)
-        self._train_batch = setup.observer.watching(trial.train_batch, parts.optimization.models)
+        train_batch = train_batch_of(trial)
+        self._train_batch = setup.observer.watching(train_batch, parts.optimization.models)
         self.data = training_data(trial, parts, seeds)
         self._epochs = self._progress.epochs = epoch_boundaries(setup.settings, self.data)
         self.updates = UpdatePlan(setup.settings.optimizations.aggregation_frequency, self._epochs)

@@ -1,0 +1,153 @@
+"""Keeps data from skipping by `get_initial_batch()`, since a resume already puts it in its place.
+
+Data that asks for the number is told 0, so every worker has the data of the first. A number that
+other code asked for may reach the data too. A resume sees that in what the loader holds, and
+refuses.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import xxhash
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from trialog._core.config.parsing import unparse
+from trialog._engine.data.numbers import numbers_of
+from trialog._engine.data.steered import SteeredData
+from trialog._engine.data.streamed import StreamedData, is_stateful
+from trialog._engine.data.training import TrainingData
+from trialog._engine.setup import EngineSetup
+from trialog._errors import InvalidTrial
+from trialog_wire.codec import pack
+
+_DRAWING = "trialog._engine.data.order"
+_LOADING = "trialog._engine.data."
+_BUILDERS = ("build_training_data_loader", "build_validation_data_loader")
+_SAMPLERS = ("train_loader.sampler", "train_loader.batch_sampler")
+_BUILD_INPUTS = (
+    *("entrypoint", "hyperparameters", "data", "reproducibility"),
+    *("searcher", "optimizations", "records_per_epoch"),
+)
+_REMOVE = "trialog puts the data in its place itself, so remove any skipping"
+
+
+class InitialBatch:
+    """Answers `get_initial_batch()`, and checks that the answer has not moved the data."""
+
+    def __init__(self, setup: EngineSetup) -> None:
+        self._setup = setup
+        self._is_known = self._was_zero = self._has_empty_state = False
+        self._numbers: Callable[..., dict[str, int]] | None = None
+        self._built: dict[str, int] = {}
+        self._started: dict[str, int] = {}
+
+    def get(self) -> int:
+        """The number for the code that is calling."""
+        asker, setup = _asker(inspect.currentframe()), self._setup
+        # Without found state, a data set may need the number to restore a count of its own.
+        if asker == "sampler" or (asker and setup.finds_state):
+            self._was_zero = True
+            self._require_place()
+            return 0
+        if asker == "loading" and setup.initial_batch:
+            warnings.warn(
+                f"The data calls get_initial_batch() as it loads. {_REMOVE}: without found "
+                "state that changes the results, and cannot be detected.",
+                stacklevel=1,
+            )
+        return self.tell()
+
+    def tell(self) -> int:
+        """The true number. From now on it may be anywhere in the trial."""
+        self._is_known = True
+        return self._setup.initial_batch
+
+    def after_build(self, loader: Any, holders: Sequence[object]) -> None:
+        """Note the loader's numbers. `holders` are the trial and its callbacks."""
+        self._numbers = lambda seeds=False: numbers_of(loader, holders, seeds=seeds)
+        self._built = self._numbers(seeds=True) if self._is_known else {}
+
+    def after_start(self, data_state: dict[str, Any]) -> None:
+        """Raise `InvalidTrial` if the loader's numbers are not those of the checkpoint's worker.
+
+        `data_state` is the checkpoint's state of the data, with what `state_dict` added to it.
+        """
+        assert self._numbers, "the loader is built"
+        self._started = self._numbers() if self._is_known else {}
+        self._has_empty_state = isinstance(own := data_state.get("loader"), dict) and not own
+        self._require_place()
+        if not (saved := data_state.get("numbers")):
+            return
+        moved = [
+            path
+            for then, now in ((saved["built"], self._built), (saved["fixed"], self._started))
+            for path in then
+            if now.get(path, then[path]) != then[path] and not self._is_excluded(path)
+        ]
+        if not moved:
+            return
+        message = (
+            f"{moved[0]} differs from what the checkpoint's worker had, and seems to follow from "
+            f"get_initial_batch() or first_batch_idx, which would change the results. {_REMOVE}, "
+            "and run the trial again. If it has no effect on the batches, list it in state.exclude."
+        )
+        if saved["inputs"] == self._inputs():
+            raise InvalidTrial(message)
+        warnings.warn(f"Unless the new config or code is the cause: {message}", stacklevel=1)
+
+    def _require_place(self) -> None:
+        """Refuse a loader with state that has left its place to the number, and was told 0."""
+        if self._was_zero and self._has_empty_state:
+            raise InvalidTrial(
+                "The training loader calls get_initial_batch(), which is 0 for data, and its "
+                "state_dict is empty. Keep its place there, or remove state_dict."
+            )
+
+    def state_dict(self, data: TrainingData) -> dict[str, Any]:
+        """The numbers that the next worker must have too, if this one was told its first batch."""
+        if not (self._numbers and self._started):
+            return {}
+        now, again = self._numbers(), _read_again(data)
+        numbers = {
+            "inputs": self._inputs(),
+            "built": {path: it for path, it in self._built.items() if path.startswith(again)},
+            "fixed": {path: it for path, it in self._started.items() if now.get(path) == it},
+        }
+        return {"numbers": numbers}
+
+    def _is_excluded(self, path: str) -> bool:
+        excluded = self._setup.settings.state.exclude
+        return any(f"{path}.".startswith((f"{each}.", f"{each}[")) for each in excluded)
+
+    def _inputs(self) -> str:
+        setup, config = self._setup, unparse(self._setup.settings)
+        inputs = [setup.code, setup.ranks.size, *map(config.get, _BUILD_INPUTS)]
+        return xxhash.xxh3_64_hexdigest(pack(inputs))
+
+
+def _read_again(data: TrainingData) -> tuple[str, ...]:
+    """The paths that a resume uses as they were built, whatever training has made of them."""
+    if isinstance(data, StreamedData):
+        return () if is_stateful(data.loader) else ("train_loader",)
+    if isinstance(data, SteeredData) and not data.restored_by_itself():
+        return ("train_loader.generator", "train_loader.sampler.generator")
+    return ("train_loader.generator", *_SAMPLERS)
+
+
+def _asker(frame: FrameType | None) -> str:
+    """Which part of the data is on the stack: `sampler`, `loading`, `building`, or none."""
+    found = ""
+    while frame is not None:
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        owner = type(frame.f_locals.get("self")) if code.co_varnames[:1] == ("self",) else object
+        if module == _DRAWING or issubclass(owner, Sampler):
+            return "sampler"
+        if module.startswith(_LOADING) and module != __name__:
+            found = "loading"
+        elif code.co_name in _BUILDERS or issubclass(owner, Dataset | DataLoader):
+            found = found or "building"
+        frame = frame.f_back
+    return found

@@ -1,0 +1,1 @@
+"""Holds `metric_writers.pytorch.TorchWriter`, at the path that it has in Determined."""

@@ -1,0 +1,1 @@
+"""Holds `pytorch.TorchWriter`, at the path that it has in Determined."""
