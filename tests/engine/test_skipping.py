@@ -158,7 +158,8 @@ def resume(trial_class, folder, **config):
     driver = Driver(trial_class, folder, **config)
     driver.train(2)
     driver.restore()
-    return driver
+    driver.train(1)
+    driver.close()
 
 
 @each_loader
@@ -195,6 +196,17 @@ def test_so_is_one_from_a_hook(hook, tmp_path):
 
     with pytest.raises(InvalidTrial, match="skip differs"):
         resume(Hooked, tmp_path)
+
+
+def test_a_refused_trial_still_validates_and_its_next_checkpoint_is_refused_too(tmp_path):
+    driver = Driver(remembering(of_batches), tmp_path)
+    driver.train(2)
+    expected = driver.validate()
+    driver.restore()
+    assert driver.validate() == expected
+    driver.restore()
+    with pytest.raises(InvalidTrial, match="skip differs"):
+        driver.train(1)
 
 
 def test_a_fork_gets_a_warning_since_its_data_may_differ_for_other_reasons(tmp_path):
@@ -250,9 +262,8 @@ def test_without_found_state_only_a_sampler_is_told_0(tmp_path):
     same_when_restored(asking(LOADERS["an endless sampler"]), tmp_path, 3, **NOT_FOUND)
     with pytest.raises(InvalidTrial, match=r"batch_sampler\.skip differs"):
         resume(asking(of_batches), tmp_path, **NOT_FOUND)
-    driver = resume(asking(LOADERS["a data set"]), tmp_path, **NOT_FOUND)
     with pytest.warns(UserWarning, match="calls get_initial_batch"):
-        driver.train(1)
+        resume(asking(LOADERS["a data set"]), tmp_path, **NOT_FOUND)
 
 
 def test_a_loader_with_state_may_not_leave_its_place_to_the_number(tmp_path):
@@ -270,7 +281,7 @@ def test_a_loader_with_state_may_not_leave_its_place_to_the_number(tmp_path):
             pass
 
     with pytest.raises(Exception, match="Keep its place there"):
-        resume(asking(Feed), tmp_path).train(1)
+        resume(asking(Feed), tmp_path)
 
 
 def test_the_samplers_shuffle_repeat_shard_and_skip():

@@ -68,8 +68,8 @@ class _Walk:
             return -1 if _is_of_this_process(int(value)) else _hash(int(value))
         if kind in (range, slice):
             return _hash(repr(value))
-        if kind in (list, tuple, deque, dict, set):
-            return len(value)
+        if base := _container(kind):
+            return int(base.__len__(value))
         if kind is np.ndarray and value.dtype.kind in "biuf":
             return _hash((value.shape, value.flat[:_ITEMS].tobytes()))
         if kind is torch.Tensor and memory.is_dense(value):
@@ -84,12 +84,8 @@ class _Walk:
 
     def _members(self, path: str, value: Any) -> _Members:
         kind = type(value)
-        if kind in (list, tuple, deque):
-            yield from ((f"[{i}]", it) for i, it in enumerate(itertools.islice(value, _ITEMS)))
-        elif kind is dict:
-            items = itertools.islice(value.items(), 4 * _ITEMS)
-            yield from ((f"[{key!r}]", it) for key, it in items if type(key) in (int, str))
-        elif kind is functools.partial:
+        yield from _items(value)
+        if kind is functools.partial:
             yield from {".func": value.func, ".args": value.args, ".keys": value.keywords}.items()
         elif kind is types.MethodType:
             yield from {".__self__": value.__self__, ".__func__": value.__func__}.items()
@@ -134,6 +130,20 @@ class _Walk:
         self._by_name |= {f"{path}.{name}": each for name, each in attributes.items()}
 
 
+def _container(kind: type) -> Any:
+    return next((base for base in (list, tuple, deque, dict, set) if issubclass(kind, base)), None)
+
+
+def _items(value: Any) -> list[tuple[str, Any]]:
+    """A container's first items. They are copied at once, since a thread may be changing it."""
+    base = _container(type(value))
+    if base is dict:
+        items = list(itertools.islice(dict.items(value), 4 * _ITEMS))
+        return [(f"[{key!r}]", each) for key, each in items if type(key) in (int, str)]
+    first = list(itertools.islice(base.__iter__(value), _ITEMS)) if base not in (None, set) else []
+    return [(f"[{index}]", each) for index, each in enumerate(first)]
+
+
 def _attributes(value: object) -> dict[str, Any]:
     """The attributes of an object or a class. This calls no `__getattr__` and no property."""
     if issubclass(type(value), type):
@@ -168,8 +178,9 @@ def _is_stock(module: object) -> bool:
 
 def _is_of_this_process(number: int) -> bool:
     """Whether a number looks like this process's id, an address, or a reading of the clock."""
-    is_time = any(abs(number / unit - time.time()) < 86_400 for unit in (1, 1e3))
-    return number in (os.getpid(), os.getppid()) or number >= 1 << 40 or is_time
+    if number in (os.getpid(), os.getppid()) or abs(number) >= 1 << 40:
+        return True
+    return abs(number - time.time()) < 86_400
 
 
 def _hash(value: object) -> int:

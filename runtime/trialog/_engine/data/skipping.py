@@ -2,7 +2,7 @@
 
 Data that asks for the number is told 0, so every worker has the data of the first. A number that
 other code asked for may reach the data too. A resume sees that in what the loader holds, and
-refuses.
+refuses to train.
 """
 
 import inspect
@@ -43,6 +43,8 @@ class InitialBatch:
         self._numbers: Callable[..., dict[str, int]] | None = None
         self._built: dict[str, int] = {}
         self._started: dict[str, int] = {}
+        self._refusal: tuple[str, dict[str, Any]] | None = None
+        """Why this worker may not train, and the saved numbers that show it."""
 
     def get(self) -> int:
         """The number for the code that is calling."""
@@ -50,7 +52,8 @@ class InitialBatch:
         # Without found state, a data set may need the number to restore a count of its own.
         if asker == "sampler" or (asker and setup.finds_state):
             self._was_zero = True
-            self._require_place()
+            if asker == "loading":
+                self._require_place()
             return 0
         if asker == "loading" and setup.initial_batch:
             warnings.warn(
@@ -71,14 +74,13 @@ class InitialBatch:
         self._built = self._numbers(seeds=True) if self._is_known else {}
 
     def after_start(self, data_state: dict[str, Any]) -> None:
-        """Raise `InvalidTrial` if the loader's numbers are not those of the checkpoint's worker.
+        """Compare the loader's numbers with those of the checkpoint's worker.
 
         `data_state` is the checkpoint's state of the data, with what `state_dict` added to it.
         """
         assert self._numbers, "the loader is built"
         self._started = self._numbers() if self._is_known else {}
         self._has_empty_state = isinstance(own := data_state.get("loader"), dict) and not own
-        self._require_place()
         if not (saved := data_state.get("numbers")):
             return
         moved = [
@@ -95,8 +97,15 @@ class InitialBatch:
             "and run the trial again. If it has no effect on the batches, list it in state.exclude."
         )
         if saved["inputs"] == self._inputs():
-            raise InvalidTrial(message)
-        warnings.warn(f"Unless the new config or code is the cause: {message}", stacklevel=1)
+            self._refusal = message, saved
+        else:
+            warnings.warn(f"Unless the new config or code is the cause: {message}", stacklevel=1)
+
+    def before_step(self) -> None:
+        """Raise `InvalidTrial` if the data has moved. A validation or an export may still run."""
+        self._require_place()
+        if self._refusal:
+            raise InvalidTrial(self._refusal[0])
 
     def _require_place(self) -> None:
         """Refuse a loader with state that has left its place to the number, and was told 0."""
@@ -108,6 +117,8 @@ class InitialBatch:
 
     def state_dict(self, data: TrainingData) -> dict[str, Any]:
         """The numbers that the next worker must have too, if this one was told its first batch."""
+        if self._refusal:
+            return {"numbers": self._refusal[1]}
         if not (self._numbers and self._started):
             return {}
         now, again = self._numbers(), _read_again(data)

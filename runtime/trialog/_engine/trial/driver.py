@@ -123,6 +123,7 @@ class TrialDriver:
         self, workload: Workload, suspend_at: int | None, should_suspend: Callable[[int], bool]
     ) -> Trained | Suspended:
         """Run a step, or the rest of a suspended one."""
+        self._parts.initial_batch.before_step()
         result = self._training.run(workload, suspend_at, should_suspend)
         self._autotuning.check_compiler()
         self._parts.writer.flush()
