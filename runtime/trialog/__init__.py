@@ -93,8 +93,6 @@ _NAMES_BY_MODULE = {
 }
 _SUBMODULES = ("aio", "events", "metrics", "pytorch", "sync", "testing", "workload")
 
-_left_out.explain_imports()
-
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:

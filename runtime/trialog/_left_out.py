@@ -73,29 +73,21 @@ def explanation(owner: str, name: str) -> str | None:
     return None
 
 
-def not_in_module(module: str, name: str) -> AttributeError:
-    """The error for a module's `__getattr__` to raise."""
-    return AttributeError(
-        explanation(module, name) or f"module {module!r} has no attribute {name!r}"
-    )
+def not_in_module(module: str, name: str) -> Exception:
+    """The error for a module's `__getattr__` to raise. Call this directly from there."""
+    message, asker = explanation(module, name), sys._getframe(1).f_back
+    # `from module import name` would discard the message of an AttributeError.
+    if message and asker and asker.f_code.co_name == "_handle_fromlist":
+        return ImportError(message)
+    return AttributeError(message or f"module {module!r} has no attribute {name!r}")
 
 
-class _Explainer:
-    """Fails the import of a name that is left out, with its explanation.
-
-    `from module import name` discards the message of an `AttributeError`, but first it looks for a
-    submodule of that name, and so comes here.
-    """
+class SubmoduleExplainer:
+    """The last finder of a worker. It says what to use for a submodule that is left out."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> None:
         package, _, member = name.rpartition(".")
         if package.startswith("trialog") and (message := explanation(package, member)):
-            # Python would discard a ModuleNotFoundError too, if it had the module's name.
-            raise ModuleNotFoundError(message)
-
-
-def explain_imports() -> None:
-    """Have an import that finds nothing in trialog say what to use."""
-    sys.meta_path.append(_Explainer())
+            raise ModuleNotFoundError(message, name=name)

@@ -116,8 +116,6 @@ def test_workloads_take_a_count_of_batches_and_ignore_it():
     ("statement", "error", "advice"),
     [
         ("from trialog import experimental", ImportError, "trialog run CONFIG"),
-        ("from trialog.experimental import client", ImportError, "trialog.read"),
-        ("import trialog.pytorch.deepspeed", ImportError, "slots_per_trial"),
         ("from trialog.pytorch import Trainer", ImportError, "trialog.run"),
         ("trialog.get_cluster_info()", AttributeError, "context"),
         ("pytorch.Batch(3)", AttributeError, "max_length"),
@@ -131,6 +129,12 @@ def test_a_name_that_is_left_out_says_what_to_use(statement, error, advice, tmp_
     context = Driver(Small, tmp_path).trial.context
     with pytest.raises(error, match=advice):
         exec(statement, {"trialog": trialog, "pytorch": pytorch, "context": context})
+
+
+def test_in_a_worker_so_does_a_submodule(runtime, tmp_path):
+    (tmp_path / "ported.py").write_text("from trialog.experimental import client")
+    with pytest.raises(trialog.TrialFailed, match=r"no experimental.*trialog\.read"):
+        run(runtime, tmp_path / "trial", noisy({"entrypoint": "ported:Trial"}, tmp_path))
 
 
 def test_such_names_are_absent_to_code_that_only_looks(tmp_path):

@@ -158,8 +158,10 @@ def resume(trial_class, folder, **config):
     driver = Driver(trial_class, folder, **config)
     driver.train(2)
     driver.restore()
-    driver.train(1)
-    driver.close()
+    try:
+        driver.train(1)
+    finally:
+        driver.close()
 
 
 @each_loader

@@ -18,6 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from trialog._errors import ConfigError
+from trialog._left_out import SubmoduleExplainer
 from trialog._store.code import CLASS_FILE
 from trialog._store.disk import Disk
 from trialog._store.sources.imported import OWN_PACKAGES
@@ -46,6 +47,7 @@ class _Overlay:
     def install(self) -> None:
         _Overlay.current = self
         sys.meta_path.insert(0, self)
+        sys.meta_path.append(SubmoduleExplainer())
         finders.add_finders(self.recording)
         finders.patch_loaders(self.recording, ImportWatch(self.recording, self.relay).loaded)
         self.included.redirect()
