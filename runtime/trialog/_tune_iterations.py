@@ -28,6 +28,7 @@ from trialog._store.disk import Disk
 from trialog._store.folder import Folder
 from trialog._store.output import OutputTail
 from trialog._store.views import Outcome
+from trialog_wire.values import as_number
 
 Names = str | Iterable[str] | Mapping[str, str] | None
 
@@ -179,6 +180,8 @@ class Iterations:
                 raise TrialFailed(f"The trial is {outcome.status}: {failure.message}", failure)
         if outcome.status in ("out_of_memory", "invalid_hp"):
             found = {}  # Report NaN, so that the trial's earlier results cannot win the sweep.
+        numbers = {name: as_number(value) for name, value in found.items()}
+        found |= {name: number for name, number in numbers.items() if number is not None}
         return {reported: found.get(name, math.nan) for reported, name in names.items()}
 
 

@@ -25,16 +25,19 @@ Stream = Generator[tuple[Workload, Callable[[Response], object]], None, Any]
 """A generator that yields each workload with a function, which is called with the response."""
 
 
-def train_workload(step_id: int = 0, num_batches: int = 1) -> Workload:
+def train_workload(
+    step_id: int = 0, num_batches: int = 1, *, total_batches_processed: int = 0
+) -> Workload:
     """A step that trains `num_batches` batches.
 
     Its response has `metrics` (`avg_metrics`, `batch_metrics` and `num_inputs`) and
-    `stop_requested`. The runtime numbers the steps itself, and ignores `step_id`.
+    `stop_requested`. The runtime counts steps and batches itself, so here and in the other
+    workloads it ignores `step_id` and `total_batches_processed`.
     """
     return Workload(Workload.Kind.RUN_STEP, step_id, num_batches)
 
 
-def validation_workload() -> Workload:
+def validation_workload(step_id: int = 0, *, total_batches_processed: int = 0) -> Workload:
     """A validation.
 
     Its response has `metrics` (`validation_metrics` and `num_inputs`) and `stop_requested`.
@@ -42,7 +45,7 @@ def validation_workload() -> Workload:
     return Workload(Workload.Kind.COMPUTE_VALIDATION_METRICS)
 
 
-def checkpoint_workload() -> Workload:
+def checkpoint_workload(step_id: int = 0, *, total_batches_processed: int = 0) -> Workload:
     """A checkpoint. Its response has `uuid` and `stop_requested`."""
     return Workload(Workload.Kind.CHECKPOINT_MODEL)
 

@@ -28,8 +28,12 @@ NAMES = {
         log_start_time log_stop_time reset reset_meter reset_meters state_dict""",
     "trialog.pytorch": """DataLoader EarlyStopping LRScheduler LearningRateWarmup MetricReducer
         PyTorchCallback PyTorchTrial PyTorchTrialContext ReduceLROnPlateau Reducer TorchData
-        data_length to_device""",
+        data_length samplers to_device""",
+    "trialog.pytorch.samplers": """DistributedBatchSampler DistributedSampler RepeatBatchSampler
+        RepeatSampler ReproducibleShuffleBatchSampler ReproducibleShuffleSampler SkipBatchSampler
+        SkipSampler""",
     "trialog.sync": "Runtime Trial open_runtime",
+    "trialog.tensorboard.metric_writers.pytorch": "TorchWriter",
     "trialog.testing": """CoordinatorKilled FaultPlan Simulation TrainAndValidate assert_resumable
         simulate""",
     "trialog.tune": "trainable",
@@ -74,7 +78,8 @@ COMMANDS = {
 def test_the_public_modules_are_these():
     package = CHECKOUT / "runtime" / "trialog"
     found = {f"trialog.{path.stem}" for path in package.glob("[!_]*") if path.name != "py.typed"}
-    assert found | {"trialog"} == {*NAMES, "trialog.examples"}
+    outermost = {".".join(name.split(".")[:2]) for name in NAMES}
+    assert found | {"trialog"} == {*outermost, "trialog.examples"}
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray warns as it is imported.

@@ -89,7 +89,9 @@ class SteeredData(IndexedData):
         if begins or (self._found.is_forked and not self._until):
             self._fetcher.rescan()
         if is_new:
-            self.as_opened = self._found.capture_data() if self.loader.num_workers else None
+            # An endless sampler is drawn again from its start, so it must stay as it was built.
+            leaving = self.restored_by_itself()
+            self.as_opened = self._found.capture_data(leaving) if self.loader.num_workers else None
         self._until = min(epochs.start(epoch + 1), end or epochs.start(epoch + 1))
         self._load(batch_idx, indices, epochs)
 

@@ -21,6 +21,7 @@ _PACKAGES_OF_HANDLES = """
 """
 _HANDLES = (*(f"{name}." for name in _PACKAGES_OF_HANDLES.split()), "transformers.tokenization_")
 _LARGE_LIBRARIES = ("numpy.", "sympy.", "torch.")
+_LIKE_THE_USERS = ("trialog.examples.", "trialog.pytorch.samplers", "trialog.tensorboard.")
 _RESOURCES = (
     io.IOBase,
     socket.socket,
@@ -107,7 +108,7 @@ def is_stateless(kind: type) -> bool:
 
 def _is_private(module: str) -> bool:
     package = module.partition(".")[0]
-    return package in ("trialog", "trialog_wire") and not module.startswith("trialog.examples.")
+    return package in ("trialog", "trialog_wire") and not module.startswith(_LIKE_THE_USERS)
 
 
 def _namespace(module: object) -> dict[str, Any]:

@@ -94,9 +94,9 @@ class Tracker:
                 result.as_started[entry] = digest
         return result
 
-    def capture_data(self) -> dict[str, Any]:
-        """A copy of the changes to all that the training loader can read."""
-        stored = self._capture(self.reach.nodes, (), (), self.reach.covers).stored()
+    def capture_data(self, leaving: Iterable[object] = ()) -> dict[str, Any]:
+        """A copy of the changes to all that the training loader can read, but for `leaving`."""
+        stored = self._capture(self.reach.nodes, (), leaving, self.reach.covers).stored()
         return stored | {"tensors": [each.clone() for each in stored["tensors"]]}
 
     def give_notices(self, captured: Capture) -> None:
