@@ -69,7 +69,8 @@ def test_log_tells_the_story_or_lists_every_event(finished):
 
 @pytest.mark.parametrize("kind", ["validation", "training", "batch"])
 def test_metrics_lists_each_row_once(finished, undisturbed, kind):
-    assert json_lines("metrics", finished, "--kind", kind) == undisturbed[kind]
+    numbered = [row | {"batch_idx": row["steps_completed"] - 1} for row in undisturbed[kind]]
+    assert json_lines("metrics", finished, "--kind", kind) == numbered
 
 
 def test_numbers_that_are_not_finite_are_text_in_json(runtime, tmp_path):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import math
 
 import pytest
@@ -9,7 +10,8 @@ from attrs import evolve
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import trialog
-from support import cli
+from support import cli, noisy, run
+from support.buckets import command
 from support.histories import HOSTILE, Written
 from support.paper import failure, trained
 from trialog_wire import events
@@ -20,6 +22,22 @@ def scalars(out):
     reader = EventAccumulator(str(out), size_guidance={"scalars": 0}).Reload()
     tags = reader.Tags()["scalars"]
     return {tag: [(each.step, each.value) for each in reader.Scalars(tag)] for tag in tags}
+
+
+def test_rows_are_numbered_as_the_alarm_numbers_batches(runtime, tmp_path, caplog):
+    odd = "{'loss': math.nan if batch_idx == 1 else 0.5}"
+    config = {"entrypoint": "varied:Reports", "data.metrics": odd}
+    run(runtime, tmp_path, noisy(config | {"perform_initial_validation": True}), until=2)
+    assert "The loss of batch 1 is not finite." in caplog.messages
+    assert command("metrics", tmp_path, "--kind=batch").splitlines() == [
+        "steps_completed  batch_idx  metrics",
+        "              1          0  loss=0.5",
+        "              2          1  loss=nan",
+    ]
+    rows = map(json.loads, command("metrics", tmp_path, "--kind=batch", "--json").splitlines())
+    assert [row["batch_idx"] for row in rows if row["metrics"]["loss"] == "NaN"] == [1]
+    assert command("metrics", tmp_path).splitlines()[1].split()[:2] == ["0", "-"]
+    assert json.loads(command("metrics", tmp_path, "--json").splitlines()[0])["batch_idx"] is None
 
 
 def test_csv_has_a_column_for_every_metric_and_no_formula(tmp_path):

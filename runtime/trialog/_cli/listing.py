@@ -92,7 +92,7 @@ def metrics(
             _list(folder, kind, follow, sheet.write)
             sheet.ensure_header()
         else:
-            _list(folder, kind, follow, show_json if as_json else _show_row)
+            _list(folder, kind, follow, _show_json_row if as_json else _Table().write)
 
 
 def _list_output(folder: Folder, follow: bool, write: Callable[[OutputLine], None]) -> None:
@@ -140,8 +140,30 @@ def _list(
         say(f"The trial has no {kind} metrics yet. --kind chooses others.")
 
 
-def _show_row(row: MetricRow) -> None:
-    show(f"{row['steps_completed']:>8}  {metrics_line(row['metrics'], most=None)}")
+class _Table:
+    """Prints metric rows as text, with a header before the first."""
+
+    def __init__(self) -> None:
+        self._has_header = False
+
+    def write(self, row: MetricRow) -> None:
+        if not self._has_header:
+            self._has_header = True
+            show("steps_completed  batch_idx  metrics")
+        batch_idx, metrics = _batch_idx(row), metrics_line(row["metrics"], most=None)
+        show(
+            f"{row['steps_completed']:>15}  {'-' if batch_idx is None else batch_idx:>9}  {metrics}"
+        )
+
+
+def _show_json_row(row: MetricRow) -> None:
+    count = row["steps_completed"]
+    show_json({"steps_completed": count, "batch_idx": _batch_idx(row), "metrics": row["metrics"]})
+
+
+def _batch_idx(row: MetricRow) -> int | None:
+    """The last batch that was trained by then, from 0. A validation may come before any."""
+    return row["steps_completed"] - 1 if row["steps_completed"] else None
 
 
 def _to_tensorboard(folder: Folder, out: Path, kind: MetricKind, follow: bool) -> None:
