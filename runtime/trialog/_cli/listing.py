@@ -10,7 +10,7 @@ import click
 
 from trialog._cli import stdio
 from trialog._cli.event_text import describe_transition
-from trialog._cli.options import DIR, PATH, json_option
+from trialog._cli.options import DIR, PATH, json_option, track_option
 from trialog._cli.spreadsheet import CsvWriter
 from trialog._cli.text import (
     counted,
@@ -25,6 +25,7 @@ from trialog._cli.text import (
 from trialog._cli.watching import quiet_on_ctrl_c, wait
 from trialog._inspect import following
 from trialog._inspect.history import History, MetricKind, MetricRow, MetricRows, trial_folder
+from trialog._inspect.scalars import ScalarRows
 from trialog._inspect.tensorboard import open_event_file
 from trialog._store.columns import batch_columns
 from trialog._store.folder import Folder
@@ -76,15 +77,28 @@ def log(path: Path, follow: bool, output: bool, as_json: bool) -> None:
     type=PATH,
     help="Write validations and steps, and with --kind batch also batches, to this folder.",
 )
+@track_option
 def metrics(
-    path: Path, kind: MetricKind | None, follow: bool, as_json: bool, as_csv: bool, out: Path | None
+    path: Path,
+    kind: MetricKind | None,
+    follow: bool,
+    as_json: bool,
+    as_csv: bool,
+    out: Path | None,
+    trackers: tuple[str, ...],
 ) -> None:
     """List metrics: one row for each validation, training step or batch."""
-    if as_json + as_csv + (out is not None) > 1:
-        raise click.UsageError("Give only one of --json, --csv and --tensorboard.")
+    if as_json + as_csv + (out is not None) + bool(trackers) > 1:
+        raise click.UsageError("Give only one of --json, --csv, --tensorboard and --track.")
+    if trackers and kind == "batch":
+        raise click.UsageError(
+            "A tracker gets validations and steps. For batches, use --tensorboard OUT or --csv."
+        )
     folder, kind = trial_folder(path), kind or "validation"
     with quiet_on_ctrl_c():
-        if out is not None:
+        if trackers:
+            _to_trackers(folder, sorted(set(trackers)), follow)
+        elif out is not None:
             _to_tensorboard(folder, out, kind, follow)
         elif as_csv:
             rows = History(folder).metrics(kind)
@@ -167,18 +181,23 @@ def _batch_idx(row: MetricRow) -> int | None:
 
 
 def _to_tensorboard(folder: Folder, out: Path, kind: MetricKind, follow: bool) -> None:
-    kinds: tuple[MetricKind, ...] = ("validation", "training", kind)
-    sources = {each: MetricRows(each, folder.log) for each in kinds}
+    rows = ScalarRows(("validation", "training", kind), folder.log)
     reader = folder.reader()
     next(reader.read(), None)
     with open_event_file(out, reader.log_id) as board:
         for event in _events(folder, follow, lambda: time.sleep(_POLL_SECONDS)):
-            for each, rows in sources.items():
-                for row in rows.of(event):
-                    board.add(each, row, event.time)
+            for row in rows.of(event):
+                board.add(row)
             if follow:
                 board.flush()
     show(f"{one_line(out)} holds {counted(board.scalars, 'value')}")
+
+
+def _to_trackers(folder: Folder, trackers: list[str], follow: bool) -> None:
+    from trialog._tracking.on_request import send_trial  # Only this imports trio.
+
+    send_trial(folder, trackers, follow)
+    show(f"Sent {one_line(folder.path)} to {', '.join(trackers)}")
 
 
 def _events(folder: Folder, follow: bool, idle: Callable[[], None]) -> Iterator[Event]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from trialog._core.config.settings import TRACKERS
 from trialog._core.faults import FaultPlan
 from trialog._core.slots import SingleTrialSlots
 from trialog._store.config import parse_value, refuse_too_many
@@ -36,6 +37,11 @@ def _parse_at(_: click.Context, __: click.Parameter, text: str | None) -> int | 
 def with_args(overrides: dict[str, Any], args: tuple[str, ...]) -> dict[str, Any]:
     """Add the arguments after `--`, if there are any, to the overrides."""
     return overrides | {"args": list(args)} if args else overrides
+
+
+def with_trackers(overrides: dict[str, Any], trackers: tuple[str, ...]) -> dict[str, Any]:
+    """Add those that `--track` names, if there are any, to the overrides."""
+    return overrides | {"track": list(trackers)} if trackers else overrides
 
 
 class TakesArgs(click.Command):
@@ -94,6 +100,13 @@ fault_option = click.option(
     metavar="SPEC",
     callback=lambda _, __, specs: FaultPlan.parse(specs),
     help="Inject a fault, such as kill-worker@batch=130. May be repeated.",
+)
+track_option = click.option(
+    "--track",
+    "trackers",
+    multiple=True,
+    type=click.Choice(TRACKERS),
+    help="Send the config and the metrics to this tracker. May be repeated.",
 )
 at_option = click.option(
     "--at", metavar="N|best", callback=_parse_at, help="After N batches. [default: the latest]"

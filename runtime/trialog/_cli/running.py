@@ -24,7 +24,9 @@ from trialog._cli.options import (
     launcher_option,
     root_option,
     set_option,
+    track_option,
     with_args,
+    with_trackers,
 )
 from trialog._cli.preemption import Preemption
 from trialog._cli.progress import showing
@@ -44,7 +46,8 @@ _EXIT_CODES = {"invalid_hp": 3, "out_of_memory": 3, "preempted": 75}
 
 
 def _shared_options(command: Callable[..., None]) -> Callable[..., None]:
-    return set_option(fault_option(device_option(launcher_option(current_code_option(command)))))
+    placed = device_option(launcher_option(current_code_option(command)))
+    return set_option(track_option(fault_option(placed)))
 
 
 @click.command(cls=TakesArgs)
@@ -64,6 +67,7 @@ def run(
     folder: Path | None,
     test: bool,
     overrides: dict[str, Any],
+    trackers: tuple[str, ...],
     slots: SingleTrialSlots,
     **opening: Any,
 ) -> None:
@@ -71,7 +75,7 @@ def run(
 
     A script gets the ARGS that follow `--`.
     """
-    overrides = with_args(overrides, args)
+    overrides = with_trackers(with_args(overrides, args), trackers)
     if test and opening["faults"]:
         raise click.UsageError("--test injects no faults. Use `trialog chaos CONFIG --fault SPEC`.")
     if test:
@@ -87,9 +91,15 @@ def run(
 @click.argument("folder", metavar="DIR", type=DIR)
 @root_option
 @_shared_options
-def resume(folder: Path, slots: SingleTrialSlots, **opening: Any) -> None:
+def resume(
+    folder: Path,
+    overrides: dict[str, Any],
+    trackers: tuple[str, ...],
+    slots: SingleTrialSlots,
+    **opening: Any,
+) -> None:
     """Resume a trial with its recorded config."""
-    _train(folder, slots, Preemption(), **opening)
+    _train(folder, slots, Preemption(), overrides=with_trackers(overrides, trackers), **opening)
 
 
 def _train(folder: Path, slots: SingleTrialSlots, preemption: Preemption, **opening: Any) -> None:

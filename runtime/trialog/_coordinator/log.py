@@ -40,6 +40,11 @@ class AsyncLog:
         return self._writer.count
 
     @property
+    def synced(self) -> int:
+        """How many events are on disk."""
+        return self._writer.synced
+
+    @property
     def is_closed(self) -> bool:
         return self._closed
 
@@ -134,10 +139,14 @@ class AsyncLog:
 
     async def next_events(self, since: int) -> list[Event]:
         """Wait for events from `since` to be on disk. There are none once the log is closed."""
-        await trio.lowlevel.checkpoint()
-        while since >= self._writer.synced and not self._closed:
-            await self._advanced.wait()
+        await self.until_synced(since + 1)
         return list(itertools.islice(self.read(since, durable=True), _READ_AT_ONCE))
+
+    async def until_synced(self, count: int) -> None:
+        """Wait until so many events are on disk, or the log is closed."""
+        await trio.lowlevel.checkpoint()
+        while self._writer.synced < count and not self._closed:
+            await self._advanced.wait()
 
     async def _until_no_sync(self) -> None:
         """Wait for a running sync. A trio lock would cost each sync a turn of the event loop."""

@@ -2,12 +2,12 @@
 
 import random
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import trio
-from attrs import Factory, frozen
+from attrs import Factory, field, frozen
 
 from trialog._store.bucket.requests import Cloud
 from trialog._store.code import CodeScanner
@@ -90,6 +90,8 @@ class Platform:
     in_thread: Callable[[Callable[[], Any]], Awaitable[Any]] = trio.to_thread.run_sync
     serves_other_processes: bool = True
     """Whether open trials publish their progress, and take requests from a shell."""
+    tracker_env: Mapping[str, str] | None = field(default=None, repr=False)
+    """The environment of the trackers' clients, before a trial's `env`. None turns tracking off."""
     rng: random.Random = Factory(random.SystemRandom)
     epoch: float = Factory(lambda: time.time() - trio.current_time())
     clock: trio.abc.Clock = Factory(trio.lowlevel.current_clock)

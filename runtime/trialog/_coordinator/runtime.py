@@ -11,19 +11,22 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import trio
+from attrs import evolve
 
 from trialog._coordinator.desk import Desk
 from trialog._coordinator.journal import Journal
 from trialog._coordinator.launch.local import LocalLauncher
 from trialog._coordinator.launch.server_process import ForkServerProcess
-from trialog._coordinator.launch.variables import checked_base, checked_changes
+from trialog._coordinator.launch.variables import applied, checked_base, checked_changes
 from trialog._coordinator.log import TrialLog
 from trialog._coordinator.platform import Platform
 from trialog._coordinator.slots import Slots
 from trialog._coordinator.tasks import background_tasks
+from trialog._coordinator.tracking import TrialTracking
 from trialog._coordinator.trial.controller import TrialController
 from trialog._coordinator.trial.injection import FaultInjector
 from trialog._coordinator.trial.mode import RunMode
+from trialog._core.config.settings import Settings
 from trialog._core.faults import Faults, as_plan
 from trialog._core.slots import SlotSpec
 from trialog._core.state import State
@@ -37,6 +40,7 @@ from trialog._store.mailbox import Presence
 from trialog._store.opening import OpenOptions, TrialOpener
 from trialog._store.output import fill_closed_descriptors
 from trialog._store.urls import locate
+from trialog._tracking.job import require_clients
 
 T = TypeVar("T")
 OpenTrial = contextlib.AbstractAsyncContextManager[TrialController]
@@ -55,6 +59,7 @@ class Coordinator:
         )
         self._opening = trio.Semaphore(_OPENED_AT_ONCE)
         self._trials: dict[TrialController, None] = {}  # A set would close them in random order.
+        self._tracking: dict[TrialController, TrialTracking] = {}
         self._journal: Journal | None = None
         self._desk = Desk(platform)
         self._closed = False
@@ -107,8 +112,10 @@ class Coordinator:
 
     def open(self, path: StrPath, options: OpenOptions, mode: RunMode) -> OpenTrial:
         """Create or resume the trial in a folder."""
-        folder = self.folder(path)
-        return self._hold(folder, functools.partial(self.opener.open, folder, options), mode)
+        folder, opener = self.folder(path), self.opener
+        if self._tracker_env(mode) is not None:
+            opener = evolve(opener, check=self._check_with_trackers)
+        return self._hold(folder, functools.partial(opener.open, folder, options), mode)
 
     def open_branch(self, folder: Folder, write: Callable[[], None], mode: RunMode) -> OpenTrial:
         """Lock a folder, have `write` fill it from another trial's, and open the result."""
@@ -162,18 +169,41 @@ class Coordinator:
             self._trials[trial] = None
             if presence:
                 self._desk.add(trial, presence)
-                trial.calls.before_close = functools.partial(self._desk.remove, trial)
+            if state.settings.track and (env := self._tracker_env(mode)) is not None:
+                self._tracking[trial] = TrialTracking(trial.log, applied(env, mode.env))
+            if presence or trial in self._tracking:
+                trial.calls.before_close = functools.partial(self._before_close, trial)
             self.platform.nursery.start_soon(trial.calls.serve)
         try:
             yield trial
         except BaseException as error:
             # A host that is cancelled or interrupted should not wait for the end of a step.
             if not isinstance(error, Exception):
-                trial.preempt()
+                self._interrupt(trial)
             with contextlib.suppress(TrialogError):
                 await self._close_trial(trial)
             raise
         await self._close_trial(trial)
+
+    def _tracker_env(self, mode: RunMode) -> Mapping[str, str] | None:
+        """None if nothing is to be sent, as for work that does not count."""
+        return None if mode.replaying else self.platform.tracker_env
+
+    def _check_with_trackers(self, settings: Settings) -> None:
+        self.opener.check(settings)
+        require_clients(settings.track, " Or go on without it, with `track` set to [].")
+
+    def _interrupt(self, trial: TrialController) -> None:
+        trial.preempt()
+        if tracking := self._tracking.get(trial):
+            tracking.hurry()
+
+    async def _before_close(self, trial: TrialController) -> None:
+        try:
+            await self._desk.remove(trial)
+        finally:
+            if tracking := self._tracking.get(trial):
+                await tracking.begin_closing()
 
     def _refuse_if_open(self, folder: Folder) -> None:
         """A folder's lock refuses by itself, but a bucket would let a new handle take over."""
@@ -194,6 +224,19 @@ class Coordinator:
         return TrialController(platform, self.slots, plain, mode, self._may_keep_lock)
 
     async def _close_trial(self, trial: TrialController) -> None:
+        try:
+            await self._close_log(trial)
+        finally:
+            await self._wait_for_trackers(trial)
+
+    async def _wait_for_trackers(self, trial: TrialController) -> None:
+        """The trial's lock has gone by now, so a slow tracker holds up no other process."""
+        if tracking := self._tracking.get(trial):
+            with trio.CancelScope(shield=True):
+                await tracking.wait()
+            self._tracking.pop(trial, None)
+
+    async def _close_log(self, trial: TrialController) -> None:
         with trio.CancelScope(shield=True):
             try:
                 await trial.calls.close()
@@ -208,10 +251,12 @@ class Coordinator:
             for _ in range(_OPENED_AT_ONCE):
                 self._opening.release()
         for trial in list(self._trials):
-            trial.preempt()
+            self._interrupt(trial)
         for trial in list(self._trials):
             with contextlib.suppress(TrialogError):
-                await self._close_trial(trial)
+                await self._close_log(trial)
+        for trial in list(self._tracking):
+            await self._wait_for_trackers(trial)
         if self._journal:
             await self._journal.close()
 
@@ -241,6 +286,7 @@ async def open_coordinator(
     if launcher == "ray" and importlib.util.find_spec("ray") is None:
         raise ConfigError("The Ray launcher needs Ray. Install it: pip install 'trialog[ray]'.")
     base = None if env is None else checked_base(env)
+    local_env = dict(os.environ) if base is None else base
     fill_closed_descriptors()
     with contextlib.ExitStack() as afterwards:
         async with background_tasks() as nursery, contextlib.AsyncExitStack() as stack:
@@ -249,11 +295,11 @@ async def open_coordinator(
                 from trialog._coordinator.launch.ray.launcher import open_launcher
 
                 on_ray = await stack.enter_async_context(open_launcher(nursery, base))
-            chosen = on_ray or LocalLauncher(
-                nursery, dict(os.environ) if base is None else base, inherited, early
-            )
+            chosen = on_ray or LocalLauncher(nursery, local_env, inherited, early)
             afterwards.callback(chosen.close)
-            coordinator = Coordinator(Platform(chosen, nursery, **platform), slots)
+            coordinator = Coordinator(
+                Platform(chosen, nursery, tracker_env=local_env, **platform), slots
+            )
             if on_ray:
                 on_ray.while_full = coordinator.slots.cluster_is_full
             async with coordinator.serve(journal):

@@ -28,7 +28,7 @@ class Transition(NamedTuple):
 
 def transitions(folder: Folder) -> Iterator[Transition]:
     """Yield a transition for each event that is in the log now."""
-    return _Tail(folder).read()
+    return Tail(folder).read()
 
 
 def follow(
@@ -39,7 +39,7 @@ def follow(
     `wait` is called whenever there is nothing new. If the log loses its end, to a power loss or a
     repair, the events' `seq` goes back.
     """
-    tail, deadline, was_alive, halted = _Tail(folder), 0.0, False, False
+    tail, deadline, was_alive, halted = Tail(folder), 0.0, False, False
     while True:
         # The lock is checked before the read, so the read has all the events of a writer that left.
         is_alive = folder.is_locked()
@@ -72,7 +72,7 @@ def follow(
             wait()
 
 
-class _Tail:
+class Tail:
     """Reads and folds the events that are new since its last read.
 
     If the last event that it saw is gone, the log has lost its end. It then folds the log again

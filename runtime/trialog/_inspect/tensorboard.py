@@ -4,19 +4,22 @@ import contextlib
 import math
 import os
 import struct
-from collections.abc import Iterator, Mapping
+import textwrap
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-from trialog._errors import ConfigError
-from trialog._inspect.history import MetricRow
+from trialog._errors import ConfigError, StorageError
+from trialog._inspect.scalars import ScalarRow
 from trialog._store.disk import Disk, writing
+from trialog._store.lock import is_at
 from trialog._store.urls import require_local
-from trialog_wire.values import as_number
 
 _PREFIX = "events.out.tfevents.0.trialog-"
 _VERSION, _STEP, _SUMMARY, _VALUE, _TAG = b"\x1a", b"\x10", b"\x2a", b"\x0a", b"\x0a"
 _WALL_TIME, _SIMPLE_VALUE = b"\x09", b"\x15"
+_METADATA, _PLUGIN, _PLUGIN_NAME = b"\x4a", b"\x0a", b"\x0a"
+_TENSOR, _OF_STRINGS, _STRING = b"\x42", b"\x08\x07", b"\x42"
 
 
 class EventFileWriter:
@@ -26,29 +29,34 @@ class EventFileWriter:
     The file is cut at the first record that differs.
     """
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+    def __init__(self, file: BinaryIO, path: Path) -> None:
+        self._file, self._path = file, path
         self._is_appending = False
-        self._latest: dict[str, int] = {}
         self.scalars = 0
         # Under version 2, a step that is lower than the one before it does not erase anything.
         self._put(_sized(_VERSION, b"brain.Event:2"))
 
-    def add(self, kind: str, row: MetricRow, time: float) -> None:
-        step, values = row["steps_completed"], []
-        if step <= self._latest.get(kind, -1):
-            return
-        self._latest[kind] = step
-        for tag, value in dict(_scalars(kind, row["metrics"])).items():
-            name = _sized(_TAG, tag.encode(errors="backslashreplace"))
-            values.append(_sized(_VALUE, name + _SIMPLE_VALUE + _float32(value)))
-        if values:
-            self.scalars += len(values)
-            stamp = _WALL_TIME + struct.pack("<d", time) + _STEP + _varint(step)
-            self._put(stamp + _sized(_SUMMARY, b"".join(values)))
+    def add(self, row: ScalarRow) -> None:
+        self.scalars += len(row.values)
+        values = {tag: _SIMPLE_VALUE + _float32(value) for tag, value in row.values.items()}
+        self._put_summary(values, row.step, row.time)
+
+    def add_text(self, tag: str, text: str, step: int, time: float) -> None:
+        """TensorBoard reads text as Markdown, so this indents it as a block of code."""
+        block = textwrap.indent(text, "    ").encode(errors="backslashreplace")
+        plugin = _sized(_METADATA, _sized(_PLUGIN, _sized(_PLUGIN_NAME, b"text")))
+        tensor = _sized(_TENSOR, _OF_STRINGS + _sized(_STRING, block))
+        self._put_summary({tag: plugin + tensor}, step, time)
 
     def flush(self) -> None:
         self._file.flush()
+        if not is_at(self._file.fileno(), self._path):
+            raise StorageError(f"{self._path} was removed while it was being written.")
+
+    def _put_summary(self, values: dict[str, bytes], step: int, time: float) -> None:
+        tagged = (_sized(_VALUE, _sized(_TAG, tag.encode()) + it) for tag, it in values.items())
+        stamp = _WALL_TIME + struct.pack("<d", time) + _STEP + _varint(step)
+        self._put(stamp + _sized(_SUMMARY, b"".join(tagged)))
 
     def _put(self, event: bytes) -> None:
         length = struct.pack("<Q", len(event))
@@ -69,7 +77,7 @@ def open_event_file(out: Path, trial_id: bytes) -> Iterator[EventFileWriter]:
     if out.exists() and not out.is_dir():
         raise ConfigError(f"{out} is a file. Give --tensorboard a folder.")
     with writing(out), contextlib.ExitStack() as stack:
-        if any(name.startswith(_PREFIX) and name != path.name for name in disk.names(out)):
+        if _other_trials(out, trial_id):
             raise ConfigError(
                 f"{out} holds another trial's metrics, which TensorBoard would mix with these. "
                 "Give each trial a folder of its own."
@@ -77,16 +85,20 @@ def open_event_file(out: Path, trial_id: bytes) -> Iterator[EventFileWriter]:
         disk.ensure_folder(out)
         stack.callback(disk.lock(path, f"The TensorBoard folder {out}").release)
         file = stack.enter_context(path.open("r+b"))
-        yield EventFileWriter(file)
+        yield EventFileWriter(file, path)
         file.truncate(file.tell())
 
 
-def _scalars(prefix: str, metrics: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
-    for name, value in metrics.items():
-        if (number := as_number(value)) is not None:
-            yield f"{prefix}/{name}", number
-        elif isinstance(value, dict):
-            yield from _scalars(f"{prefix}/{name}", value)
+def remove_other_trials(out: Path, trial_id: bytes) -> None:
+    """Remove the event files that trialog has written into the folder `out` for other trials."""
+    with writing(out):
+        for path in _other_trials(out, trial_id):
+            path.unlink()
+
+
+def _other_trials(out: Path, trial_id: bytes) -> list[Path]:
+    names = set(Disk().names(out)) - {f"{_PREFIX}{trial_id.hex()}"}
+    return [out / name for name in names if name.startswith(_PREFIX)]
 
 
 def _float32(value: float) -> bytes:

@@ -1,0 +1,1 @@
+"""Sends a trial's config, metrics and status from its log to experiment trackers."""
