@@ -1,6 +1,7 @@
 """Runs a trialog command beside a stand-in for W&B's server, which has one run.
 
-Every row that arrives is appended to `history.jsonl`, so one that is sent twice shows twice.
+Every row that arrives is appended to `history.jsonl`, so one that is sent twice shows twice. While
+the file `refuse` exists, rows are refused.
 """
 
 import gzip
@@ -41,9 +42,17 @@ def answer(request):
         return {}
     if "RunResumeStatus" in request["query"]:
         return {"data": {"model": PROJECT | {"bucket": stored_run()}}}
+    if "query Run" in request["query"]:
+        rows = HISTORY.read_text().splitlines() if HISTORY.exists() else []
+        keys = {"lastStep": json.loads(rows[-1])["_step"]} if rows else None
+        return {
+            "data": {"project": {"run": {"name": "r", "state": "finished", "historyKeys": keys}}}
+        }
     if "upsertBucket" in request["query"]:
         run = {"id": "r", "name": request["variables"].get("name"), "project": PROJECT}
         return {"data": {"upsertBucket": {"bucket": run}}}
+    if "createRunFiles" in request["query"]:
+        return {"data": {"createRunFiles": {"runID": "r", "uploadHeaders": [], "files": []}}}
     return {"data": {"viewer": {"id": "v", "entity": "team", "username": "me"}}}
 
 
@@ -52,8 +61,9 @@ class Handler(BaseHTTPRequestHandler):
         data = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.headers.get("Content-Encoding") == "gzip":
             data = gzip.decompress(data)
-        body = json.dumps(answer(json.loads(data))).encode()
-        self.send_response(200)
+        is_refused = self.path.endswith("file_stream") and Path("refuse").exists()
+        body = json.dumps({} if is_refused else answer(json.loads(data))).encode()
+        self.send_response(403 if is_refused else 200)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()

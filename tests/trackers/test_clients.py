@@ -107,12 +107,14 @@ def test_senders_may_be_killed_at_any_moment(lab):
     folder = trial.save(lab.path / "trial")
 
     def kill_after(seconds, tracker, process):
+        if process.poll() is not None:
+            return True
         for sender in senders(folder, tracker, process.pid):
             with contextlib.suppress(psutil.NoSuchProcess):
                 if sum(sender.cpu_times()[:2]) >= seconds:
                     sender.kill()
                     return True
-        return process.poll() is not None
+        return False
 
     for tracker, longest in {"mlflow": 5, "wandb": 2, "tensorboard": 1}.items():
         for _ in range(2):
@@ -173,6 +175,9 @@ def test_wandb_online_sends_only_the_rows_that_its_server_lacks(lab):
         lab.cli("metrics", trial.save(folder), "--track=wandb", program=program)
     lines = stored.read_text().splitlines(keepends=True)
     stored.write_text("".join(lines[:-2]))  # As if a sender was killed before these arrived.
+    (lab.path / "refuse").touch()
+    assert "3 of 5 rows" in lab.cli("metrics", folder, "--track=wandb", program=program, code=1)
+    (lab.path / "refuse").unlink()
     lab.cli("metrics", folder, "--track=wandb", program=program)
     assert points_of_wandb(map(json.loads, stored.read_text().splitlines())) == logged_points(
         folder

@@ -27,7 +27,7 @@ main(*arguments)
 """
 _ROUND_SECONDS = 0.25
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
-_KILLED = "Its sender was killed."
+_KILLED = "Its sender crashed or was killed."
 _KILLS_BORNE = 5
 
 _log = logging.getLogger("trialog")

@@ -3,14 +3,17 @@
 import os
 import re
 import shutil
+import time
 from pathlib import Path
 
 import wandb
 
+from trialog._errors import TrialogError
 from trialog._inspect.scalars import ScalarRow
 from trialog._tracking.backend import FAILURES, Description, Run
 
 _AXIS = "steps_completed"
+_RECEIPT_SECONDS = 10.0
 _OF_OTHER_RUNS = ("SERVICE", "RUN_ID", "RESUME", "RESUME_FROM", "FORK_FROM", "SWEEP_ID")
 """The variables that would tie this run to one of the program that started the trial."""
 
@@ -26,10 +29,12 @@ class WandbBackend:
         for name in _OF_OTHER_RUNS:
             os.environ.pop(f"WANDB_{name}", None)
         settings = wandb.setup().settings
+        self._is_online = settings.mode in ("online", "shared")  # A shared run has no steps.
         self._run = wandb.init(
+            mode="online" if self._is_online else settings.mode,
             id=run.trial_id,
             name=settings.run_name or run.name.encode(errors="backslashreplace").decode(),
-            resume="allow" if settings.mode == "online" else None,
+            resume="allow" if self._is_online else None,
             # These would describe the sender, and not the training.
             settings=wandb.Settings(console="off", x_disable_stats=True, x_disable_meta=True),
         )
@@ -55,8 +60,19 @@ class WandbBackend:
             self._description, self._has_failed = None, description.status in FAILURES
 
     def finish(self) -> None:
+        path = self._run.path
         self._run.finish(exit_code=int(self._has_failed))
+        if self._is_online and self._given > self._held:
+            self._require_receipt(path)
         wandb.teardown()
+
+    def _require_receipt(self, path: str) -> None:
+        """The client finishes with no error even if the server has refused its rows."""
+        stored, deadline = wandb.Api().run(path), time.monotonic() + _RECEIPT_SECONDS
+        while (count := stored.lastHistoryStep + 1) < self._given:
+            if time.monotonic() > deadline:
+                raise TrialogError(f"Its server shows only {count} of {self._given} rows so far.")
+            time.sleep(1)
 
     def _remove_earlier_copies(self) -> None:
         """An offline run cannot be resumed. So each sender writes all of it, in a new folder."""
