@@ -110,6 +110,12 @@ def test_a_client_that_hangs_holds_up_only_the_close_and_briefly(
     assert f"trialog metrics '{folder}' --track mlflow" in caplog.text
 
 
+def test_a_client_that_stays_silent_is_given_up(tmp_path, client):
+    client("import time, trialog._tracking.child as it; it._STUCK_SECONDS = 0; time.sleep(600)")
+    folder = Written().step({"loss": [1.0]}).save(tmp_path / "trial")
+    assert "did not answer" in command("metrics", folder, "--track=mlflow", code=1)
+
+
 def test_a_client_that_fails_is_tried_again_and_shows_no_credential(
     runtime, tmp_path, client, monkeypatch, caplog, capfd
 ):
