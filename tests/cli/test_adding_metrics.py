@@ -110,3 +110,24 @@ def test_diff_compares_the_code_and_config_that_trained_each_batch(runtime, tmp_
     assert (
         "size: 4 -> 2 (at batch 2; it is now the same)\ncode: the same" in capsys.readouterr().out
     )
+
+
+def test_a_replay_runs_on_until_an_old_value_can_confirm_the_new_ones(runtime, tmp_path):
+    source = """
+    for index, batch in trialog.batches(enumerate(loader)):
+        (loss := loss_of(model, batch)).backward()
+        #trialog.log({"norm": nn.utils.clip_grad_norm_(model.parameters(), LIMIT)})
+        optimizer.step()
+        trialog.log({"loss": loss} if index == 2 else {})
+    """
+    run(runtime, tmp_path / "a", scripting.written(tmp_path / "code", source))
+    for limit, result, rows in (("1e9", "identical", 1), ("1e-9", "diverged", 0)):
+        scripting.written(tmp_path / "code", source.replace("#", "").replace("LIMIT", limit))
+        outcome = replay(runtime, tmp_path / "a", current_code=True, end=1)
+        assert (outcome.result, outcome.end, len(outcome.added)) == (result, 3, rows)
+
+
+def test_a_metric_that_was_adopted_inside_a_step_is_no_divergence(runtime, tmp_path):
+    run(runtime, tmp_path / "a", curious(tmp_path / "code", False), faults=["preempt@batch=6"])
+    run(runtime, tmp_path / "a", curious(tmp_path / "code", True), 12, current_code=True)
+    assert replay(runtime, tmp_path / "a", current_code=True).result == "identical"

@@ -53,15 +53,15 @@ MEMBERS = {
         skipped_updates status step_id steps_completed validation_metrics""",
 }
 COMMANDS = {
-    "run": "--current-code --device --dir --fault --launcher --set --test",
-    "resume": "--current-code --device --fault --launcher --root --set",
+    "run": "--current-code --device --dir --fault --launcher --set --test --track",
+    "resume": "--current-code --device --fault --launcher --root --set --track",
     "pause": "",
     "stop": "",
     "checkpoint": "",
     "prune": "--set",
     "status": "--json --watch",
     "log": "--follow --json --output -f",
-    "metrics": "--csv --follow --json --kind --tensorboard -f",
+    "metrics": "--csv --follow --json --kind --tensorboard --track -f",
     "diff": "--json",
     "verify": "--repair",
     "report": "--out -o",

@@ -41,6 +41,7 @@ def test_an_exported_folder_gives_the_logged_loss(runtime, tmp_path, capsys, how
     assert command(runtime, f"trialog export {tmp_path}/a {out} --at 3") == 0
     assert (out / "README.md").read_text() == "mine"
     assert ("lacks 3 tensors that training changed" in capsys.readouterr().err) == (how == "leaky")
+    assert how != "adapter" or '"lora_dropout": 0.25' in (out / "adapter_config.json").read_text()
     load = transformers.AutoModelForCausalLM.from_pretrained
     model = load(out) if how == "whole" else peft.PeftModel.from_pretrained(load(base), out)
     tokens, logged = torch.arange(8)[None], next(trialog.read(tmp_path / "a").metrics())

@@ -16,13 +16,15 @@ def rates(folder):
     return [row["metrics"]["rate"] for row in trialog.read(folder).metrics("batch")]
 
 
-@pytest.mark.parametrize("kind", ["cosine", "after warm-up", "library", "own", "polynomial"])
+@pytest.mark.parametrize(
+    "kind", ["cosine", "after warm-up", "library", "own", "polynomial", "linear"]
+)
 def test_an_extension_past_the_horizon_is_warned_of(runtime, tmp_path, caplog, kind):
     run(runtime, tmp_path, scheduled(kind, 8))
     assert "fork" not in caplog.text
     run(runtime, tmp_path, scheduled(kind, 8, {"searcher.max_length": 20}))
     assert caplog.text.count("trialog fork DIR NEW --at N") == 1
-    assert ("is 0" if kind == "polynomial" else "climbs again") in caplog.text
+    assert ("is 0" if kind in ("polynomial", "linear") else "climbs again") in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["cosine", "after warm-up", "own"])
@@ -45,9 +47,9 @@ def test_a_script_is_warned_too(runtime, tmp_path, caplog):
             step(model, optimizer, batch)
         cosine.step()
     """
-    run(runtime, tmp_path / "a", scripting.written(tmp_path / "code", source, 2))
+    run(runtime, tmp_path / "a", scripting.written(tmp_path / "code", source, 3))
     assert "fork" not in caplog.text
-    runtime.fork(tmp_path / "a", tmp_path / "b", overrides={"args": [4]})
+    runtime.fork(tmp_path / "a", tmp_path / "b", overrides={"args": [5]})
     run(runtime, tmp_path / "b")
     assert "has passed its last step, 2, so the learning rate climbs again" in caplog.text
 

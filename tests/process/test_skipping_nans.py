@@ -45,7 +45,7 @@ def test_past_max_skips_the_trial_fails_and_goes_on_when_that_is_raised(runtime,
     assert "recovery.max_skips (2) is used up" in failure.message
     assert replay(runtime, tmp_path).result == "reproduced"
     traced = replay(runtime, tmp_path, first_nan=True)
-    assert (traced.result, traced.batch_idx) == ("reproduced", 12)
+    assert (traced.result, traced.batch_idx) == ("reproduced", 13)
     state = run(runtime, tmp_path, poisoned(SKIP), retry=True)
     assert (state.status, state.skipped_batches) == ("completed", (2, 12, 13))
 
@@ -78,10 +78,23 @@ def test_a_script_skips_too_even_if_the_nan_makes_it_raise(runtime, tmp_path):
     assert results(tmp_path / "a") == results(tmp_path / "b")
 
 
+def test_weights_that_an_unlogged_batch_has_spoilt_fail_the_trial(runtime, tmp_path):
+    source = """
+    for index, batch in trialog.batches(enumerate(loader)):
+        optimizer.zero_grad()
+        (loss := loss_of(model, batch) * (torch.nan if index == 1 else 1)).backward()
+        optimizer.step()
+        trialog.log({"loss": loss} if index == 3 else {})
+    """
+    config = scripting.written(tmp_path / "code", source, **SKIP)
+    message = scripting.failure_of(runtime, tmp_path / "a", config).message
+    assert message.startswith("The weights are not finite before batch 3")
+
+
 def test_a_summary_says_that_a_run_ended_on_a_nan_and_how_to_find_it(runtime, tmp_path):
     state = run(runtime, folder := tmp_path / "a b", poisoned({}))
     lines = "\n".join(summary(state, folder))
-    assert "NOT FINITE   the latest loss, and first that of batch 2\n" in lines
+    assert "NOT FINITE   the latest loss. The first such was in batch 2\n" in lines
     assert f"trialog replay {shlex.quote(str(folder))} --first-nan" in lines
 
 

@@ -38,6 +38,8 @@ def export(folder: Path, out: Path, **chosen: Any) -> None:
         raise ConfigError(
             f"{out} would hold safetensors. Give it a name that ends in .safetensors."
         )
+    if file := next((each for each in out.parents if each.is_file()), None):
+        raise ConfigError(f"{file} is a file, so nothing can be written in it. Choose a folder.")
     if not as_folder and out.is_dir():
         raise ConfigError(f"{out} is a folder. Give the name of a file.")
     if as_folder or options.trainable:
@@ -51,6 +53,8 @@ def export(folder: Path, out: Path, **chosen: Any) -> None:
         write_atomically(out, as_safetensors(weights))
         count, lost = len(weights), []
     show(f"Wrote {count} tensors to {one_line(out)}")
+    for each in out.glob("*/adapter_config.json"):
+        say(f"The adapter {one_line(each.parent.name)} is in {one_line(each.parent)}.")
     if lost:
         say(
             f"Warning: the folder lacks {counted(len(lost), 'tensor')} that training changed, such "

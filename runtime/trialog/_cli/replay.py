@@ -11,7 +11,7 @@ import trio
 
 from trialog._cli.options import DIR, current_code_option, json_option, root_option
 from trialog._cli.progress import showing
-from trialog._cli.text import number, one_line, show, show_json
+from trialog._cli.text import counted, number, one_line, say, show, show_json
 from trialog._replay import replay as replaying
 from trialog_wire.workloads import Failure
 
@@ -45,6 +45,12 @@ def replay(folder: Path, as_json: bool, **options: Any) -> None:
     else:
         for line in itertools.chain(_tables(outcome.added), _lines(outcome)):
             show(line)
+    is_new = outcome.added or (outcome.failure and not outcome.logged_failure)
+    if options["current_code"] and outcome.start and is_new:
+        say(
+            f"The new code began at the checkpoint after {counted(outcome.start)}. If it gathers "
+            "anything over earlier batches, such as a mean of the epoch, use --from 0."
+        )
     sys.exit(0 if outcome.result in ("identical", "reproduced") else 1)
 
 
@@ -53,7 +59,10 @@ def _tables(added: list[dict[str, Any]]) -> Iterator[str]:
         if rows := [each for each in added if each["kind"] == kind]:
             names = dict.fromkeys(name for each in rows for name in each["metrics"])
             table = [["batch_idx", *map(one_line, names)]] + [
-                [str(each["batch_idx"]), *(number(each["metrics"].get(it, "")) for it in names)]
+                [
+                    str(each["batch_idx"]).replace("None", "-"),
+                    *(number(each["metrics"].get(it, "")) for it in names),
+                ]
                 for each in rows
             ]
             widths = [max(map(len, column)) for column in zip(*table, strict=True)]

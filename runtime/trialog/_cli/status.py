@@ -208,7 +208,7 @@ def summary(state: TrialState, folder: Path, presence: Presence | None = None) -
         which = ", ".join(map(str, batches[:_MOST_SKIPS])) + ", ..." * (len(batches) > _MOST_SKIPS)
         rows["left out"] = f"{counted(len(batches))} whose loss was not finite: {which}"
     if state.ends_on_nan:
-        rows["NOT FINITE"] = f"the latest loss, and first that of batch {state.first_nan}"
+        rows["NOT FINITE"] = f"the latest loss. The first such was in batch {state.first_nan}"
         rows["to see why"] = f"trialog replay {one_line(shlex.quote(str(folder)))} --first-nan"
     if state.validation_metrics:
         rows["validation"] = f"{metrics_line(state.validation_metrics)} (after {state.last_val})"

@@ -1,12 +1,14 @@
 """The metrics that new code gives for logged work, and that the log lacks."""
 
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from attrs import evolve
 
-from trialog._core.restore import first_row
+from trialog._core.restore import first_row, position_after
+from trialog._core.state import State
 from trialog_wire.codec import pack, unpack
-from trialog_wire.events import Answer
+from trialog_wire.events import Answer, Event
 from trialog_wire.values import Metrics
 from trialog_wire.workloads import Suspended, Trained, Validated
 
@@ -21,13 +23,17 @@ class Additions:
     def __init__(self) -> None:
         self._found: dict[tuple[int, str], Metrics] = {}
 
-    def rows(self, start: int) -> list[dict[str, Any]]:
-        """What was found from batch `start` on. A step or a validation has its last batch."""
+    def rows(self, start: int, end: int) -> list[dict[str, Any]]:
+        """What was found between two batch counts. Each row has the last batch trained by then."""
         places = sorted(self._found, key=lambda place: (place[0], _KINDS.index(place[1])))
         return [
-            {"batch_idx": batch_idx, "kind": kind, "metrics": self._found[batch_idx, kind]}
+            {
+                "batch_idx": None if batch_idx < 0 else batch_idx,
+                "kind": kind,
+                "metrics": self._found[batch_idx, kind],
+            }
             for batch_idx, kind in places
-            if batch_idx >= start or not start
+            if (batch_idx >= start or not start) and batch_idx < end
         ]
 
     def add(self, kind: str, batches: int, metrics: Metrics) -> None:
@@ -35,7 +41,7 @@ class Additions:
         if metrics:
             self._found.setdefault((batches - 1, kind), {}).update(metrics)
 
-    def take_from(self, repeated: Result, answer: Answer, restored: int) -> Result:
+    def take_from(self, repeated: Result, answer: Answer, restored: int, state: State) -> Result:
         """Return `repeated` without what `answer` lacks. The worker began at `restored` batches."""
         logged, first = answer.response, answer.workload.total_batches_processed
         if isinstance(repeated, Validated) and isinstance(logged, Validated):
@@ -55,12 +61,36 @@ class Additions:
         repeated = evolve(repeated, batch_metrics=pack(columns))
         if isinstance(repeated, Trained) and isinstance(logged, Trained):
             kept, new = _split(repeated.avg_metrics, logged.avg_metrics)
+            end = first + answer.workload.num_batches
             # What is gathered over a step would lack the batches before a checkpoint inside it.
             if first >= restored:
-                self.add("training", first + answer.workload.num_batches, _split(new, columns)[1])
-            means = {name: logged.avg_metrics[name] for name in grown & kept.keys()}
+                self.add("training", end, _split(new, columns)[1])
+            # If the code changed inside the step, the log has gathered over only a part of it.
+            is_mixed = any(first < each.since.batches < end for each in state.revisions)
+            means = {it: logged.avg_metrics[it] for it in kept if is_mixed or it in grown}
             return evolve(repeated, avg_metrics=kept | means)
         return repeated
+
+
+def next_evidence(log: Iterable[Event], batches: int) -> int | None:
+    """The least batch count from `batches` on, at which the log has a value to compare."""
+    for answer in log:
+        if not isinstance(answer, Answer) or (end := position_after(answer).batches) < batches:
+            continue
+        response = answer.response
+        if isinstance(response, Trained | Suspended):
+            first = answer.workload.total_batches_processed + first_row(response)
+            columns = unpack(response.batch_metrics).values()
+            for count in range(max(batches, first + 1), end + 1):
+                if any(each[count - first - 1] is not None for each in columns):
+                    return count
+        is_gathered = isinstance(response, Trained) and any(
+            name not in (*response.timed, *unpack(response.batch_metrics))
+            for name in response.avg_metrics
+        )
+        if is_gathered or isinstance(response, Validated):
+            return end
+    return None
 
 
 def _split(metrics: Metrics, known: Metrics) -> tuple[Metrics, Metrics]:

@@ -19,16 +19,12 @@ def skip_or_failure(state: State, failure: Failure) -> BatchSkipped | Failure:
     is_ours = (failure.kind, failure.type) == ("misuse", NON_FINITE)
     if not is_ours or recovery.on_nan != "skip" or batch_idx is None:
         return failure
+    if batch_idx in (*state.skipped, *state.settings.skip_batches):
+        return failure
     if batch_idx < state.steps_completed:
         why = "the log holds that batch already. Fork the trial before it"
-    elif batch_idx in (*state.skipped, *state.settings.skip_batches):
-        why = "that batch is skipped already. Log `loss` only inside a batch"
     elif len(state.skipped) >= recovery.max_skips:
-        why = f"recovery.max_skips ({recovery.max_skips}) is used up. " + (
-            "The batch before it was skipped too, so an earlier update may have spoilt the weights"
-            if batch_idx - 1 in state.skipped
-            else "Raise that, or mend the data"
-        )
+        why = f"recovery.max_skips ({recovery.max_skips}) is used up. Raise that, or mend the data"
     else:
         return BatchSkipped(batch_idx)
     return evolve(failure, message=f"The loss of batch {batch_idx} is not finite, and {why}.")
@@ -37,16 +33,12 @@ def skip_or_failure(state: State, failure: Failure) -> BatchSkipped | Failure:
 def nan_to_trace(state: State) -> int | None:
     """The first non-finite loss that was trained on, or else the first that was skipped.
 
-    If the trial has run out of skips, it is the first of the batches in a row that led to that.
+    If a non-finite loss has ended the trial, it is that one.
     """
     if state.first_nan is not None or not state.skipped:
         return state.first_nan
     failure = state.failure
-    if not (failure and failure.type == NON_FINITE and (batch_idx := failure.batch_idx)):
-        return state.skipped[0]
-    while batch_idx - 1 in state.skipped:
-        batch_idx -= 1
-    return batch_idx
+    return failure.batch_idx if failure and failure.type == NON_FINITE else state.skipped[0]
 
 
 def with_skips(settings: Settings, skipped: set[int]) -> Settings:

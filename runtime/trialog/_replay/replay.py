@@ -17,7 +17,7 @@ from trialog._coordinator.runtime import Coordinator, open_coordinator
 from trialog._coordinator.trial.controller import TrialController
 from trialog._coordinator.trial.mode import RunMode
 from trialog._core import restarts
-from trialog._core.additions import Additions
+from trialog._core.additions import Additions, next_evidence
 from trialog._core.lifecycle import Goal
 from trialog._core.schedule import next_workload
 from trialog._core.skipping import NON_FINITE, nan_to_trace
@@ -76,7 +76,7 @@ class Replay:
     """The metrics that the current code gives and the log lacks, as dicts in the order of batches.
 
     Each has `batch_idx`, `kind` and `metrics`. The kind is `batch`, `training` for what is gathered
-    over a step, or `validation`. The last two have the `batch_idx` of the batch before them.
+    over a step, or `validation`. `batch_idx` is the last batch trained by then, or None.
     """
 
 
@@ -155,7 +155,11 @@ async def _attempt(
 ) -> Replay:
     """Copy the trial into a scratch folder, run the copy once, and judge what it logged."""
     copying, find_nan_from = _extent(state, target, options)
-    failure = target.failure
+    failure, wanted = target.failure, copying.end
+    if options.current_code and failure is None and wanted:
+        # New metrics are worth nothing unless an old one shows that the training is the same.
+        end = await coordinator.platform.offload(lambda: next_evidence(source.events(), wanted))
+        copying = evolve(copying, end=min(end or state.steps_completed, state.steps_completed))
     expected = None if failure or copying.end < state.steps_completed else state.saved
     rank = options.rank if options.rank is not None else failure.rank if failure else 0
     async with contextlib.AsyncExitStack() as stack:
@@ -191,7 +195,7 @@ async def _attempt(
         start = began[-1].steps_completed if began else 0
         outcome = _judge(target, options, added, start, copying.end)
         if mode.additions and outcome.diverged_at is None:
-            outcome = evolve(outcome, added=mode.additions.rows(options.start or 0))
+            outcome = evolve(outcome, added=mode.additions.rows(options.start or 0, wanted))
         notes = Path(scratch, f"indices-{outcome.rank}-{outcome.batch_idx}")
         if outcome.sample_indices is None and notes.exists():
             return evolve(outcome, sample_indices=unpack(notes.read_bytes()))

@@ -217,6 +217,7 @@ def _copy_output(source: Folder, target: Folder, state: State) -> None:
             source.copy_user_files(target.path, ["output"])
             # This says which rows the source has written, and would hold back the branch's own.
             target.disk.remove(target.output / ".trialog")
+            target.disk.remove(target.output / "tensorboard" / "trialog")  # A fork is its own run.
 
 
 def _prefix(source: Folder, batches: int) -> Iterator[events.Event]:

@@ -21,5 +21,7 @@ for _ in trialog.epochs(range(2)):
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+    if sys.argv[1] == "adapter":  # This changes what is saved, and not the layers.
+        model.peft_config["default"].lora_dropout = 0.25
     with torch.no_grad():
         trialog.log_validation({"loss": model(held_out, labels=held_out).loss})

@@ -58,6 +58,7 @@ class Scheduled(Noisy):
         self.scheduler = {
             "cosine": lambda it: kinds.CosineAnnealingLR(it, length),
             "polynomial": lambda it: kinds.PolynomialLR(it, length),
+            "linear": lambda it: kinds.LinearLR(it, 1.0, 0.0, length),
             "library": lambda it: kinds.LambdaLR(it, cosine),
             "own": lambda it: kinds.LambdaLR(it, lambda step: cosine(step)),
             "after warm-up": lambda it: kinds.SequentialLR(

@@ -65,7 +65,7 @@ async def _repeat(session: WorkerSession, answer: events.Answer, more: int) -> N
             return
     session.position = goal
     if additions := session.mode.additions:
-        result = additions.take_from(result, answer, session.plan.start.batches)
+        result = additions.take_from(result, answer, session.plan.start.batches, session.log.state)
     difference = divergence(answer, result)
     session.log.append(events.WorkloadRepeated(answer.workload, difference is None))
     if difference and not session.has_diverged:

@@ -1,7 +1,10 @@
 """The per-batch metrics of the current step, merged over ranks and kept across suspensions."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any, TypeVar
+
+from torch.nn.parameter import is_lazy
 
 from trialog._core.config.settings import Settings
 from trialog._core.skipping import NON_FINITE
@@ -54,7 +57,10 @@ class StepMetrics:
         """Apply `recovery.on_nan` to the merged batches, of which `first` is the first."""
         if self.nan_row is not None and settings.recovery.on_nan != "warn":
             batch_idx = first + self.nan_row
-            message = f"The loss of batch {batch_idx} is not finite, and recovery.on_nan is fail."
+            policy = settings.recovery.on_nan
+            message = (
+                f"The loss of batch {batch_idx} is not finite, and recovery.on_nan is {policy}."
+            )
             raise DescribedError(Failure("misuse", NON_FINITE, message, batch_idx))
 
     def blame_earlier_nan(self, first: int, settings: Settings) -> None:
@@ -73,6 +79,22 @@ class StepMetrics:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state, columns=unpack(state["columns"]))
+
+
+def require_sound_weights(
+    models: Callable[[], list[Any]], batch_idx: int, settings: Settings
+) -> None:
+    """At a skipped batch, fail if leaving it out cannot have mended the trial."""
+    if settings.recovery.on_nan != "skip":
+        return
+    trained = (it for model in models() for it in model.parameters() if it.requires_grad)
+    if not all(is_lazy(each) or each.isfinite().all() for each in trained):
+        message = (
+            f"The weights are not finite before batch {batch_idx}, so skipping it does not help. "
+            "An earlier batch has spoilt them, although its loss was finite or not logged. Log the "
+            "loss in every batch, and step only if the gradients are finite."
+        )
+        raise DescribedError(Failure("misuse", NON_FINITE, message, batch_idx))
 
 
 def _mean(by_rank: list[Any]) -> Any:

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from trialog._core.config.lengths import in_batches
 from trialog._engine.autotuning import Autotuning
 from trialog._engine.data.witness import batch_hash
+from trialog._engine.metrics.step import require_sound_weights
 from trialog._engine.metrics.tensorboard import LazyWriter
 from trialog._engine.ranks.agreement import CheckedCollectives
 from trialog._engine.script import active, endings, steps
@@ -298,7 +299,9 @@ class ScriptDriver:
                 if answers.witness:
                     self._compare_with_witness(item)
                 try:
-                    if batch_idx not in skipped:
+                    if batch_idx in skipped:
+                        self._require_sound_weights(batch_idx)
+                    else:
                         keeper.steps.step.own_inputs += (
                             sum(map(steps.samples_in, split(item)))
                             if split
@@ -319,6 +322,12 @@ class ScriptDriver:
             batch_idx = None
         finally:
             self._leave(loop, batch_idx)
+
+    def _require_sound_weights(self, batch_idx: int) -> None:
+        try:
+            require_sound_weights(lambda: self.models, batch_idx, self._setup.settings)
+        except DescribedError as error:
+            self._host.fail(error)
 
     def _goes_on(self, loop: Loop, stop: Stop) -> bool:
         """Whether a loop gives another item. If it does, the script may first wait here."""

@@ -1,6 +1,5 @@
 """Writes the exports that need a built model: its trained part, or a folder for its library."""
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from trialog._engine.state import configs
 from trialog._engine.state import weights as reading
 from trialog._engine.state.snapshot import tensor_digest
 from trialog._errors import ConfigError
@@ -19,7 +19,7 @@ _AS_FILE = "Give a name that ends in .safetensors, for its state_dict."
 
 def export(command: messages.Export, models: Sequence[torch.nn.Module]) -> messages.Exported:
     """`models` are newly built. This overwrites their weights."""
-    (index, prefix), weights = reading.read_model(Path(command.checkpoint), command.choice)
+    (index, prefix, options), weights = reading.read_model(Path(command.checkpoint), command.choice)
     model = _built(models, index, prefix, weights)
     built, out = _plain_keys(model.state_dict(keep_vars=True)), Path(command.out)
     changed = [key for key, each in weights.items() if _differs(each, built[key])]
@@ -28,15 +28,14 @@ def export(command: messages.Export, models: Sequence[torch.nn.Module]) -> messa
         out.write_bytes(reading.as_safetensors({it: weights[it] for it in weights if it in wanted}))
         return messages.Exported(len(wanted), [])
     place, saver = _pretrained_part(model)
-    is_adapter = _is_a(saver, "peft", "PeftModel") or getattr(
-        saver, "_hf_peft_config_loaded", False
-    )
+    is_adapter = configs.is_adapted(saver) or getattr(saver, "_hf_peft_config_loaded", False)
     if command.trainable and not is_adapter:
         raise ConfigError(
             "from_pretrained needs all the weights of this model. Leave out --trainable, or give "
             "a name that ends in .safetensors."
         )
     model.load_state_dict({key: weights[key.replace(_COMPILED, "")] for key in model.state_dict()})
+    configs.write(models[index], options)
     saver.save_pretrained(str(out))
     count, written = _digests(out, with_values=bool(is_adapter))
 
@@ -66,11 +65,8 @@ def _pretrained_part(model: torch.nn.Module) -> tuple[str, Any]:
     """The outermost module of PEFT or transformers in a model, with the prefix of its keys."""
     found: dict[str, Any] = {}
     for name, each in model.named_modules():
-        is_theirs = _is_a(each, "peft", "PeftModel") or _is_a(
-            each, "transformers", "PreTrainedModel"
-        )
         prefix = f"{name}." * bool(name)
-        if is_theirs and not prefix.startswith(tuple(found)):
+        if configs.is_pretrained(each) and not prefix.startswith(tuple(found)):
             found[prefix] = each
     if len(found) > 1:
         names = ", ".join(each[:-1] for each in found)
@@ -85,10 +81,6 @@ def _pretrained_part(model: torch.nn.Module) -> tuple[str, Any]:
         )
     [(prefix, part)] = found.items()
     return prefix.replace(_COMPILED, ""), part
-
-
-def _is_a(model: object, library: str, kind: str) -> bool:
-    return library in sys.modules and isinstance(model, getattr(sys.modules[library], kind))
 
 
 def _plain_keys(state: dict[str, Any]) -> dict[str, Any]:

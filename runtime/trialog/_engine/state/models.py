@@ -10,6 +10,7 @@ import attrs
 import torch
 
 from trialog._engine.setup import EngineSetup
+from trialog._engine.state import configs
 from trialog._engine.state.buffers import ConstantBuffers, NonPersistentBuffers, set_elements
 from trialog._engine.state.found import memory
 from trialog._engine.state.found.pouring import pour
@@ -43,6 +44,7 @@ class ModelState:
         return {
             "models_state_dict": [model.state_dict() for model in parts.models],
             "model_names": parts.model_names,
+            "model_configs": configs.read(parts.models),
             "optimizers_state_dict": [each.state_dict() for each in parts.optimizers],
             "lr_schedulers_state_dict": [each.scheduler.state_dict() for each in parts.schedulers],
             "as_built": self._options.as_built,

@@ -2,7 +2,7 @@
 
 import functools
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -11,17 +11,23 @@ from trialog._engine.state import snapshot
 from trialog._errors import ConfigError
 from trialog_wire.messages import WeightsChoice
 
-WEIGHTS = ("models_state_dict", "model_names", "aliases")
+WEIGHTS = ("models_state_dict", "model_names", "model_configs", "aliases")
 """The entries of a checkpoint that hold its models. Only a script's has `aliases`."""
 
 _WAY_OUT = "Read the weights in Python with trialog.load_weights, and save them with torch.save."
 
 
-def read_model(checkpoint: Path, choice: WeightsChoice) -> tuple[tuple[int, str], dict[str, Any]]:
-    """The chosen model's place and `state_dict`. Raises `ConfigError` if there is no such model.
+class Place(NamedTuple):
+    """Where a model lies: in which outermost one, and under which prefix of that one's keys."""
 
-    The place is the index of the outermost model that holds it, and the prefix of its keys there.
-    """
+    outermost: int
+    prefix: str
+    configs: dict[str, str]
+    """The outermost model's entry in `configs.read`."""
+
+
+def read_model(checkpoint: Path, choice: WeightsChoice) -> tuple[Place, dict[str, Any]]:
+    """The chosen model's place and `state_dict`. Raises `ConfigError` if there is no such model."""
     saved = snapshot.read(checkpoint, wants=(*WEIGHTS, "validations").__contains__)
     is_script, model = "validations" in saved, choice.model
     logged = (
@@ -51,8 +57,9 @@ def read_model(checkpoint: Path, choice: WeightsChoice) -> tuple[tuple[int, str]
     index, prefix = places[model] if model else (0, "")
     state = snapshot.decode(saved["models_state_dict"][index])
     own = {key.removeprefix(prefix): it for key, it in state.items() if key.startswith(prefix)}
+    place = Place(index, prefix, saved["model_configs"][index] if "model_configs" in saved else {})
     # torch.compile puts a module behind this attribute.
-    return (index, prefix), {key.replace("_orig_mod.", ""): value for key, value in own.items()}
+    return place, {key.replace("_orig_mod.", ""): value for key, value in own.items()}
 
 
 def _as_part(name: str, places: dict[str, Any], states: list[Any]) -> dict[str, Any]:

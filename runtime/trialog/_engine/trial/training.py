@@ -12,7 +12,7 @@ from trialog._engine.data.training import TrainingData, epoch_boundaries, open_t
 from trialog._engine.data.witness import batch_hash
 from trialog._engine.metrics.columns import as_metrics, average
 from trialog._engine.metrics.logged import LoggedMetrics, declared
-from trialog._engine.metrics.step import StepMetrics
+from trialog._engine.metrics.step import StepMetrics, require_sound_weights
 from trialog._engine.seeding import Seeds
 from trialog._engine.trial.hooks import Hooks
 from trialog._engine.trial.parts import TrialParts
@@ -154,7 +154,10 @@ class Training:
                 if (found := batch_hash(batch)) != self._witness:
                     self._on_other_data(batch_idx, found)
                 self._witness = None
-            skipped = batch_idx in self._skipped
+            if skipped := batch_idx in self._skipped:
+                require_sound_weights(
+                    lambda: self._optimization.models, batch_idx, self._setup.settings
+                )
             self.step.own.add({} if skipped else self._train(batch, epoch, batch_idx))
             self._progress.batches = batch_idx + 1
             if batch_idx + 1 == epochs.start(epoch + 1):

@@ -10,6 +10,7 @@ from torch.optim import lr_scheduler
 
 _LOW = 0.1
 """The share of its base rate below which a schedule counts as having run down."""
+_ZERO = 1e-12
 _WAY_OUT = (
     "To give it a longer schedule, fork it at a batch N before the end of this one: "
     "trialog fork DIR NEW --at N {}. If the length is written in the code, edit it there and add "
@@ -17,6 +18,8 @@ _WAY_OUT = (
 )
 _FOR_CLASS = "--set searcher.max_length=LENGTH --set hyperparameters.NAME=LENGTH"
 _FOR_SCRIPT = "-- ARGS"
+
+_WITH_LENGTH = lr_scheduler.CosineAnnealingLR, lr_scheduler.PolynomialLR, lr_scheduler.LinearLR
 
 _log = logging.getLogger("trialog")
 
@@ -38,10 +41,11 @@ class Horizons:
                 is_function = isinstance(scheduler, lr_scheduler.LambdaLR)
                 has_turned = is_function and is_extended and 0 <= before < min(rate, _LOW)
                 what = "had run down, and the learning rate now climbs again" * has_turned
-            elif scheduler.last_epoch > length and _sets_the_rates(scheduler):
-                effect = "climbs again" if rate > 0 and _is_cosine(scheduler) else "is 0"
+            # A last step may follow the last update, and then no update has used its rate.
+            elif scheduler.last_epoch > length + (not is_extended) and _sets_the_rates(scheduler):
+                effect = "is 0" if abs(rate) < _ZERO else "climbs again"
                 what = f"has passed its last step, {length}, so the learning rate {effect}"
-                what *= rate == 0 or _is_cosine(scheduler)
+                what *= abs(rate) < _ZERO or _is_cosine(scheduler)
             else:
                 what = ""
             if what:
@@ -107,7 +111,7 @@ def _is_torchs(scheduler: Any) -> bool:
 
 def _horizon(scheduler: Any) -> float | None:
     length = None
-    if isinstance(scheduler, lr_scheduler.CosineAnnealingLR | lr_scheduler.PolynomialLR):
+    if isinstance(scheduler, _WITH_LENGTH):
         length = length_of(vars(scheduler))
     elif isinstance(scheduler, lr_scheduler.LambdaLR):  # transformers makes its schedules so.
         length = getattr(scheduler.lr_lambdas[0], "keywords", {}).get("num_training_steps")

@@ -8,6 +8,7 @@ import torch
 
 from trialog._core.config.paths import write_step
 from trialog._engine.script import frames as framing
+from trialog._engine.state import configs
 from trialog._engine.state.found.libraries import OwnCode
 
 _DEPTH = 3
@@ -41,6 +42,7 @@ class Models:
         return {
             "models_state_dict": [each.state_dict() for each in self.by_name.values()],
             "model_names": list(self.by_name),
+            "model_configs": configs.read(list(self.by_name.values())),
             "aliases": {name: places[id(module)] for name, module in self._found[::-1]},
         }
 
