@@ -23,7 +23,10 @@ from support.trackers import (
 from trialog import testing
 from trialog._coordinator import tracking
 from trialog._coordinator.tracking import TrialTracking
+from trialog._inspect import following
+from trialog._inspect.history import trial_folder
 from trialog._tracking import delivery
+from trialog._tracking.on_request import send_trial
 
 BOARD = {"track": "tensorboard"}
 
@@ -180,3 +183,13 @@ def test_two_validations_after_one_batch_each_give_their_metrics(tmp_path):
 )
 def test_options_that_do_not_go_with_a_tracker(tmp_path, option, words):
     assert words in command("metrics", tmp_path, "--track=tensorboard", option, code=2)
+
+
+def test_a_sender_that_waited_for_another_takes_none_of_its_rows_back(
+    runtime, tmp_path, monkeypatch
+):
+    run(runtime, tmp_path, noisy(BOARD))
+    early = list(following.transitions(folder := trial_folder(tmp_path)))[:5]
+    monkeypatch.setattr(following, "transitions", lambda _: early)  # The log has grown since.
+    send_trial(folder, ["tensorboard"], follow=False)
+    assert is_up_to_date(tmp_path)

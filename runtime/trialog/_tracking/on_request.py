@@ -1,6 +1,7 @@
 """Sends a trial that another process runs or has run, for `trialog metrics --track`."""
 
 import os
+import sys
 import time
 from collections.abc import Sequence
 
@@ -60,7 +61,8 @@ class _FollowedLog:
         folder = self._folder
         for each in following.follow(folder, _wait) if follow else following.transitions(folder):
             self.extent = Extent(each.event.seq + 1, False)
-        self.extent = Extent(self.extent.events, True)
+        # A sender may wait for another, which sends more. Stopping short of that would undo it.
+        self.extent = Extent(sys.maxsize, True)
 
 
 def _wait() -> None:
