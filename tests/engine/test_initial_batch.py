@@ -1,5 +1,6 @@
-"""Data that skips by `get_initial_batch()` keeps its bits, or is refused."""
+"""Data that skips by `get_initial_batch()` keeps its bits, or else is refused or warned of."""
 
+import functools
 import itertools
 import os
 import shutil
@@ -9,13 +10,13 @@ import numpy as np
 import pytest
 import torch
 from torch.utils import data
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import trialog
 from support import TRIALS, noisy, results, run, scripting
 from support.driving import Driver, same_under_faults, same_when_restored
 from support.trials.unlisted import Small, waves
 from trialog import pytorch
+from trialog._engine.data.numbers import numbers_of
 from trialog._errors import InvalidTrial
 from trialog.pytorch import samplers
 
@@ -34,6 +35,10 @@ class Endless:
     def __iter__(self):
         for batch_idx in itertools.count(self.first()):
             yield [(5 * batch_idx + each) % 23 for each in range(4)]
+
+
+class AsSampler(Endless, data.Sampler):
+    pass
 
 
 class Cursor(data.Sampler):
@@ -66,22 +71,6 @@ class Stream(data.IterableDataset):
 
     def __iter__(self):
         return (self.samples[each % 23] for each in itertools.count(4 * self.first()))
-
-
-class StreamWithState(data.IterableDataset):
-    def __init__(self, first):
-        self.samples, self.first, self.given = waves(), first, 0
-
-    def __iter__(self):
-        while True:
-            self.given += 1
-            yield self.samples[(4 * self.first() + self.given) % 23]
-
-    def state_dict(self):
-        return {"given": self.given}
-
-    def load_state_dict(self, state):
-        self.given = state["given"]
 
 
 def shuffled():
@@ -127,8 +116,14 @@ LOADERS = {
         Shifted(first), 4, num_workers=1
     ),
     "a stream": lambda first: data.DataLoader(Stream(first), 4),
-    "a stream with state": lambda first: StatefulDataLoader(StreamWithState(first), 4),
 }
+CERTAIN = (
+    "batches",
+    "batches in a loader process",
+    "samples",
+    "only if resumed",
+    "a sampler that ends",
+)
 each_loader = pytest.mark.parametrize("loader", LOADERS.values(), ids=LOADERS)
 pytestmark = pytest.mark.filterwarnings(
     "ignore:The training data has no state", "ignore:.*set_vital", "ignore:.*use of fork"
@@ -174,11 +169,15 @@ def test_data_that_asks_keeps_its_bits(loader, tmp_path):
     restored.close()
 
 
-@each_loader
+@pytest.mark.parametrize("name", LOADERS)
 @pytest.mark.parametrize("config", [{}, NOT_FOUND], ids=["found", "not found"])
-def test_a_number_that_reaches_the_data_in_another_way_is_refused(loader, config, tmp_path):
-    with pytest.raises(InvalidTrial, match=r"train_loader\..* differs .* remove any skipping"):
-        resume(remembering(loader), tmp_path, **config)
+def test_a_number_that_reaches_the_data_in_another_way_is_noticed(name, config, tmp_path):
+    if name in CERTAIN:
+        noticed = pytest.raises(InvalidTrial, match=r"skip differs .* remove any skipping")
+    else:
+        noticed = pytest.warns(UserWarning, match=r"train_loader\..* differs .* remove any skip")
+    with noticed:
+        resume(remembering(LOADERS[name]), tmp_path, **config)
 
 
 @pytest.mark.parametrize("hook", ["on_trial_startup", "on_training_start"])
@@ -196,7 +195,7 @@ def test_so_is_one_from_a_hook(hook, tmp_path):
             self.skip = getattr(self, "skip", 0)
             return data.DataLoader(waves(), batch_sampler=Endless(lambda: self.skip))
 
-    with pytest.raises(InvalidTrial, match="skip differs"):
+    with pytest.warns(UserWarning, match="skip differs"):
         resume(Hooked, tmp_path)
 
 
@@ -224,7 +223,7 @@ def test_a_number_that_moves_no_batch_can_be_excluded(tmp_path):
         samples.label = first()
         return data.DataLoader(samples, 4)
 
-    with pytest.raises(InvalidTrial, match=r"train_loader\.dataset\.label differs"):
+    with pytest.warns(UserWarning, match=r"train_loader\.dataset\.label differs"):
         resume(remembering(labelled), tmp_path)
     resume(remembering(labelled), tmp_path, state={"exclude": ["train_loader.dataset.label"]})
 
@@ -260,30 +259,86 @@ def test_other_uses_of_the_number_go_on_working(config, tmp_path):
     assert restored.trial.first == 7
 
 
+@pytest.mark.filterwarnings("ignore:train_loader.* differs")
+@pytest.mark.parametrize("config", [{}, NOT_FOUND], ids=["found", "not found"])
+def test_a_number_that_the_data_only_reports_is_not_refused(config, tmp_path):
+    class Reporting(data.TensorDataset):
+        def __repr__(self):
+            return f"Waves, since batch {self.trial.first}"
+
+    class Holds(Small):
+        def build(self):
+            self.first = self.context.get_initial_batch()
+
+        def build_training_data_loader(self):
+            samples = Reporting(*waves().tensors)
+            samples.trial = self
+            return data.DataLoader(samples, 4, shuffle=True)
+
+    calm, restored = (Driver(Holds, tmp_path, **config) for _ in range(2))
+    assert repr(restored.train(4, restoring=True)) == repr(calm.train(4))
+
+
+def test_the_check_bears_whatever_a_data_set_holds():
+    class Unbound:
+        @property
+        def __dict__(self):
+            raise RuntimeError("a proxy with nothing behind it")
+
+    class Link:
+        def __init__(self, rest):
+            self.rest = rest
+
+    samples = waves()
+    samples.window, samples.proxy = np.timedelta64(1, "D"), Unbound()
+    samples.chain = functools.reduce(lambda rest, _: Link(rest), range(1000), None)
+    paths = numbers_of(data.DataLoader(samples), (), seeds=True)
+    assert "train_loader.dataset.window" in paths
+    assert max(map(len, paths)) < 1000
+
+
 def test_without_found_state_only_a_sampler_is_told_0(tmp_path):
     same_when_restored(asking(LOADERS["an endless sampler"]), tmp_path, 3, **NOT_FOUND)
-    with pytest.raises(InvalidTrial, match=r"batch_sampler\.skip differs"):
+    with pytest.raises(InvalidTrial, match="skip differs"):
         resume(asking(of_batches), tmp_path, **NOT_FOUND)
     with pytest.warns(UserWarning, match="calls get_initial_batch"):
         resume(asking(LOADERS["a data set"]), tmp_path, **NOT_FOUND)
 
 
-def test_a_loader_with_state_may_not_leave_its_place_to_the_number(tmp_path):
-    class Feed:
-        def __init__(self, first):
-            self.batches = data.DataLoader(Stream(first), 4)
+class Feed:
+    """A loader whose state leaves its place to `first()`."""
 
-        def __iter__(self):
-            return iter(self.batches)
+    def __init__(self, first, state):
+        self.batches = data.DataLoader(waves(), batch_sampler=AsSampler(first))
+        self.state = state
 
-        def state_dict(self):
-            return {}
+    def __iter__(self):
+        return iter(self.batches)
 
-        def load_state_dict(self, state):
-            pass
+    def state_dict(self):
+        return self.state
 
-    with pytest.raises(Exception, match="Keep its place there"):
-        resume(asking(Feed), tmp_path)
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.mark.parametrize("state", [{}, {"version": 1}], ids=["empty", "other"])
+@pytest.mark.parametrize("config", [{}, NOT_FOUND], ids=["found", "not found"])
+def test_a_loader_with_state_is_told_the_true_number_as_it_loads(state, config, tmp_path):
+    trial_class = asking(lambda first: Feed(first, state))
+    calm, restored = (Driver(trial_class, tmp_path, **config) for _ in range(2))
+    with pytest.warns(UserWarning, match="as it loads"):
+        assert repr(restored.train(3, restoring=True)) == repr(calm.train(3))
+
+
+def test_a_loader_with_state_that_was_built_with_0_is_not_left_in_silence(tmp_path):
+    def built(state):
+        return asking(lambda first: Feed(functools.partial(int, first()), state))
+
+    with pytest.raises(InvalidTrial, match="Keep its place there"):
+        resume(built({}), tmp_path)
+    with pytest.warns(UserWarning, match="Keep its place there"):
+        resume(built({"version": 1}), tmp_path)
 
 
 def test_the_samplers_shuffle_repeat_shard_and_skip():

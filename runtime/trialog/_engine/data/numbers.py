@@ -21,6 +21,8 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from trialog._engine.state.found import libraries, memory
 
 _MOST_VALUES = 20_000
+_LONGEST_PATH = 300
+"""The paths along a linked list would take memory that grows with the square of its length."""
 _ITEMS = 16
 _OF_A_LOADER = ("dataset", "collate_fn", "sampler", "batch_sampler", "generator", "worker_init_fn")
 _NO_OWN_CODE = libraries.OwnCode((), lambda _: False)
@@ -57,14 +59,14 @@ class _Walk:
                 break
             path, value = queue.popleft()
             found[path] = self._number(value)
-            if id(value) not in self._seen:
+            if id(value) not in self._seen and len(path) < _LONGEST_PATH:
                 self._seen[id(value)] = value
                 queue += [(path + step, each) for step, each in self._members(path, value)]
         return found
 
     def _number(self, value: Any) -> int:
         kind = type(value)
-        if issubclass(kind, int | np.integer):
+        if issubclass(kind, int | np.integer) and not issubclass(kind, np.timedelta64):
             return -1 if _is_of_this_process(int(value)) else _hash(int(value))
         if kind in (range, slice):
             return _hash(repr(value))
@@ -145,11 +147,11 @@ def _items(value: Any) -> list[tuple[str, Any]]:
 
 
 def _attributes(value: object) -> dict[str, Any]:
-    """The attributes of an object or a class. This calls no `__getattr__` and no property."""
+    """The attributes of an object or a class. This calls no `__getattr__`."""
     if issubclass(type(value), type):
         return dict(vars(value))
     found: dict[str, Any] = {}
-    with contextlib.suppress(AttributeError):
+    with contextlib.suppress(Exception):  # A proxy's `__dict__` may be a property that raises.
         found |= object.__getattribute__(value, "__dict__")
     for base in type(value).__mro__:
         for name, slot in vars(base).items() if "__slots__" in vars(base) else ():

@@ -1,8 +1,9 @@
 """Keeps data from skipping by `get_initial_batch()`, since a resume already puts it in its place.
 
 Data that asks for the number is told 0, so every worker has the data of the first. A number that
-other code asked for may reach the data too. A resume sees that in what the loader holds, and
-refuses to train.
+other code asked for may reach the data too. A resume sees that in what the loader holds. It refuses
+to train if a `SkipSampler` has moved. Anything else may have no effect on the batches, and gets a
+warning.
 """
 
 import inspect
@@ -15,12 +16,15 @@ import xxhash
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from trialog._core.config.parsing import unparse
+from trialog._engine.data.indexed import is_indexed
 from trialog._engine.data.numbers import numbers_of
+from trialog._engine.data.order import layers_of
 from trialog._engine.data.steered import SteeredData
 from trialog._engine.data.streamed import StreamedData, is_stateful
 from trialog._engine.data.training import TrainingData
 from trialog._engine.setup import EngineSetup
 from trialog._errors import InvalidTrial
+from trialog.pytorch.samplers import SkipSampler
 from trialog_wire.codec import pack
 
 _DRAWING = "trialog._engine.data.order"
@@ -32,6 +36,12 @@ _BUILD_INPUTS = (
     *("searcher", "optimizations", "records_per_epoch"),
 )
 _REMOVE = "trialog puts the data in its place itself, so remove any skipping"
+_DIFFERS = (
+    "differs from what the checkpoint's worker had, and seems to follow from get_initial_batch() "
+    "or first_batch_idx"
+)
+_TOLD_ZERO = "get_initial_batch() gave 0 while the training loader was built"
+_KEEP = "Keep its place there, or ask for the number in the trial's __init__."
 
 
 class InitialBatch:
@@ -39,26 +49,28 @@ class InitialBatch:
 
     def __init__(self, setup: EngineSetup) -> None:
         self._setup = setup
-        self._is_known = self._was_zero = self._has_empty_state = False
+        self._is_known = self._was_zero = self._keeps_own_place = False
+        self._skips: list[int] = []
         self._numbers: Callable[..., dict[str, int]] | None = None
         self._built: dict[str, int] = {}
         self._started: dict[str, int] = {}
-        self._refusal: tuple[str, dict[str, Any]] | None = None
-        """Why this worker may not train, and the saved numbers that show it."""
+        self._refusal: tuple[str, dict[str, Any] | None] | None = None
+        """Why this worker may not train, and the numbers that its checkpoint had."""
 
     def get(self) -> int:
         """The number for the code that is calling."""
         asker, setup = _asker(inspect.currentframe()), self._setup
-        # Without found state, a data set may need the number to restore a count of its own.
-        if asker == "sampler" or (asker and setup.finds_state):
+        # Without found state, a data set may need the number to restore a count of its own. A
+        # loader with state may need it to find its place.
+        is_placed = asker == "sampler" or (asker and setup.finds_state)
+        if is_placed and not self._keeps_own_place:
             self._was_zero = True
-            if asker == "loading":
-                self._require_place()
             return 0
-        if asker == "loading" and setup.initial_batch:
+        if asker in ("sampler", "loading") and setup.initial_batch:
             warnings.warn(
-                f"The data calls get_initial_batch() as it loads. {_REMOVE}: without found "
-                "state that changes the results, and cannot be detected.",
+                "The data calls get_initial_batch() as it loads. If it skips batches that a resume "
+                "has already passed, that changes the results and cannot be detected. Remove any "
+                "such skipping.",
                 stacklevel=1,
             )
         return self.tell()
@@ -72,6 +84,9 @@ class InitialBatch:
         """Note the loader's numbers. `holders` are the trial and its callbacks."""
         self._numbers = lambda seeds=False: numbers_of(loader, holders, seeds=seeds)
         self._built = self._numbers(seeds=True) if self._is_known else {}
+        self._keeps_own_place = is_stateful(loader) and not is_indexed(loader)
+        layers = layers_of(loader) if isinstance(loader, DataLoader) else []
+        self._skips = [int(it.skip) for it in layers if isinstance(it, SkipSampler) and it.skip]
 
     def after_start(self, data_state: dict[str, Any]) -> None:
         """Compare the loader's numbers with those of the checkpoint's worker.
@@ -80,8 +95,28 @@ class InitialBatch:
         """
         assert self._numbers, "the loader is built"
         self._started = self._numbers() if self._is_known else {}
-        self._has_empty_state = isinstance(own := data_state.get("loader"), dict) and not own
-        if not (saved := data_state.get("numbers")):
+        saved, own = data_state.get("numbers"), data_state.get("loader")
+        if self._was_zero and own is not None:
+            if isinstance(own, dict) and not own:
+                self._refusal = f"{_TOLD_ZERO}, and its state_dict is empty. {_KEEP}", saved
+            else:
+                warnings.warn(f"{_TOLD_ZERO}, and it resumes by state_dict. {_KEEP}", stacklevel=1)
+        if saved:
+            self._compare(saved)
+
+    def before_step(self) -> None:
+        """Raise `InvalidTrial` if the data has moved. A validation or an export may still run."""
+        if self._refusal:
+            raise InvalidTrial(self._refusal[0])
+
+    def _compare(self, saved: dict[str, Any]) -> None:
+        is_alike = saved["inputs"] == self._inputs()
+        if is_alike and saved.get("skips", self._skips) != self._skips:
+            message = (
+                f"A SkipSampler's skip {_DIFFERS}, which would change the results. {_REMOVE}, "
+                "and run the trial again."
+            )
+            self._refusal = message, saved
             return
         moved = [
             path
@@ -89,30 +124,12 @@ class InitialBatch:
             for path in then
             if now.get(path, then[path]) != then[path] and not self._is_excluded(path)
         ]
-        if not moved:
-            return
-        message = (
-            f"{moved[0]} differs from what the checkpoint's worker had, and seems to follow from "
-            f"get_initial_batch() or first_batch_idx, which would change the results. {_REMOVE}, "
-            "and run the trial again. If it has no effect on the batches, list it in state.exclude."
-        )
-        if saved["inputs"] == self._inputs():
-            self._refusal = message, saved
-        else:
-            warnings.warn(f"Unless the new config or code is the cause: {message}", stacklevel=1)
-
-    def before_step(self) -> None:
-        """Raise `InvalidTrial` if the data has moved. A validation or an export may still run."""
-        self._require_place()
-        if self._refusal:
-            raise InvalidTrial(self._refusal[0])
-
-    def _require_place(self) -> None:
-        """Refuse a loader with state that has left its place to the number, and was told 0."""
-        if self._was_zero and self._has_empty_state:
-            raise InvalidTrial(
-                "The training loader calls get_initial_batch(), which is 0 for data, and its "
-                "state_dict is empty. Keep its place there, or remove state_dict."
+        if moved:
+            doubt = "" if is_alike else "Unless the new config or code is the cause: "
+            warnings.warn(
+                f"{doubt}{moved[0]} {_DIFFERS}. If it moves the batches, the results now differ "
+                f"from an undisturbed run's: {_REMOVE}. If not, list it in state.exclude.",
+                stacklevel=1,
             )
 
     def state_dict(self, data: TrainingData) -> dict[str, Any]:
@@ -124,6 +141,7 @@ class InitialBatch:
         now, again = self._numbers(), _read_again(data)
         numbers = {
             "inputs": self._inputs(),
+            "skips": self._skips,
             "built": {path: it for path, it in self._built.items() if path.startswith(again)},
             "fixed": {path: it for path, it in self._started.items() if now.get(path) == it},
         }
