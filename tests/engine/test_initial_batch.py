@@ -172,8 +172,8 @@ def test_data_that_asks_keeps_its_bits(loader, tmp_path):
 @pytest.mark.parametrize("name", LOADERS)
 @pytest.mark.parametrize("config", [{}, NOT_FOUND], ids=["found", "not found"])
 def test_a_number_that_reaches_the_data_in_another_way_is_noticed(name, config, tmp_path):
-    if name in CERTAIN:
-        noticed = pytest.raises(InvalidTrial, match=r"skip differs .* remove any skipping")
+    if name in (*CERTAIN, "a cursor", "a list"):
+        noticed = pytest.raises(InvalidTrial, match=r" differs .* remove any skipping")
     else:
         noticed = pytest.warns(UserWarning, match=r"train_loader\..* differs .* remove any skip")
     with noticed:

@@ -2,11 +2,11 @@
 
 Data that asks for the number is told 0, so every worker has the data of the first. A number that
 other code asked for may reach the data too. A resume sees that in what the loader holds. It refuses
-to train if a `SkipSampler` has moved. Anything else may have no effect on the batches, and gets a
-warning.
+to train if a sampler has moved. Anything else may not affect the batches, and gets a warning.
 """
 
 import inspect
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -31,6 +31,7 @@ _DRAWING = "trialog._engine.data.order"
 _LOADING = "trialog._engine.data."
 _BUILDERS = ("build_training_data_loader", "build_validation_data_loader")
 _SAMPLERS = ("train_loader.sampler", "train_loader.batch_sampler")
+_OF_A_SAMPLER = re.compile(r"train_loader(\.\w*sampler)+\.(?!generator)\w+")
 _BUILD_INPUTS = (
     *("entrypoint", "hyperparameters", "data", "reproducibility"),
     *("searcher", "optimizations", "records_per_epoch"),
@@ -124,7 +125,13 @@ class InitialBatch:
             for path in then
             if now.get(path, then[path]) != then[path] and not self._is_excluded(path)
         ]
-        if moved:
+        if is_alike and (path := next(filter(_OF_A_SAMPLER.fullmatch, moved), None)):
+            way_out = "If it does not move the batches, list it in state.exclude."
+            self._refusal = (
+                f"{path} {_DIFFERS}. {_REMOVE}, and run the trial again. {way_out}",
+                saved,
+            )
+        elif moved:
             doubt = "" if is_alike else "Unless the new config or code is the cause: "
             warnings.warn(
                 f"{doubt}{moved[0]} {_DIFFERS}. If it moves the batches, the results now differ "
